@@ -1,0 +1,41 @@
+"""Check what a run is given against what the model declares."""
+
+from typing import Any
+
+import numpy as np
+
+from ..errors import InvalidArgument
+from ..ports import Port
+from ..runtime.interpreter import for_native_code
+
+
+def checked(port: Port, value: Any) -> Any:
+    """`value` in the form that programs take."""
+    if value is None and port.type.startswith("optional"):
+        return None
+    if "map(" in port.type:
+        return value
+    if "seq(" in port.type:
+        if not isinstance(value, list | tuple):
+            raise InvalidArgument(f"the input {port.name!r} is a sequence, so it needs a list, not {type(value).__name__}")
+        return [_tensor(port, item) for item in value]
+    array = _tensor(port, value)
+    shape = port.shape
+    if shape is not None and array.shape != shape:
+        fits = len(shape) == array.ndim and all(not isinstance(a, int) or a == b for a, b in zip(shape, array.shape, strict=True))
+        if not fits:
+            raise InvalidArgument(f"the input {port.name!r} must have shape {list(shape)}, not {list(array.shape)}")
+    return array
+
+
+def _tensor(port: Port, value: Any) -> np.ndarray:
+    if not isinstance(value, np.ndarray):
+        try:
+            value = np.asarray(value, port.dtype if isinstance(value, list) else None)
+        except (ValueError, TypeError, OverflowError) as error:
+            raise InvalidArgument(f"the input {port.name!r} cannot be read as {port.type}: {error}") from error
+    if value.dtype != port.dtype and port.dtype is not None:
+        if (port.dtype.kind, value.dtype.kind) not in (("O", "U"), ("O", "S")):
+            raise InvalidArgument(f"the input {port.name!r} is {port.type}, so it needs {port.dtype}, not {value.dtype}")
+        value = (np.char.decode(value) if value.dtype.kind == "S" else value).astype(object)
+    return for_native_code(np.asarray(value))

@@ -1,0 +1,163 @@
+"""Builds a program step by step while running it, so that sizes which depend on data have values to choose by."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ..cpu.assemble import Backend
+from ..plan import guards
+from ..plan.dtypes import is_native
+from ..plan.fusion import is_given
+from ..plan.index import Index, Symbol, hint
+from ..plan.schedule import schedule
+from ..plan.tensor import Constant, Input, Tensor, ancestry, from_sizes
+from ..runtime.abi import LARGEST_SIZE
+from ..runtime.interpreter import Action, LoadedProgram, for_native_code, is_tensor, load_step
+from ..runtime.native import Settings
+from ..runtime.program import Drop, Expect, HostCall, Match, Number, Program, Put, Ref, Step, Stretch
+
+
+class NeedsData(Exception):
+    """A trace without inputs reached something that depends on them."""
+
+
+@dataclass(frozen=True)
+class Hosted:
+    """A value that only Python handles: strings, a sequence, a map or an empty optional."""
+
+    slot: int
+
+
+class Recorder:
+    """Without `inputs` nothing is run. `live` lists the values that the rest of the graph may still read."""
+
+    def __init__(
+        self, backend: Backend, settings: Settings, input_count: int, inputs: Sequence[Any] | None, live: Callable[[], Iterable[Any]]
+    ) -> None:
+        self._backend, self._settings, self._live = backend, settings, live
+        self._guards = guards.Guards()
+        self._steps: list[tuple[Step, Action]] = []
+        self._input_count = self._slot_count = input_count
+        self._slots = None if inputs is None else dict(enumerate(inputs))
+        self._sizes: list[int] = []
+        self._named: dict[tuple[str, int], Symbol] = {}
+        self._fresh: set[int] = set()  # slots whose arrays nothing else refers to
+
+    def _add(self, step: Step) -> None:
+        action = load_step(step, self._settings)
+        self._steps.append((step, action))
+        if self._slots is not None:
+            action(self._slots, self._sizes, None)
+
+    def _new_slot(self) -> int:
+        self._slot_count += 1
+        return self._slot_count - 1
+
+    def peek(self, slot: int) -> Any:
+        if self._slots is None:
+            raise NeedsData
+        return self._slots[slot]
+
+    def _match(self, slot: int, dtype: np.dtype, sizes: Sequence[Index], contents: bool = False) -> None:
+        numbers: list[Number] = [Ref(size.number) if isinstance(size, Symbol) else hint(size) for size in sizes]
+        self._add(Match(slot, dtype, tuple(numbers), contents))
+
+    def declared(self, slot: int, dtype: np.dtype, shape: Sequence[int]) -> Tensor:
+        self._match(slot, dtype, shape)
+        return Input(shape, dtype, slot)
+
+    def admit(self, slot: int, declared: Sequence[int | str | None] | None = None) -> Tensor | Hosted:
+        """What is in a slot. Its sizes are symbols, but for those `declared`; sizes of one name and value share one."""
+        value = self.peek(slot)
+        if not is_tensor(value):
+            self._add(Expect(slot, None))
+            return Hosted(slot)
+        shape: list[Index] = []
+        for size, name in zip(value.shape, declared if declared and len(declared) == value.ndim else [None] * value.ndim, strict=True):
+            if isinstance(name, str) and (name, size) not in self._named:
+                self._named[name, size] = self._guards.symbol(size)
+            shape.append(self._named[name, size] if isinstance(name, str) else size if name == size else self._guards.symbol(size))
+        self._match(slot, value.dtype, shape)
+        return Input(shape, value.dtype, slot)
+
+    def contents(self, tensor: Tensor, as_sizes: bool) -> Tensor:
+        """A stand-in for `tensor` whose elements are known while compiling, as new symbols or as constants."""
+        [slot] = self._to_slots([tensor])
+        assert slot is not None
+        array = self.peek(slot)
+        if not as_sizes:
+            self._add(Expect(slot, array.copy()))
+            return Constant(array.copy())
+        sizes = [self._guards.symbol(size) if 0 <= size <= LARGEST_SIZE else size for size in array.ravel().tolist()]
+        self._match(slot, array.dtype, sizes, contents=True)
+        return from_sizes(sizes, [guards.fixed(size) for size in tensor.shape])
+
+    def call(self, function: Callable[..., Any], attributes: Mapping[str, Any], inputs: Sequence[Any], wanted: Sequence[bool], origin: str) -> list[Any]:
+        """Call a module-level function on the host. Each of its outputs that is not `wanted` is None."""
+        if self._slots is None:
+            raise NeedsData
+        slots = self._to_slots(inputs)
+        outputs = tuple(self._new_slot() if is_wanted else None for is_wanted in wanted)
+        self._add(HostCall(f"{function.__module__}:{function.__qualname__}", attributes, tuple(slots), outputs, origin))
+        return [None if slot is None else self.admit(slot) for slot in outputs]
+
+    def _to_slots(self, values: Sequence[Any]) -> list[int | None]:
+        if self._slots is None:
+            raise NeedsData
+        pending = [x for x in values if isinstance(x, Tensor) and x.slot is None and not x.is_constant]
+        needed = set(ancestry(pending, stop=is_given))
+        # What the rest of the graph shares with this stretch is kept, so that it is not computed twice.
+        rest = ancestry((x for x in self._live() if isinstance(x, Tensor)), stop=lambda x: is_given(x) or x in needed) if pending else []
+        shared = [x for x in rest if x in needed and not is_given(x) and x.sources and not x.is_constant]
+        outputs = {self._new_slot(): tensor for tensor in dict.fromkeys(pending + shared)}
+        self._stretch(outputs)
+        for slot, tensor in outputs.items():
+            tensor.slot = slot
+        return [None if x is None else self._put(x.value()) if x.slot is None else x.slot for x in values]
+
+    def _put(self, array: np.ndarray) -> int:
+        slot = self._new_slot()
+        self._add(Put(slot, for_native_code(array)))
+        return slot
+
+    def _stretch(self, outputs: Mapping[int, Tensor]) -> None:
+        kernels = schedule(outputs, self._backend.optimizing)
+        new_guards = self._guards.take_new()
+        if outputs or new_guards:
+            self._add(self._backend.assemble(kernels, outputs, new_guards))
+            self._fresh.update(outputs)
+
+    def finish(self, results: Sequence[Any]) -> tuple[LoadedProgram, list[Any] | None]:
+        """The program that returns `results`, each in memory of its own, and what it returned if it was run."""
+        slots: list[int] = []
+        outputs: dict[int, Tensor] = {}
+        for x in results:
+            if not isinstance(x, Tensor) or not is_native(x.dtype):
+                slot = self._new_slot()
+                source = None if x is None else self._put(x.value()) if x.slot is None else x.slot
+                self._add(HostCall("sardonyx.runtime.interpreter:detach", {}, (source,), (slot,), "an output"))
+            elif x.slot is not None and x.slot in self._fresh and x.slot not in slots:
+                slot = x.slot
+            else:
+                outputs[slot := self._new_slot()] = x
+            slots.append(slot)
+        self._stretch(outputs)
+        steps, actions = zip(*self._with_drops(slots), strict=True) if self._steps else ((), ())
+        program = LoadedProgram(Program(steps, tuple(slots)), self._settings, actions)
+        return program, None if self._slots is None else [self._slots[slot] for slot in slots]
+
+    def _with_drops(self, kept: Iterable[int]) -> list[tuple[Step, Action]]:
+        """Free each array after its last use."""
+        seen, result = {*kept, *range(self._input_count)}, list[tuple[Step, Action]]()
+        for step, action in reversed(self._steps):
+            used = step.inputs if isinstance(step, Stretch | HostCall) else () if isinstance(step, Drop) else (step.slot,)
+            last = tuple({slot for slot in used if slot is not None} - seen)
+            seen.update(last)
+            if last and result:
+                result.append((Drop(last), load_step(Drop(last), self._settings)))
+            result.append((step, action))
+        return result[::-1]

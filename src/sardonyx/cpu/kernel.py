@@ -1,0 +1,90 @@
+"""A function that the scheduler calls once for each task, and the arguments that it turns out to need."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..plan.dtypes import I64, U8
+from ..plan.index import Atom, Index, from_terms, hint, product, round_up, terms_of, unflatten
+from ..plan.memory import CACHE_LINE, Buffer, Storage
+from ..runtime.abi import Context
+from .builder import Function, Pointer
+from .target import Target
+from .values import POINTER, Value
+
+
+@dataclass(frozen=True)
+class Base:
+    """An argument that holds the number of a storage's base."""
+
+    storage: Storage
+
+
+@dataclass(frozen=True)
+class Offset:
+    """An argument that holds the bytes from that base to an element."""
+
+    storage: Storage
+    elements: Index
+
+
+@dataclass(frozen=True)
+class Failure:
+    """An argument that holds the number of an error message."""
+
+    message: str
+
+
+Argument = Base | Offset | Failure | Atom
+
+
+class TaskFunction(Function):
+    """Sizes and addresses are arguments, so that equal layers share one compiled function."""
+
+    def __init__(self, target: Target, label: str, flops: Index = 0) -> None:
+        super().__init__(target, [POINTER, POINTER, POINTER, I64])
+        self.label, self.flops = label, flops
+        self.tasks: Index = 1
+        self.arguments: dict[Argument, int] = {}
+        self.scratch_bytes = 0
+        self._scratch_offsets: dict[Storage, int] = {}
+
+    def task(self, counts: Sequence[Index]) -> tuple[Index, ...]:
+        """Have one task for each point of a grid, and return this task's. Neighbouring tasks tend to share a thread."""
+        self.tasks = product(counts)
+        return unflatten(0 if self.tasks == 1 else self.bind(self.parameters[3], self.tasks), counts)
+
+    def _read(self, pointer: Pointer) -> Value:
+        address = pointer.address()
+        return self.pure(f"load {'ptr' if pointer.dtype == POINTER else 'i64'}, {address}", pointer.dtype, 1, address)
+
+    def _argument(self, argument: Argument) -> Value:
+        return self._read(Pointer(self.parameters[0], I64, self.arguments.setdefault(argument, len(self.arguments))))
+
+    def atom(self, atom: Atom, resolve: Callable[[Atom], Value] | None = None) -> Value:
+        return super().atom(atom, resolve) if atom.varies else self._argument(atom)
+
+    def pointer(self, buffer: Buffer, indices: Sequence[Index]) -> Pointer:
+        storage, address = buffer.storage, buffer.address(indices)
+        if storage.place == "scratch":
+            if storage not in self._scratch_offsets:
+                self._scratch_offsets[storage] = self.scratch_bytes
+                self.scratch_bytes += hint(round_up(storage.size * storage.dtype.itemsize, CACHE_LINE))
+            return Pointer(Pointer(self.parameters[2], U8, self._scratch_offsets[storage]).address(), storage.dtype, address)
+        start = from_terms({m: c for m, c in terms_of(buffer.offset).items() if not any(atom.varies for atom in m)})
+        base = self._read(Pointer(self.parameters[1], POINTER, Context.BASES + self.bind(self._argument(Base(storage)))))
+        first = Pointer(base, U8, self.bind(self._argument(Offset(storage, start))))
+        return Pointer(first.address(), storage.dtype, address - start)
+
+    def pointer_or(self, condition: Value, pointer: Pointer, otherwise: Pointer) -> Pointer:
+        return Pointer(condition.choose(pointer.address(), otherwise.address()), pointer.dtype)
+
+    def vector_width(self, dtype: np.dtype) -> int:
+        return self.target.lanes * 4 // dtype.itemsize
+
+    def fail(self, message: str) -> None:
+        """Make the run end with an error. This task goes on, so what follows must still be safe."""
+        Pointer(self.parameters[1], I64, Context.STOP).atomic("cmpxchg", self.const(0), self._argument(Failure(message)))

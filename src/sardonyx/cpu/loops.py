@@ -1,0 +1,169 @@
+"""Code for plain loop nests: elementwise work, copies, transpositions and reductions."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+
+from ..plan.expr import Expr, loads, walk
+from ..plan.index import Axis, Index, ceil_div, hint, minimum, product, stride
+from ..plan.kernels import Nest, Reduction
+from ..plan.nests import expressions, simplified
+from ..plan.tensor import identity
+from .builder import ONE, Lanes, Variable
+from .elements import Elements, cost
+from .kernel import TaskFunction
+from .target import Target
+from .values import Value, transposed
+
+Position = dict[Axis, Index]
+
+_TASK_WORK = 1 << 16  # elements times instructions: a few microseconds
+_TRANSPOSED_SIDE = 64  # of a block whose lines, read and written, stay in the first-level cache
+_ACCUMULATORS = 4  # vectors summed at once, to hide the latency of each addition
+
+
+def generate(nest: Nest, target: Target) -> TaskFunction:
+    nest = simplified(nest)
+    over = nest.reduction.over if nest.reduction else ()
+    along = _vector_axis(nest, target.lanes)
+    across = None if nest.reduction else _transposing_axis(nest, along, target.lanes)
+    terms = product(axis.extent for axis in over)
+    label = "reduce" if nest.reduction else "transpose" if across is not None else "copy" if nest.store.value.op == "load" else "map"
+    k = TaskFunction(target, label, product(axis.extent for axis in nest.axes) * terms * (label in ("map", "reduce")))
+    width = target.lanes * (_ACCUMULATORS if nest.reduction and cost(nest.reduction.term) < 16 else 1)
+
+    inner = [axis for axis in (across, along) if axis in nest.axes]
+    axes = [axis for axis in nest.axes if axis not in inner] + [axis for axis in inner if axis is not None]
+    budget = _TASK_WORK // (max(hint(terms), 1) * cost(*expressions(nest)))
+    blocks = _blocks(axes, budget, {axis: width for axis in axes if axis in inner}, across is not None)
+    corner = k.task([ceil_div(axis.extent, blocks[axis]) for axis in axes])
+    ranges = {axis: _block_range(axis, blocks[axis], number) for axis, number in zip(axes, corner, strict=True)}
+
+    for position in _points(k, axes[: len(axes) - len(inner)], ranges):
+        if across is not None and along is not None:
+            _transpose(k, nest, position, across, along, ranges)
+            continue
+        for at, lanes in _vectors(k, position, along if along in axes else None, ranges, width):
+            total = _reduce(k, nest.reduction, at, along, lanes, width) if nest.reduction else None
+            Elements(k, at, along if along in axes else None, lanes, total).store(nest.store)
+    return k
+
+
+def _vector_axis(nest: Nest, lanes: int) -> Axis | None:
+    """The axis along which vectors cost least for each element."""
+    reduction = nest.reduction
+    hot = [reduction.term] if reduction else expressions(nest)
+    addresses = [node.indices[0] for node in loads(*hot)]
+    steady = cost(*hot)
+
+    def price(axis: Axis) -> float:
+        extent = max(hint(axis.extent), 1)
+        vectors = math.ceil(extent / lanes)
+        steps = [stride(address, axis) for address in addresses]
+        scattered = sum(3 if step is None else 0 if step in (0, 1) else 0.5 if step in (-1, 2) else 1 for step in steps)
+        # Lines are written whole only along the target's innermost axes.
+        jump = 0 if reduction or abs(hint(steps[0] or 0)) <= 16 else 1
+        folding = 2 * lanes if reduction and axis in reduction.over else 0
+        return (steady * vectors + folding + 2) / extent + scattered + jump
+
+    return min(reversed((*nest.axes, *(reduction.over if reduction else ()))), key=price, default=None) if addresses or nest.axes else None
+
+
+def _transposed_loads(nest: Nest, across: Axis, along: Axis) -> list[Expr]:
+    """The loads that run along `across` while the target runs along `along`."""
+    nodes = loads(nest.store.value)
+    return [node for node in nodes if stride(node.indices[0], across) == 1 and stride(node.indices[0], along) not in (None, 0, 1)]
+
+
+def _transposing_axis(nest: Nest, along: Axis | None, lanes: int) -> Axis | None:
+    conditional = any(node.op == "branch" for node in walk(nest.store.value))
+    if along is None or stride(nest.store.indices[0], along) != 1 or conditional:
+        return None
+    long_enough = [axis for axis in nest.axes if hint(axis.extent) >= lanes]
+    return next((axis for axis in long_enough if along in long_enough and _transposed_loads(nest, axis, along)), None)
+
+
+def _blocks(axes: Sequence[Axis], budget: int, multiples: dict[Axis, int], square: bool) -> dict[Axis, int]:
+    """How much of each axis a task covers, filling its budget from the innermost axis outwards."""
+    blocks = {}
+    for axis in reversed(axes):
+        multiple, extent = multiples.get(axis, 1), max(hint(axis.extent), 1)
+        room = max(budget, multiple)
+        if square and axis in multiples:
+            room = _TRANSPOSED_SIDE * 4 if axis is axes[-1] else max(room, _TRANSPOSED_SIDE)
+        even = math.ceil(extent / math.ceil(extent / room)) if isinstance(axis.extent, int) or extent > room else room
+        blocks[axis] = math.ceil(even / multiple) * multiple
+        budget //= min(blocks[axis], extent)
+    return blocks
+
+
+def _block_range(axis: Axis, block: int, number: Index) -> tuple[Index, Index]:
+    start = number * block
+    return start, start + (1 if block == 1 else minimum(block, axis.extent - start))
+
+
+def _points(k: TaskFunction, axes: Sequence[Axis], ranges: dict[Axis, tuple[Index, Index]]) -> Iterator[Position]:
+    if not axes:
+        yield {}
+        return
+    for i in k.loop(*ranges[axes[0]]):
+        for rest in _points(k, axes[1:], ranges):
+            yield {axes[0]: i, **rest}
+
+
+def _vectors(
+    k: TaskFunction, position: Position, axis: Axis | None, ranges: dict[Axis, tuple[Index, Index]], width: int
+) -> Iterator[tuple[Position, Lanes]]:
+    if axis is None:
+        yield position, ONE
+        return
+    remainder = axis.extent % width if isinstance(axis.extent, int) else None
+    for i, lanes in k.vector_loop(*ranges[axis], width, remainder):
+        yield {**position, axis: i}, lanes
+
+
+def _reduce(k: TaskFunction, reduction: Reduction, position: Position, along: Axis | None, lanes: Lanes, width: int) -> Value:
+    inner = along if along in reduction.over else None
+    ranges: dict[Axis, tuple[Index, Index]] = {axis: (0, axis.extent) for axis in reduction.over}
+    neutral = Elements(k, {})(identity(reduction.combine, reduction.term.dtype))
+    start = Elements(k, position, along if inner is None else None, lanes)(reduction.start)
+    if inner is not None and isinstance(inner.extent, int):
+        width = min(width, 1 << inner.extent.bit_length() - 1)
+    total = Variable(start.spread(lanes.width) if inner is None else neutral.spread(width))
+
+    for point in _points(k, [axis for axis in reduction.over if axis is not inner], ranges):
+        for at, part in _vectors(k, position | point, inner, ranges, width):
+            elements = Elements(k, at, along, lanes if inner is None else part)
+            if reduction.combine == "add" and reduction.term.op == "mul" and (inner is None or part == Lanes(width)):
+                left, right = map(elements, reduction.term.operands)
+                total.set(left.fma(right, total.get()))
+                continue
+            term = elements(reduction.term)
+            if inner is not None and part != Lanes(width):
+                present = k.first_lanes(part.width, width).mask if part.mask is None else part.mask
+                assert present is not None
+                term = present.choose(term.resized(width), neutral)
+            total.set(total.get().apply(reduction.combine, term))
+    return total.get() if inner is None else start.apply(reduction.combine, total.get().fold(reduction.combine))
+
+
+def _transpose(k: TaskFunction, nest: Nest, position: Position, across: Axis, along: Axis, ranges: dict[Axis, tuple[Index, Index]]) -> None:
+    """Squares of vectors are turned in registers. The ragged edges go row by row."""
+    side = k.target.lanes
+    (top, bottom), (left, right) = ranges[across], ranges[along]
+    lower, edge = top + (bottom - top) // side * side, left + (right - left) // side * side
+    for row in k.loop(top, lower, side):
+        for column in k.loop(left, edge, side):
+            rows = [Elements(k, {**position, across: row + i, along: column}, along, Lanes(side)) for i in range(side)]
+            for node in _transposed_loads(nest, across, along):
+                columns = [Elements(k, {**position, across: row, along: column + j}, across, Lanes(side))(node) for j in range(side)]
+                for elements, value in zip(rows, transposed(columns), strict=True):
+                    elements.provide(node, value)
+            for elements in rows:
+                elements.store(nest.store)
+    for axis, rows_left, columns_left in (along, (top, lower), (edge, right)), (across, (lower, bottom), (left, right)):
+        if axis.extent % side != 0:
+            for row in k.loop(*rows_left):
+                for at, lanes in _vectors(k, {**position, across: row}, along, {along: columns_left}, side):
+                    Elements(k, at, along, lanes).store(nest.store)

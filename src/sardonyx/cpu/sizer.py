@@ -1,0 +1,52 @@
+"""The native function that checks a program's guards and derives its sizes, so that a new shape costs microseconds."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+
+from ..plan.dtypes import BOOL, F64, I64
+from ..plan.guards import Guard
+from ..plan.index import Atom, Computed, Index, Symbol, terms_of
+from ..plan.tensor import MAX_BYTES
+from .builder import Function, Pointer
+from .elements import Elements
+from .kernel import TaskFunction
+from .target import Target
+from .values import Value
+
+
+class _Sizer(TaskFunction):
+    """Computes the sizes that a kernel would take as arguments."""
+
+    def __init__(self, target: Target) -> None:
+        super().__init__(target, "sizes")
+        del self.parameters[2:]
+        self._sizes: dict[Atom, Value] = {}
+
+    def atom(self, atom: Atom, resolve: Callable[[Atom], Value] | None = None) -> Value:
+        if atom not in self._sizes:
+            if isinstance(atom, Symbol):
+                self._sizes[atom] = Pointer(self.parameters[0], I64, atom.number).load(invariant=True)
+            else:
+                self._sizes[atom] = Elements(self, {})(atom.expr) if isinstance(atom, Computed) else Function.atom(self, atom)
+        return self._sizes[atom]
+
+
+def generate(guards: Sequence[Guard], derived: Sequence[Index], counts: Iterable[Index], target: Target) -> tuple[Function, Value]:
+    """`sizer(sizes, derived)` and its result: whether the guards hold and no count of elements is past the limit."""
+    k = _Sizer(target)
+    holds = k.const(True, BOOL)
+    for size, relation in guards:
+        value = k.index(size)
+        holds &= {"==": value.equals(0), "!=": ~value.equals(0), "<": value < 0, ">=": value >= 0}[relation]
+    for count in counts:
+        estimate = k.const(0, F64)  # floats cannot wrap round
+        for monomial, factor in terms_of(count).items():
+            term = k.const(factor, F64)
+            for atom in monomial:
+                term *= k.atom(atom).cast(F64)
+            estimate += term
+        holds &= estimate <= 4.0 * MAX_BYTES
+    for position, size in enumerate(derived):
+        Pointer(k.parameters[1], I64, position).store(k.index(size))
+    return k, holds.cast(I64)

@@ -1,0 +1,73 @@
+"""Code for depthwise convolution and pooling: vectors run along channels, and a few neighbouring pixels share their loads."""
+
+from __future__ import annotations
+
+import math
+from contextlib import nullcontext
+
+from ..plan.dtypes import F32
+from ..plan.index import ceil_div, hint, minimum, product, unflatten
+from ..plan.kernels import Stencil
+from ..plan.memory import allocate
+from .builder import Pointer, Variable
+from .elements import Elements, cost
+from .kernel import TaskFunction
+from .product import pixel_or
+from .target import Target
+from .values import POINTER
+from .weights import Weights
+
+_TASK_CYCLES = 6_000
+_UNROLLED_TAPS = 16
+
+
+def generate(kernel: Stencil, target: Target, weights: Weights) -> TaskFunction:
+    window, source = kernel.window, kernel.source
+    *outer, breadth, channels = shape = [axis.extent for axis in kernel.axes]
+    name = "x".join(str(hint(size)) for size in shape if size != 1)
+    label = f"{'depthwise' if kernel.weights else 'pool'} {name} by {'x'.join(map(str, window.kernel))}"
+    k = TaskFunction(target, label, product(shape) * window.taps * (2 if kernel.weights else 1))
+
+    # The window is lines of taps along the last axis. A very long line is itself cut into lines of one tap.
+    line_taps = window.kernel[-1] if window.kernel[-1] <= _UNROLLED_TAPS else 1
+    lines = window.taps // line_taps
+    pixels = _pixels_at_once(max(hint(breadth), 1), 4 if cost(kernel.store.value) > 12 else target.registers // 2)
+    offsets = sorted({p * window.strides[-1] + t * window.dilations[-1] for p in range(pixels) for t in range(line_taps)})
+    blocks = ceil_div(breadth, pixels)
+    count = product(outer) * blocks
+    chunk = math.ceil(_TASK_CYCLES / (pixels * window.taps * math.ceil(hint(channels) / target.lanes)))
+    [number] = k.task([ceil_div(count, chunk)])
+
+    padding = weights.filled(hint(channels), 0 if kernel.combine == "add" else -math.inf)
+    table = k.pointer(allocate([lines * len(offsets)], POINTER, scratch=True), [0])
+    for block in k.loop(number * chunk, number * chunk + minimum(chunk, count - number * chunk)):
+        image, *place, across = unflatten(block, [*outer, blocks])
+        left = across * pixels
+        if isinstance(breadth, int):
+            left = minimum(left, breadth - pixels)  # the last block overlaps the one before
+        for line in k.loop(0, lines):
+            *above, first = window.source([*place, left], unflatten(line * line_taps, window.kernel))
+            for column, offset in enumerate(offsets):
+                (table + line * len(offsets) + column).store(pixel_or(k, source, [image], [*above, first + offset], padding).address())
+
+        for c, lanes in k.vector_loop(0, channels, target.lanes):
+            positions = [dict(zip(kernel.axes, (image, *place, left + p, c), strict=True)) for p in range(pixels)]
+            start = Elements(k, positions[0], kernel.axes[-1], lanes)(kernel.start).spread(lanes.width)
+            totals = [Variable(start) for _ in positions]
+            for line in range(lines) if window.taps <= _UNROLLED_TAPS else k.loop(0, lines):
+                taps = [k.pointer(kernel.weights, (line * line_taps + t, c)).load(lanes) for t in range(line_taps)] if kernel.weights else []
+                for column, offset in enumerate(offsets):
+                    x = Pointer((table + line * len(offsets) + column).load(), F32, c).load(lanes)
+                    for p, total in enumerate(totals):
+                        t, between = divmod(offset - p * window.strides[-1], window.dilations[-1])
+                        if 0 <= t < line_taps and not between:
+                            total.set(x.fma(taps[t], total.get()) if taps else total.get().apply(kernel.combine, x))
+            for p, (position, total) in enumerate(zip(positions, totals, strict=True)):
+                with k.when(k.below(left + p, breadth)) if p and not isinstance(breadth, int) else nullcontext():
+                    Elements(k, position, kernel.axes[-1], lanes, total.get()).store(kernel.store)
+    return k
+
+
+def _pixels_at_once(breadth: int, most: int) -> int:
+    """Wide blocks share more loads, but the last one repeats work."""
+    return min(range(1, min(breadth, most) + 1), key=lambda pixels: math.ceil(breadth / pixels) * (pixels + 2))

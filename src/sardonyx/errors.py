@@ -1,0 +1,51 @@
+"""The errors a user can catch. Names and message prefixes are ONNX Runtime's."""
+
+from typing import ClassVar, Self
+
+
+class Error(Exception):
+    """The base of every error that Sardonyx raises about a model or a run."""
+
+    code: ClassVar[int]
+    status: ClassVar[str]
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(reason)
+        self.reason = reason
+
+    def __str__(self) -> str:
+        return f"[ONNXRuntimeError] : {self.code} : {self.status} : {self.reason}"
+
+    def at(self, place: str) -> Self:
+        """The same error, saying where it arose."""
+        return type(self)(f"{place}: {self.reason}")
+
+
+class Fail(Error):
+    code, status = 1, "FAIL"
+
+
+class InvalidArgument(Error):
+    code, status = 2, "INVALID_ARGUMENT"
+
+
+class NoSuchFile(Error):
+    code, status = 3, "NO_SUCHFILE"
+
+
+class RuntimeException(Error):
+    code, status = 6, "RUNTIME_EXCEPTION"
+
+
+class InvalidProtobuf(Error):
+    code, status = 7, "INVALID_PROTOBUF"
+
+
+class Unsupported(Error):
+    """Exported as `NotImplemented`, a name that would hide Python's constant here."""
+
+    code, status = 9, "NOT_IMPLEMENTED"
+
+
+class InvalidGraph(Error):
+    code, status = 10, "INVALID_GRAPH"

@@ -1,0 +1,1 @@
+"""Read and validate a model into onnx-ir."""

@@ -1,0 +1,166 @@
+"""From a file or bytes to a checked onnx-ir model. Accepts what ONNX Runtime accepts, which is more than `onnx.checker`."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+from google.protobuf.message import DecodeError
+from onnx import AttributeProto, numpy_helper
+from onnx_ir.passes.common import InlinePass
+
+from ..errors import InvalidArgument, InvalidGraph, InvalidProtobuf, NoSuchFile
+from ..ports import Port
+from .tensors import array_of, densify, dtype_of, read_tensor, tensor_of
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    """`overridable` are the inputs that have a default. No other declared type or shape is trusted."""
+
+    model: ir.Model
+    inputs: tuple[Port, ...]
+    overridable: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+
+
+def load(source: str | os.PathLike[str] | bytes) -> LoadedModel:
+    proto, folder = _parse(source)
+    for body in proto.graph, *proto.functions:
+        _prepare(body, folder)
+    defaults = {tensor.name for tensor in proto.graph.initializer}
+    ports = [_port(value) for value in proto.graph.input]
+    outputs = tuple(map(_port, proto.graph.output))
+    for graph in _graphs(proto.graph):
+        _clear_types(graph)
+    try:
+        model = ir.serde.deserialize_model(proto)
+        if "ai.onnx" in model.opset_imports:
+            model.opset_imports.setdefault("", model.opset_imports.pop("ai.onnx"))
+        if model.functions:
+            InlinePass()(model)
+        model.graph.sort()
+    except (ir.serde.SerdeError, ir.passes.PassError, ir.passes.InvariantError, ValueError) as error:
+        while error.__cause__ and isinstance(error.__cause__, Exception):
+            error = error.__cause__
+        raise InvalidGraph(f"the graph is malformed: {error}") from error
+    for part in model.graphs():
+        _read_weights(part, folder)
+        _check_defined(part)
+    # Before IR version 4 every initialiser had to be listed as an input, so being listed meant nothing.
+    overridable = tuple(port for port in ports if port.name in defaults and proto.ir_version >= 4)
+    return LoadedModel(model, tuple(port for port in ports if port.name not in defaults), overridable, outputs)
+
+
+def _parse(source: str | os.PathLike[str] | bytes) -> tuple[onnx.ModelProto, Path | None]:
+    path = None if isinstance(source, bytes) else Path(source)
+    subject = "the given bytes" if path is None else repr(str(path))
+    try:
+        proto = onnx.ModelProto.FromString(source if path is None else path.read_bytes())  # type: ignore[arg-type]
+    except OSError as error:
+        raise NoSuchFile(f"cannot load a model from {subject}: {error.strerror}") from error
+    except DecodeError as error:
+        raise InvalidProtobuf(f"cannot load a model from {subject}: {_diagnosis(path)}") from error
+    if not proto.HasField("graph"):
+        raise InvalidArgument(f"cannot load a model from {subject}: it holds no graph")
+    if not proto.opset_import:
+        raise InvalidGraph(f"cannot load a model from {subject}: it names no opset, so it may be cut short")
+    return proto, path and path.parent
+
+
+def _diagnosis(path: Path | None) -> str:
+    if path and path.stat().st_size < 1024 and path.read_bytes().startswith(b"version https://git-lfs"):
+        return "it is a Git LFS pointer, so run `git lfs pull`"
+    return "it is not an ONNX file, or it is damaged or cut short"
+
+
+def _graphs(body: onnx.GraphProto | onnx.FunctionProto) -> Iterator[onnx.GraphProto]:
+    if isinstance(body, onnx.GraphProto):
+        yield body
+    for node in body.node:
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                yield from _graphs(attribute.g)
+
+
+def _prepare(body: onnx.GraphProto | onnx.FunctionProto, folder: Path | None) -> None:
+    """Rewrite what onnx-ir cannot hold: sparse tensors, and external data in attributes."""
+    for part in (body, *_graphs(body)):
+        if isinstance(part, onnx.GraphProto):
+            part.initializer.extend(densify(sparse, folder) for sparse in part.sparse_initializer)
+            del part.sparse_initializer[:]
+        for attribute in (attribute for node in part.node for attribute in node.attribute):
+            if attribute.type == AttributeProto.SPARSE_TENSOR:
+                attribute.CopyFrom(onnx.helper.make_attribute("value", densify(attribute.sparse_tensor, folder)))
+            elif attribute.t.data_location == onnx.TensorProto.EXTERNAL:
+                attribute.t.CopyFrom(numpy_helper.from_array(read_tensor(attribute.t, folder)))
+
+
+def _clear_types(graph: onnx.GraphProto) -> None:
+    del graph.value_info[:]
+    for value in (*graph.input, *graph.output):
+        if "map(" in _type_name(value.type):  # onnx-ir has no map type
+            value.ClearField("type")
+
+
+def _read_weights(graph: ir.Graph, folder: Path | None) -> None:
+    """onnx-ir would copy an inline tensor at each use, and refuse the links in a Hugging Face cache."""
+    for name, value in graph.initializers.items():
+        tensor = value.const_value
+        assert tensor is not None
+        array = read_tensor(ir.serde.serialize_tensor(tensor), folder) if isinstance(tensor, ir.ExternalTensor) else array_of(tensor)
+        value.const_value = tensor_of(array, name)
+
+
+def _check_defined(graph: ir.Graph) -> None:
+    def is_defined(value: ir.Value | None) -> bool:
+        return value is None or value.producer() is not None or value.is_graph_input() or value.is_initializer()
+
+    for node in graph:
+        for value in node.inputs:
+            if value is not None and not is_defined(value):
+                raise InvalidGraph(f"{describe(node)} reads {value.name!r}, which nothing produces")
+    for output in graph.outputs:
+        if not is_defined(output):
+            raise InvalidGraph(f"nothing produces the output {output.name!r}")
+
+
+def describe(node: ir.Node) -> str:
+    kind = f"{node.domain}.{node.op_type}" if node.domain else node.op_type
+    unnamed = not node.name or (node.name.startswith(f"node_{node.op_type}_") and node.outputs)
+    return f"{kind} node producing {node.outputs[0].name!r}" if unnamed and node.outputs else f"{kind} node {node.name!r}"
+
+
+def _type_name(kind: onnx.TypeProto) -> str:
+    def element(code: int) -> str:
+        return onnx.TensorProto.DataType.Name(code).lower() if code in onnx.TensorProto.DataType.values() else str(code)
+
+    match kind.WhichOneof("value"):
+        case "tensor_type":
+            return f"tensor({element(kind.tensor_type.elem_type)})"
+        case "sparse_tensor_type":
+            return f"sparse_tensor({element(kind.sparse_tensor_type.elem_type)})"
+        case "sequence_type":
+            return f"seq({_type_name(kind.sequence_type.elem_type)})"
+        case "optional_type":
+            return f"optional({_type_name(kind.optional_type.elem_type)})"
+        case "map_type":
+            return f"map({element(kind.map_type.key_type)},{_type_name(kind.map_type.value_type)})"
+    return ""
+
+
+def _port(value: onnx.ValueInfoProto) -> Port:
+    kind = value.type
+    while (wrapper := kind.WhichOneof("value")) in ("sequence_type", "optional_type"):
+        kind = getattr(kind, wrapper).elem_type
+    tensor = kind.tensor_type
+    dims = tensor.shape.dim if tensor.HasField("shape") and not value.type.HasField("sequence_type") else None
+    return Port(
+        value.name,
+        _type_name(value.type),
+        dtype_of(tensor.elem_type) if tensor.elem_type else None,
+        None if dims is None else tuple(d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else d.dim_param or None for d in dims),
+        tuple(d.denotation for d in dims or ()),
+    )

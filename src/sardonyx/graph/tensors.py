@@ -1,0 +1,97 @@
+"""The contents of a model's tensors, inline or in files beside it."""
+
+import math
+import weakref
+from pathlib import Path, PurePosixPath, PureWindowsPath
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+from onnx import TensorProto, numpy_helper
+
+from ..errors import Fail, InvalidGraph, NoSuchFile
+
+
+def dtype_of(element_type: int) -> np.dtype:
+    try:
+        return np.dtype(onnx.helper.tensor_dtype_to_np_dtype(element_type))
+    except KeyError:
+        raise InvalidGraph(f"{element_type} is not an element type") from None
+
+
+def array_of(tensor: ir.TensorProtocol) -> np.ndarray:
+    """Strings come as `str` objects."""
+    if isinstance(tensor, ir.serde.TensorProtoTensor):
+        return read_tensor(tensor.raw)
+    if isinstance(tensor, ir.StringTensor):
+        return np.array([text.decode() for text in tensor.string_data()], object).reshape(tensor.shape.numpy())
+    return tensor.numpy()
+
+
+def tensor_of(array: np.ndarray, name: str | None = None) -> ir.TensorProtocol:
+    if array.dtype == object:
+        return ir.StringTensor([text.encode() for text in array.flat], shape=ir.Shape(array.shape), name=name)
+    return ir.Tensor(array, name=name)
+
+
+def read_tensor(proto: TensorProto, folder: Path | None = None) -> np.ndarray:
+    """Large external data is mapped, not read."""
+    dtype = dtype_of(proto.data_type)
+    if any(size < 0 for size in proto.dims):
+        raise InvalidGraph(f"the tensor {proto.name!r} has a negative size in its shape {list(proto.dims)}")
+    try:
+        if proto.data_location != TensorProto.EXTERNAL:
+            return numpy_helper.to_array(proto)
+        bits = ir.DataType(proto.data_type).bitwidth
+        data = _external_bytes(proto, folder, -(-math.prod(proto.dims) * bits // 8))
+        if bits >= 8:
+            return data.view(dtype).reshape(proto.dims)
+        return numpy_helper.to_array(TensorProto(data_type=proto.data_type, dims=proto.dims, raw_data=data.tobytes()))
+    except (ValueError, TypeError, OverflowError) as error:
+        raise InvalidGraph(f"the data of the tensor {proto.name!r} does not fit its shape {list(proto.dims)}: {error}") from error
+
+
+def _external_bytes(proto: TensorProto, folder: Path | None, size: int) -> np.ndarray:
+    entries = {entry.key: entry.value for entry in proto.external_data}
+    location, offset = entries.get("location", ""), int(entries.get("offset", 0))
+    subject = f"the external data {location!r} of the tensor {proto.name!r}"
+    if folder is None:
+        raise Fail(f"{subject} cannot be found: give the model as a path")
+    path = folder / location
+    escapes = any(form.anchor or ".." in form.parts for form in (PurePosixPath(location), PureWindowsPath(location)))
+    if escapes or not any(path.resolve().is_relative_to(home) for home in _homes(folder)):
+        raise Fail(f"{subject} lies outside the model's folder")
+    if not path.is_file():
+        raise NoSuchFile(f"{subject} does not exist")
+    if offset < 0 or int(entries.get("length", size)) != size or offset + size > path.stat().st_size:
+        raise Fail(f"{subject} needs {size} bytes at offset {offset}, which disagrees with its length or its file's size")
+    if size < 1 << 16:
+        return np.fromfile(path, np.uint8, size, offset=offset)
+    return np.asarray(_mapped(path)[offset : offset + size])
+
+
+def _homes(folder: Path) -> list[Path]:
+    """Where links from the folder may lead. A Hugging Face cache links from `snapshots/` into `blobs/` beside it."""
+    folder = folder.resolve()
+    return [folder, *(parent.parent / "blobs" for parent in folder.parents if parent.name == "snapshots")]
+
+
+_mappings: weakref.WeakValueDictionary[tuple[int, ...], np.memmap] = weakref.WeakValueDictionary()
+
+
+def _mapped(path: Path) -> np.memmap:
+    status = path.stat()
+    key = status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns
+    mapping = _mappings.get(key)
+    return _mappings.setdefault(key, np.memmap(path, np.uint8, "r")) if mapping is None else mapping
+
+
+def densify(sparse: onnx.SparseTensorProto, folder: Path | None) -> TensorProto:
+    values, places = read_tensor(sparse.values, folder), read_tensor(sparse.indices, folder)
+    try:
+        array = np.full(sparse.dims, "" if values.dtype == object else 0, values.dtype)
+        coordinates = (places,) if places.ndim == 1 else tuple(places.T)
+        array.flat[np.ravel_multi_index(coordinates, (array.size,) if places.ndim == 1 else array.shape)] = values
+    except (ValueError, TypeError, MemoryError) as error:
+        raise InvalidGraph(f"the sparse tensor {sparse.values.name!r} does not fit its shape {list(sparse.dims)}: {error}") from error
+    return numpy_helper.from_array(array, sparse.values.name)

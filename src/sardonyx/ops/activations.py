@@ -1,0 +1,57 @@
+"""Activation functions."""
+
+from ..plan.expr import select
+from ..plan.tensor import Tensor, elementwise
+from ..plan.views import reshape
+from .registry import op
+
+
+@op("Relu")
+def relu(x: Tensor) -> Tensor:
+    return x.max(0)
+
+
+@op("LeakyRelu")
+def leaky_relu(x: Tensor, *, alpha: float = 0.01) -> Tensor:
+    return elementwise(lambda v: select(v < 0, v * alpha, v), x)
+
+
+@op("PRelu", since=7)
+def prelu(x: Tensor, slope: Tensor) -> Tensor:
+    return elementwise(lambda v, s: select(v < 0, v * s, v), x, slope)
+
+
+@op("Sigmoid")
+def sigmoid(x: Tensor) -> Tensor:
+    return elementwise(lambda v: 1 / (1 + (-v).apply("exp")), x)
+
+
+@op("HardSigmoid")
+def hard_sigmoid(x: Tensor, *, alpha: float = 0.2, beta: float = 0.5) -> Tensor:
+    return elementwise(lambda v: (v * alpha + beta).min(1).max(0), x)
+
+
+@op("HardSwish", widen=True)
+def hard_swish(x: Tensor) -> Tensor:
+    return x * hard_sigmoid(x, alpha=1 / 6)
+
+
+@op("Softplus")
+def softplus(x: Tensor) -> Tensor:
+    return x.apply("softplus")
+
+
+@op("Mish")
+def mish(x: Tensor) -> Tensor:
+    return elementwise(lambda v: v * v.apply("softplus").apply("tanh"), x)
+
+
+@op("Clip")
+def clip_by_attributes(x: Tensor, *, min: float = -3.4028234663852886e38, max: float = 3.4028234663852886e38) -> Tensor:  # noqa: A002
+    return elementwise(lambda v: v.max(min).min(max), x)
+
+
+@op("Clip", since=11)
+def clip(x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Tensor:
+    x = x if low is None else x.max(reshape(low, ()))
+    return x if high is None else x.min(reshape(high, ()))

@@ -1,0 +1,86 @@
+"""Elementwise arithmetic, comparison and logic."""
+
+import functools
+from collections.abc import Callable
+
+from ..plan.dtypes import F64, is_integer
+from ..plan.expr import Expr, check, select
+from ..plan.tensor import Tensor, elementwise
+from ..plan.views import reshape
+from .registry import op
+
+
+def _unary(name: str, function: str) -> None:
+    op(name)(lambda x: x.apply(function))
+
+
+for _name in ("Abs", "Neg", "Not", "Sqrt", "Floor", "Ceil", "Round", "Exp", "Log", "Erf", "Sin", "Cos", "Tan", "Tanh"):
+    _unary(_name, _name.lower())
+for _name in ("Asin", "Acos", "Atan", "Sinh", "Cosh", "Asinh", "Acosh", "Atanh"):
+    _unary(_name, _name.lower())
+
+
+def _binary(name: str, function: Callable[[Expr, Expr], Expr]) -> None:
+    @op(name)
+    def before_opset_7(a: Tensor, b: Tensor, *, broadcast: int = 0, axis: int | None = None) -> Tensor:
+        trailing = 0 if axis is None or not broadcast else a.rank - b.rank - axis % max(a.rank, 1)
+        return elementwise(function, a, reshape(b, b.shape + (1,) * trailing))
+
+    op(name, since=7)(lambda a, b: elementwise(function, a, b))
+
+
+def nonzero(divisor: Expr) -> Expr:
+    return check(divisor, ~divisor.equals(0), "integer division by zero") if is_integer(divisor.dtype) else divisor
+
+
+def _power(base: Expr, exponent: Expr) -> Expr:
+    if is_integer(base.dtype):
+        return base.cast(F64).apply("pow", exponent.cast(F64)).cast(base.dtype)
+    if exponent.op == "const" and float(exponent.detail) in (1, 2, 3, 4):
+        return functools.reduce(Expr.__mul__, [base] * int(exponent.detail))
+    return base.apply("pow", exponent.cast(base.dtype))
+
+
+_binary("Add", lambda a, b: a + b)
+_binary("Sub", lambda a, b: a - b)
+_binary("Mul", lambda a, b: a * b)
+_binary("Div", lambda a, b: a / nonzero(b))
+_binary("Pow", _power)
+_binary("Equal", Expr.equals)
+_binary("Less", lambda a, b: a < b)
+_binary("LessOrEqual", lambda a, b: a <= b)
+_binary("Greater", lambda a, b: a > b)
+_binary("GreaterOrEqual", lambda a, b: a >= b)
+_binary("And", lambda a, b: a & b)
+_binary("Or", lambda a, b: a | b)
+_binary("Xor", lambda a, b: a ^ b)
+
+
+@op("Reciprocal")
+def reciprocal(x: Tensor) -> Tensor:
+    return 1 / x
+
+
+@op("Sum", widen=True)
+def sum_(first: Tensor, *rest: Tensor) -> Tensor:
+    return functools.reduce(Tensor.__add__, rest, first)
+
+
+@op("Mean", widen=True)
+def mean(first: Tensor, *rest: Tensor) -> Tensor:
+    return sum_(first, *rest) / (1 + len(rest))
+
+
+@op("Min")
+def min_(first: Tensor, *rest: Tensor) -> Tensor:
+    return functools.reduce(Tensor.min, rest, first)
+
+
+@op("Max")
+def max_(first: Tensor, *rest: Tensor) -> Tensor:
+    return functools.reduce(Tensor.max, rest, first)
+
+
+@op("Where")
+def where(condition: Tensor, then: Tensor, otherwise: Tensor) -> Tensor:
+    return elementwise(select, condition, then, otherwise)

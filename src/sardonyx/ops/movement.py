@@ -1,0 +1,138 @@
+"""Operators that only rearrange elements."""
+
+import itertools
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from ..errors import InvalidArgument
+from ..plan import guards, views
+from ..plan.expr import require
+from ..plan.index import Index, ceil_div, product
+from ..plan.tensor import Tensor, tabulate
+from ..plan.views import axes_of, axis_of
+from ..runtime.abi import LARGEST_SIZE
+from .registry import op
+
+
+def integers(x: Tensor | None) -> list[int] | None:
+    """An input that an earlier opset had as an attribute."""
+    return None if x is None else [guards.fixed(size) for size in x.sizes()]
+
+
+@op("Identity")
+def identity(x: Any) -> Any:
+    return x
+
+
+@op("Reshape", since=5)
+def reshape(x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tensor:
+    sizes = shape.sizes()
+    for axis, size in enumerate(sizes):
+        # Where a free size is the one that a zero would copy, there is nothing to ask.
+        if not allowzero and x.shape[axis : axis + 1] != (size,) and guards.equal(size, 0):
+            require(axis < x.rank, f"the shape {guards.show(sizes)} copies a size that {guards.show(x.shape)} lacks")
+            sizes[axis] = x.shape[axis]
+    unknown = [axis for axis, size in enumerate(sizes) if guards.equal(size, -1)]
+    if unknown:
+        known = product(views.replaced(sizes, unknown[0]))
+        if len(unknown) > 1 or not guards.less(0, known):
+            raise InvalidArgument(f"cannot reshape {guards.show(x.shape)} to {guards.show(sizes)}")
+        sizes[unknown[0]] = x.size // known
+    return views.reshape(x, sizes)
+
+
+@op("Flatten")
+def flatten(x: Tensor, *, axis: int = 1) -> Tensor:
+    require(-x.rank <= axis <= x.rank, f"axis {axis} is out of range for rank {x.rank}")
+    return views.reshape(x, (product(x.shape[:axis]), product(x.shape[axis:])))
+
+
+@op("Squeeze")
+def squeeze(x: Tensor, *, axes: Sequence[int] | None = None) -> Tensor:
+    gone = {axis_of(axis, x.rank) for axis in axes} if axes else {axis for axis, size in enumerate(x.shape) if guards.equal(size, 1)}
+    require(all(guards.equal(x.shape[axis], 1) for axis in gone), f"cannot squeeze axes {axes} of {guards.show(x.shape)}")
+    return tabulate((size for axis, size in enumerate(x.shape) if axis not in gone), lambda *i: x[_spliced(i, gone, 0)])
+
+
+@op("Squeeze", since=13)
+def squeeze_13(x: Tensor, axes: Tensor | None = None) -> Tensor:
+    return squeeze(x, axes=integers(axes))
+
+
+def _spliced(items: Sequence[Index], places: Collection[int], filler: int) -> list[Index]:
+    rest = iter(items)
+    return [filler if place in places else next(rest) for place in range(len(items) + len(places))]
+
+
+@op("Unsqueeze")
+def unsqueeze(x: Tensor, *, axes: Sequence[int]) -> Tensor:
+    return views.reshape(x, _spliced(x.shape, axes_of(axes, x.rank + len(axes)), 1))
+
+
+@op("Unsqueeze", since=13)
+def unsqueeze_13(x: Tensor, axes: Tensor) -> Tensor:
+    return unsqueeze(x, axes=integers(axes) or [])
+
+
+@op("Transpose")
+def transpose(x: Tensor, *, perm: Sequence[int] | None = None) -> Tensor:
+    return views.transpose(x, range(x.rank)[::-1] if perm is None else perm)
+
+
+@op("Expand")
+def expand(x: Tensor, shape: Tensor) -> Tensor:
+    return views.expand(x, shape.sizes())
+
+
+@op("Concat")
+def concat(first: Tensor, *rest: Tensor, axis: int = 1) -> Tensor:
+    return views.concat((first, *rest), axis)
+
+
+def _split(x: Tensor, axis: int, sizes: Sequence[Index] | None, count: int, uneven: bool = False) -> tuple[Tensor, ...]:
+    axis = axis_of(axis, x.rank)
+    whole = x.shape[axis]
+    if not sizes:
+        each = ceil_div(whole, count)
+        sizes = [each] * (count - 1) + [whole - each * (count - 1) if uneven else each]
+    fits = len(sizes) == count and guards.equal(sum(sizes), whole) and not any(guards.less(size, 0) for size in sizes)
+    require(fits, f"cannot split axis {axis} of {guards.show(x.shape)} into {count} parts of sizes {guards.show(sizes)}")
+    return tuple(views.section(x, axis, start, size) for start, size in zip(itertools.accumulate(sizes, initial=0), sizes, strict=False))
+
+
+@op("Split", since=2)
+def split_by_attribute(x: Tensor, *, outputs: int, axis: int = 0, split: Sequence[int] | None = None) -> tuple[Tensor, ...]:
+    return _split(x, axis, split, outputs)
+
+
+@op("Split", since=13)
+def split(x: Tensor, sizes: Tensor | None = None, *, outputs: int, axis: int = 0, num_outputs: int | None = None) -> tuple[Tensor, ...]:
+    return _split(x, axis, None if sizes is None else sizes.sizes(), num_outputs or outputs, uneven=num_outputs is not None)
+
+
+def _slice(x: Tensor, starts: Sequence[Index], ends: Sequence[Index], axes: Sequence[int] | None, steps: Sequence[int] | None) -> Tensor:
+    axes, steps = axes_of(axes or range(len(starts)), x.rank), steps or [1] * len(starts)
+    require(len(starts) == len(ends) == len(axes) == len(steps), "starts, ends, axes and steps must have one length")
+    require(0 not in steps, "a step cannot be 0")
+    for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
+        size = x.shape[axis]
+        start, end = (place + size if guards.less(place, 0) else place for place in (start, end))
+        if step > 0:
+            start, end = guards.clamp(start, 0, size), guards.clamp(end, 0, size)
+        elif guards.less(0, size):
+            start, end = guards.clamp(start, 0, size - 1), guards.clamp(end, -1, size - 1)
+        else:
+            continue
+        span = end - start if step > 0 else start - end
+        x = views.section(x, axis, start, 0 if guards.less(span, 0) else ceil_div(span, min(abs(step), LARGEST_SIZE)), step)
+    return x
+
+
+@op("Slice")
+def slice_by_attributes(x: Tensor, *, starts: Sequence[int], ends: Sequence[int], axes: Sequence[int] | None = None) -> Tensor:
+    return _slice(x, starts, ends, axes, None)
+
+
+@op("Slice", since=10)
+def slice_(x: Tensor, starts: Tensor, ends: Tensor, axes: Tensor | None = None, steps: Tensor | None = None) -> Tensor:
+    return _slice(x, starts.sizes(), ends.sizes(), integers(axes), integers(steps))

@@ -1,0 +1,76 @@
+"""Read a convolution's input where it already lies.
+
+Joins, splits and shuffles of channels leave runs of adjacent channels in older buffers. A convolution sums over
+those runs, with its weights permuted to match, so none of them is a copy.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from .evaluate import Grid
+from .expr import Expr
+from .index import Axis, Index, from_terms, hint, terms_of
+from .memory import Buffer
+
+_MAX_RUNS = 16  # each has its own loop in the generated code
+
+
+class Run(NamedTuple):
+    """A (batch, channels, *space) buffer with adjacent channels, and which of the tensor's channels they are."""
+
+    buffer: Buffer
+    channels: np.ndarray
+
+
+def channel_runs(axes: Sequence[Axis], element: Expr) -> list[Run] | None:
+    """The runs that make up the tensor whose element at `axes` is `element`, or None if it is not made of few runs."""
+    channel = axes[1]
+    count = hint(channel.extent)
+    grid = Grid([channel])
+    runs: list[Run] = []
+    for leaf, chosen in _leaves(element, channel, grid, np.ones(count, bool)):
+        if leaf.op != "load":
+            return None
+        address = leaf.detail.address(leaf.indices)
+        by_channel = _channel_part(address, channel)
+        places = np.broadcast_to(grid.index(by_channel), count)
+        channels = np.flatnonzero(chosen)
+        channels = channels[np.argsort(places[channels], kind="stable")]
+        for piece in np.split(channels, np.flatnonzero(np.diff(places[channels]) != 1) + 1):
+            along = Axis(len(piece))
+            view = leaf.detail.view([axes[0], along, *axes[2:]], address - by_channel + int(places[piece[0]]) + along)
+            if view is None or len(runs) == _MAX_RUNS:
+                return None
+            runs.append(Run(view, piece))
+    return runs
+
+
+def _leaves(x: Expr, channel: Axis, grid: Grid, chosen: np.ndarray) -> Iterator[tuple[Expr, np.ndarray]]:
+    if not chosen.any():
+        return
+    condition = x.operands[0] if x.op == "branch" else None
+    if condition is not None and condition.op == "negative" and _channel_part(condition.indices[0], channel) == condition.indices[0]:
+        taken = grid.value(condition)
+        yield from _leaves(x.operands[1], channel, grid, chosen & taken)
+        yield from _leaves(x.operands[2], channel, grid, chosen & ~taken)
+    else:
+        yield x, chosen
+
+
+def _channel_part(x: Index, channel: Axis) -> Index:
+    """The terms that the channel alone decides."""
+    return from_terms({m: c for m, c in terms_of(x).items() if all(atom.axes == {channel} and atom.is_static for atom in m)})
+
+
+def progressions(channels: np.ndarray) -> Iterator[tuple[int, int, int]]:
+    """Cut a run's channel numbers into evenly spaced stretches: (position in the run, count, spacing)."""
+    start = 0
+    while start < len(channels):
+        gaps = np.diff(channels[start:])
+        count = 1 + int(np.cumprod(gaps == gaps[:1]).sum())
+        yield start, count, int(gaps[0]) if count > 1 else 1
+        start += count

@@ -1,0 +1,150 @@
+"""Matrix products, convolution and pooling: reductions whose pattern has kernels of its own."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ..errors import InvalidArgument, InvalidGraph
+from . import guards
+from .dtypes import F32, HALVES
+from .expr import Expr, require
+from .index import Index, hint
+from .tensor import Constant, Tensor, broadcast_shapes, identity, reduce, stretchable
+from .views import padded_at, reshape
+
+
+@dataclass(frozen=True)
+class Window:
+    """A sliding window. Each field has one entry for each spatial axis; `before` is the padding in front."""
+
+    kernel: tuple[int, ...]
+    strides: tuple[int, ...]
+    dilations: tuple[int, ...]
+    before: tuple[Index, ...]
+    output: tuple[Index, ...]
+
+    @property
+    def taps(self) -> int:
+        return math.prod(self.kernel)
+
+    def source(self, position: Sequence[Index], tap: Sequence[Index]) -> list[Index]:
+        """Where in the input a tap of the window at an output position falls."""
+        steps = zip(position, tap, self.strides, self.dilations, self.before, strict=True)
+        return [p * stride + t * dilation - before for p, t, stride, dilation, before in steps]
+
+    def reach(self) -> list[Index]:
+        """One past the last input position that is read."""
+        return [end + 1 for end in self.source([size - 1 for size in self.output], [size - 1 for size in self.kernel])]
+
+    def stays_inside(self, shape: Sequence[Index]) -> bool:
+        """Whether no tap falls on padding."""
+        return all(before == 0 for before in self.before) and not any(map(guards.less, shape, self.reach()))
+
+
+@dataclass(frozen=True)
+class MatMul:
+    left: Tensor
+    right: Tensor
+
+
+@dataclass(frozen=True)
+class Convolution:
+    """`x` is (batch, channels, *space) and `weights` (filters, channels of a group, *kernel)."""
+
+    x: Tensor
+    weights: Tensor
+    window: Window
+    groups: int
+
+
+@dataclass(frozen=True)
+class Pooling:
+    x: Tensor
+    window: Window
+
+
+Pattern = MatMul | Convolution | Pooling
+
+
+def _check_types(*operands: Tensor | None) -> None:
+    dtypes = {str(operand.dtype) for operand in operands if operand is not None}
+    if len(dtypes) > 1:
+        raise InvalidGraph(f"operands must have one type, not {' and '.join(sorted(dtypes))}")
+
+
+def _settled(weights: Tensor) -> Tensor:
+    """Constant weights are packed while compiling, even those too large to have been folded."""
+    return Constant(weights.value()) if weights.is_constant else weights
+
+
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    """NumPy's `a @ b`."""
+    _check_types(a, b)
+    if a.dtype in HALVES:
+        return matmul(a.cast(F32), b.cast(F32)).cast(a.dtype)
+    if not (a.rank and b.rank and guards.equal(a.shape[-1], b.shape[max(b.rank - 2, 0)])):
+        raise InvalidArgument(f"cannot multiply matrices of shapes {guards.show(a.shape)} and {guards.show(b.shape)}")
+    if a.rank == 1:
+        y = matmul(reshape(a, (1, *a.shape)), b)
+        return reshape(y, y.shape[1:] if b.rank == 1 else (*y.shape[:-2], y.shape[-1]))
+    if b.rank == 1:
+        return reshape(matmul(a, reshape(b, (*b.shape, 1))), a.shape[:-1])
+    batch = broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    a, b = stretchable(a, batch + a.shape[-2:]), _settled(stretchable(b, batch + b.shape[-2:]))
+    depth = b.shape[-2] if isinstance(b.shape[-2], int) else a.shape[-1]
+
+    def term(i: list[Index], k: list[Index]) -> Expr:
+        return a.broadcast_at([*i[:-1], *k]) * b.broadcast_at([*i[:-2], *k, i[-1]])
+
+    # A single column is a plain dot product for each row, which the general reduction does best.
+    pattern = MatMul(a, b) if a.dtype == F32 and b.shape[-1] != 1 else None
+    return reduce((*batch, a.shape[-2], b.shape[-1]), [depth], "add", term, pattern=pattern)
+
+
+def convolve(x: Tensor, weights: Tensor, bias: Tensor | None, window: Window, groups: int = 1) -> Tensor:
+    _check_types(x, weights, bias)
+    if x.dtype in HALVES:
+        return convolve(x.cast(F32), weights.cast(F32), None if bias is None else bias.cast(F32), window, groups).cast(x.dtype)
+    weights = _settled(reshape(weights, [guards.fixed(size) for size in weights.shape]))
+    filters, depth = map(hint, weights.shape[:2])
+    if groups < 1 or filters % groups or not guards.equal(x.shape[1], depth * groups):
+        raise InvalidArgument(f"weights of shape {guards.show(weights.shape)} in {groups} groups do not fit an input of shape {guards.show(x.shape)}")
+    require(bias is None or guards.same_shape(bias.shape, [filters]), f"the bias must have shape [{filters}]")
+    x = reshape(x, (x.shape[0], depth * groups, *x.shape[2:]))
+
+    def term(i: list[Index], r: list[Index]) -> Expr:
+        channel = i[1] // max(filters // groups, 1) * depth + r[0]
+        return padded_at(x, [i[0], channel, *window.source(i[2:], r[1:])], 0) * weights[[i[1], *r]]
+
+    pattern = Convolution(x, weights, window, groups) if x.dtype == F32 and 0 not in x.shape else None
+    start = None if bias is None else lambda i: bias[i[1]]
+    return reduce((x.shape[0], filters, *window.output), (depth, *window.kernel), "add", term, start, pattern)
+
+
+def pool(x: Tensor, combine: str, window: Window) -> Tensor:
+    """Combine each window of (batch, channels, *space) by add or max. Padding takes no part."""
+    if x.dtype in HALVES:
+        return pool(x.cast(F32), combine, window).cast(x.dtype)
+    wide = [axis for axis, size in enumerate(window.kernel) if size > 1]
+    if len(wide) > 1 and window.taps > 12 * math.prod(window.strides):
+        return _pool_by_axes(x, combine, window)
+
+    def term(i: list[Index], tap: list[Index]) -> Expr:
+        return padded_at(x, [*i[:2], *window.source(i[2:], tap)], identity(combine, x.dtype))
+
+    pattern = None
+    if x.dtype == F32 and hint(x.shape[1]) >= 4 and 0 not in x.shape:
+        x = reshape(x, (x.shape[0], guards.fixed(x.shape[1]), *x.shape[2:]))
+        pattern = Pooling(x, window)
+    return reduce((*x.shape[:2], *window.output), window.kernel, combine, term, pattern=pattern)
+
+
+def _pool_by_axes(x: Tensor, combine: str, window: Window) -> Tensor:
+    """Large overlapping windows cost the sum of their sides this way, not the product."""
+    for axis in range(len(window.kernel)):
+        rows = zip(window.kernel, window.strides, window.dilations, window.before, window.output, strict=True)
+        only = [row if other == axis else (1, 1, 1, 0, x.shape[2 + other]) for other, row in enumerate(rows)]
+        x = pool(x, combine, Window(*zip(*only, strict=True)))
+    return x

@@ -1,0 +1,239 @@
+"""The value of one element, as an expression. Constructors fold constants and keep shape arithmetic as sizes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+from ..errors import InvalidArgument, InvalidGraph
+from . import guards, index
+from .dtypes import BOOL, F32, HALVES, I32, I64, is_float, is_integer, is_native
+from .functions import BIT_FUNCTIONS, COMPARISONS, FLOAT_FUNCTIONS, FUNCTIONS, convert
+from .index import Axis, Compound, Computed, Index, Poly
+from .operators import Operators
+
+
+class Source(Protocol):
+    """What a load reads: a tensor, and later the memory given to it."""
+
+    dtype: np.dtype
+
+    def element(self, indices: tuple[Index, ...]) -> Expr | None:
+        """The element, if it is known without reading memory."""
+
+
+class Expr(Operators):
+    """A node of an expression. Besides the names in `FUNCTIONS`, `op` is one of:
+
+    const     `detail` is a 0-d array
+    index     the int64 value of `indices[0]`
+    negative  whether `indices[0] < 0`
+    load      the element of the source `detail` at `indices`
+    total     stands for a reduction's result in its epilogue
+    cast, bitcast
+    select    condition, then, otherwise: all three are evaluated
+    branch    the same, but the side not taken touches no memory and raises no error
+    check     value, condition: the run fails with the message `detail` unless the condition holds
+    """
+
+    def __init__(
+        self, op: str, dtype: np.dtype, operands: tuple[Expr, ...] = (), indices: tuple[Index, ...] = (), detail: Any = None
+    ) -> None:
+        self.op, self.dtype, self.operands, self.indices, self.detail = op, dtype, operands, indices, detail
+        parts: list[Expr | index.Atom] = [*operands, *(atom for i in indices for atom in index.atoms_of(i))]
+        self.axes: frozenset[Axis] = frozenset().union(*(part.axes for part in parts))
+        self.varies: bool = op in ("load", "total") or any(part.varies for part in parts)
+        self.guards: guards.Guards | None = next((part.guards for part in parts if part.guards), None)
+        self.depth: int = 1 + max((operand.depth for operand in operands), default=0)
+
+    def __repr__(self) -> str:
+        if self.op == "const":
+            return str(self.detail)
+        if self.op == "load":
+            return f"{self.detail}{list(self.indices)}"
+        return f"{self.op}({', '.join(map(repr, self.operands + self.indices))})"
+
+    def call(self, function: str, *operands: Any) -> Expr:
+        return call(function, *operands)
+
+    def cast(self, dtype: np.dtype) -> Expr:
+        if dtype == self.dtype:
+            return self
+        if self.op == "const":
+            with np.errstate(all="ignore"):
+                return const(convert(self.detail, dtype), dtype)
+        if self.op == "cast" and (self.dtype, dtype) == (I32, I64):
+            size = _as_size(self.operands[0])
+            if size is not None and guards.less(size, 2**31) and not guards.less(size, -(2**31)):
+                return self.operands[0]
+        if F32 not in (self.dtype, dtype) and (self.dtype in HALVES or dtype in HALVES):
+            return self.cast(F32).cast(dtype)
+        return Expr("cast", dtype, (self,))
+
+    def bitcast(self, dtype: np.dtype) -> Expr:
+        if self.op == "const":
+            return const(self.detail.view(dtype), dtype)
+        return self if dtype == self.dtype else Expr("bitcast", dtype, (self,))
+
+
+def const(value: Any, dtype: np.dtype) -> Expr:
+    with np.errstate(all="ignore"):
+        return Expr("const", dtype, detail=np.asarray(value, dtype))
+
+
+def from_index(i: Index, dtype: np.dtype = I64) -> Expr:
+    """An index or a size as a value."""
+    if isinstance(i, Poly):
+        return (i.expr if isinstance(i, Computed) and i.varies else Expr("index", I64, indices=(i,))).cast(dtype)
+    return const((int(i) + 2**63) % 2**64 - 2**63, I64).cast(dtype)
+
+
+def as_index(x: Expr, extent: Index | None = None) -> Index:
+    """An integer value as an index. The caller vouches that it lies in `[0, extent)`: see `checked_index`."""
+    x = x.cast(I64)
+    if x.op == "const":
+        return int(x.detail)
+    return x.indices[0] if x.op == "index" else Computed(x, extent)
+
+
+def checked_index(x: Expr, extent: Index, message: str) -> Index:
+    """An index taken from data. A negative one counts from the end; one out of range fails the run."""
+    if not is_integer(x.dtype):
+        raise InvalidGraph(f"indices must be integers, not {x.dtype}")
+    x, size = x.cast(I64), from_index(extent)
+    x = select(x < 0, x + size, x)
+    valid = (x >= 0) & (x < size)
+    return as_index(check(select(valid, x, 0), valid, message), extent)
+
+
+def load(source: Source, indices: Sequence[Index]) -> Expr:
+    known = source.element(tuple(indices))
+    return Expr("load", source.dtype, indices=tuple(indices), detail=source) if known is None else known
+
+
+def below(a: Index, b: Index) -> Expr:
+    """The condition `a < b`."""
+    if index.surely_less(a, b):
+        return const(True, BOOL)
+    return const(False, BOOL) if index.surely_less(b, a + 1) else Expr("negative", BOOL, indices=(a - b,))
+
+
+def within(indices: Sequence[Index], shape: Sequence[Index]) -> Expr:
+    """The condition that `indices` lie inside `shape`."""
+    inside = const(True, BOOL)
+    for i, extent in zip(indices, shape, strict=True):
+        inside = inside & below(-1, i) & below(i, extent)
+    return inside
+
+
+def _lift(operands: Sequence[Any]) -> tuple[Expr, ...]:
+    """Give plain numbers and sizes the type of the expressions beside them."""
+    dtypes = {operand.dtype for operand in operands if isinstance(operand, Expr)}
+    if len(dtypes) != 1:
+        raise InvalidGraph(f"operands must have one type, not {' and '.join(sorted(map(str, dtypes)))}")
+    [dtype] = dtypes
+    return tuple(x if isinstance(x, Expr) else from_index(x, dtype) if isinstance(x, Poly) else const(x, dtype) for x in operands)
+
+
+def select(condition: Expr, then: Any, otherwise: Any, op: str = "select") -> Expr:
+    then, otherwise = _lift((then, otherwise))
+    if condition.dtype != BOOL:
+        raise InvalidGraph(f"a condition must be bool, not {condition.dtype}")
+    if condition.op == "const":
+        return then if condition.detail else otherwise
+    return Expr(op, then.dtype, (condition, then, otherwise))
+
+
+def branch(condition: Expr, then: Any, otherwise: Any) -> Expr:
+    """A `select` whose sides may load out of range where they are not taken."""
+    return select(condition, then, otherwise, "branch")
+
+
+def check(value: Expr, condition: Expr, message: str) -> Expr:
+    if condition.op == "const" and condition.detail:
+        return value
+    return Expr("check", value.dtype, (value, condition), detail=message)
+
+
+def call(function: str, *arguments: Any) -> Expr:
+    operands = _lift(arguments)
+    dtype = operands[0].dtype
+    if dtype in HALVES:
+        result = call(function, *(operand.cast(F32) for operand in operands))
+        return result if function in COMPARISONS else result.cast(dtype)
+    _check_type(function, dtype)
+    result_type = BOOL if function in COMPARISONS else dtype
+    if all(operand.op == "const" for operand in operands):
+        with np.errstate(all="ignore"):
+            return const(FUNCTIONS[function](*(operand.detail for operand in operands)), result_type)
+    if dtype == BOOL and function in ("and", "or"):
+        for known, other in operands, operands[::-1]:
+            if known.op == "const":
+                return other if bool(known.detail) == (function == "and") else known
+    if dtype == I64 and (simpler := _size_arithmetic(function, operands)) is not None:
+        return simpler
+    return Expr(function, result_type, operands)
+
+
+def _check_type(function: str, dtype: np.dtype) -> None:
+    if function in FLOAT_FUNCTIONS:
+        allowed = is_float(dtype)
+    elif function in BIT_FUNCTIONS:
+        allowed = is_integer(dtype) or dtype == BOOL
+    else:
+        allowed = is_float(dtype) or is_integer(dtype) or not is_native(dtype) or (dtype == BOOL and function in (*COMPARISONS, "min", "max"))
+    if not allowed:
+        raise InvalidGraph(f"{function} is not defined for {dtype}")
+
+
+def _as_size(x: Expr) -> Index | None:
+    return as_index(x) if x.op in ("const", "index") and x.dtype == I64 and not x.varies else None
+
+
+def _size_arithmetic(function: str, operands: tuple[Expr, ...]) -> Expr | None:
+    a, b = _as_size(operands[0]), _as_size(operands[-1])
+    if a is None or b is None:
+        return None
+    match function:
+        case "add" | "sub" | "mul" | "neg":
+            return from_index(a + b if function == "add" else a - b if function == "sub" else a * b if function == "mul" else -a)
+        case "min" | "max":
+            return from_index(index.COMPOUNDS[function](a, b))
+        case "div" | "rem" if guards.less(0, b) and not guards.less(a, 0):
+            return from_index(a // b if function == "div" else a % b)
+        case "less" | "less_equal":
+            return below(a, b + (function == "less_equal"))
+        case "equal":
+            return below(a, b + 1) & below(b, a + 1)
+    return None
+
+
+def walk(*roots: Expr) -> Iterator[Expr]:
+    """Each distinct node under `roots`, those that compute indices included."""
+    seen: set[int] = set()
+    pending: list[Expr | index.Atom] = list(reversed(roots))
+    while pending:
+        item = pending.pop()
+        if id(item) in seen:
+            continue
+        seen.add(id(item))
+        if isinstance(item, Expr):
+            yield item
+            pending += reversed(item.operands)
+            pending += (atom for i in item.indices for atom in index.atoms_of(i) if atom.varies)
+        elif isinstance(item, Computed):
+            pending.append(item.expr)
+        elif isinstance(item, Compound):
+            pending += (atom for i in (item.left, item.right) for atom in index.atoms_of(i) if atom.varies)
+
+
+def loads(*roots: Expr) -> list[Expr]:
+    return [node for node in walk(*roots) if node.op == "load"]
+
+
+def require(condition: bool, message: str) -> None:
+    """Refuse operands that an operator is not defined for."""
+    if not condition:
+        raise InvalidArgument(message)

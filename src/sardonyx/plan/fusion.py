@@ -1,0 +1,90 @@
+"""Which tensors get memory, and which are computed inside the kernels that read them."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Collection, Hashable, Sequence
+
+from . import guards
+from .expr import Expr, loads, walk
+from .index import Computed, atoms_of, hint
+from .tensor import Map, Reduce, Table, Tensor, work
+
+_MAX_DEPTH = 64  # of a fused expression, which is rebuilt recursively
+_MAX_COPIES = 32  # of a view, each inlined at other indices
+_MOVEMENT = {"load", "branch", "negative"}
+
+# A use is the stored tensor whose kernel reads, and the path of loads that leads there.
+_Use = tuple[Tensor, Hashable]
+_ALIGNED = "aligned"  # read at the kernel's own indices
+_OPERAND = "operand"  # read by a contraction, which needs it in memory
+
+
+def is_given(tensor: Tensor) -> bool:
+    """Whether it has its contents before any kernel runs."""
+    return tensor.slot is not None or not isinstance(tensor, Map)
+
+
+def fuse(tensors: Sequence[Tensor], outputs: Collection[Tensor], enabled: bool = True) -> dict[Tensor, Reduce | None]:
+    """Each of `tensors` that is to be stored, with the reduction whose epilogue it is, if any."""
+    maps = [tensor for tensor in tensors if isinstance(tensor, Map) and not is_given(tensor)]
+    in_epilogue: set[Tensor] = set()
+    for tensor in maps:
+        if (isinstance(tensor, Reduce) and tensor.pattern) or any(x.detail in in_epilogue and _is_aligned(tensor, x) for x in tensor.loads):
+            in_epilogue.add(tensor)
+
+    stored: dict[Tensor, Reduce | None] = {}
+    reads: dict[Tensor, dict[_Use, float]] = defaultdict(dict)
+    depth: dict[Tensor, int] = defaultdict(int)
+    for tensor in reversed(maps):
+        uses = reads.pop(tensor, {})
+        may_fuse = tensor not in outputs and depth[tensor] < _MAX_DEPTH and len(uses) <= _MAX_COPIES
+        if isinstance(tensor, Reduce):
+            root, path = next(iter(uses), (tensor, None))
+            if not (enabled and may_fuse and len(uses) == 1 and path == _ALIGNED and stored[root] is None):
+                root = tensor
+            stored[root] = tensor
+            _count_reduction(tensor, root, reads)
+            continue
+        if not (may_fuse and _worth_inlining(tensor, uses, tensor in in_epilogue, enabled)):
+            stored[tensor], depth[tensor] = None, 0
+            uses = {(tensor, _ALIGNED): hint(tensor.size)}
+        for node in tensor.loads:
+            source, aligned = node.detail, _is_aligned(tensor, node)
+            depth[source] = max(depth[source], depth[tensor] + tensor.body.depth)
+            # Each side of a join is read for only its share of the elements.
+            share = min(1, hint(source.size) / max(hint(tensor.size), 1)) if tensor.body.op == "branch" else 1
+            for (root, path), count in uses.items():
+                reads[source][root, path if aligned or path == _OPERAND else (path, node)] = count * (share or 1)
+    return stored
+
+
+def _count_reduction(tensor: Reduce, root: Tensor, reads: dict[Tensor, dict[_Use, float]]) -> None:
+    for node in loads(tensor.body):
+        reads[node.detail][root, _OPERAND if tensor.pattern else node] = math.inf if tensor.pattern else work(tensor)
+    for node in loads(tensor.start):
+        reads[node.detail][root, node] = hint(tensor.size)
+
+
+def _is_aligned(tensor: Map, node: Expr) -> bool:
+    shape = node.detail.shape
+    if [hint(size) for size in shape] != [hint(size) for size in tensor.shape]:
+        return False
+    same_indices = all(i is axis or axis.extent == 1 for i, axis in zip(node.indices, tensor.axes, strict=True))
+    return same_indices and guards.same_shape(shape, tensor.shape)
+
+
+def _worth_inlining(tensor: Map, uses: dict[_Use, float], in_epilogue: bool, enabled: bool) -> bool:
+    nodes = list(walk(tensor.body))
+    indirect = any(isinstance(atom, Computed) and atom.varies for node in nodes for i in node.indices for atom in atoms_of(i))
+    if all(node.op in _MOVEMENT for node in nodes) and not indirect:
+        return True
+    if any(path == _OPERAND for _, path in uses):
+        return False
+    if isinstance(tensor, Table) or (not tensor.sources and len(nodes) <= 4):
+        return True
+    if not enabled or len(uses) > 1:
+        return False
+    [((_, path), count)] = uses.items()
+    return path == _ALIGNED or (not in_epilogue and count <= hint(tensor.size) + 0.5)

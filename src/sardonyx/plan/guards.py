@@ -1,0 +1,82 @@
+"""Questions about sizes that change a program's structure.
+
+Each is answered from the run being traced and recorded as a guard: the program serves only sizes that answer alike.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+from .index import Index, Symbol, bounds, guards_of, hint, varies
+
+
+class Guard(NamedTuple):
+    """The claim that `size <relation> 0`."""
+
+    size: Index
+    relation: Literal["==", "!=", "<", ">="]
+
+
+class Guards:
+    """The symbols of one trace and what has been assumed of them."""
+
+    def __init__(self) -> None:
+        self.symbols: list[Symbol] = []
+        self._checked: dict[Guard, bool] = {}
+
+    def symbol(self, value: int) -> Symbol:
+        self.symbols.append(Symbol(len(self.symbols), value, self))
+        return self.symbols[-1]
+
+    def assume(self, guard: Guard) -> None:
+        self._checked.setdefault(guard, False)
+
+    def take_new(self) -> list[Guard]:
+        """The guards that no step of the program checks yet."""
+        new = [guard for guard, checked in self._checked.items() if not checked]
+        self._checked.update(dict.fromkeys(new, True))
+        return new
+
+
+def _assume(guard: Guard) -> None:
+    guards = guards_of(guard.size)
+    assert guards and not varies(guard.size), "only sizes can be guarded"
+    guards.assume(guard)
+
+
+def equal(a: Index, b: Index) -> bool:
+    gap = a - b
+    low, high = bounds(gap)
+    answer = hint(gap) == 0
+    if low <= 0 <= high and low != high:
+        _assume(Guard(gap, "==" if answer else "!="))
+    return answer
+
+
+def less(a: Index, b: Index) -> bool:
+    gap = a - b
+    low, high = bounds(gap)
+    answer = hint(gap) < 0
+    if low < 0 <= high:
+        _assume(Guard(gap, "<" if answer else ">="))
+    return answer
+
+
+def fixed(size: Index) -> int:
+    """A size as a number. Each other value of it costs a compilation."""
+    equal(size, hint(size))
+    return hint(size)
+
+
+def clamp(size: Index, low: Index, high: Index) -> Index:
+    return low if less(size, low) else high if less(high, size) else size
+
+
+def same_shape(a: Sequence[Index], b: Sequence[Index]) -> bool:
+    return len(a) == len(b) and all(map(equal, a, b))
+
+
+def show(shape: Sequence[Index]) -> str:
+    """A shape as the user fed it, for messages."""
+    return str([hint(size) for size in shape])

@@ -1,0 +1,97 @@
+"""What the planner hands to a code generator: fused kernels over buffers."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from .contraction import Window
+from .expr import Expr
+from .index import Axis, Index
+from .memory import Buffer
+from .substitute import Substitution
+
+
+@dataclass(frozen=True)
+class Store:
+    """`target[indices] = value`. After a reduction, `value` is its epilogue and holds a `total` node."""
+
+    target: Buffer
+    indices: tuple[Index, ...]
+    value: Expr
+
+    def substituted(self, change: Substitution) -> Store:
+        return Store(self.target, tuple(map(change.index, self.indices)), change(self.value))
+
+
+def total(dtype: np.dtype) -> Expr:
+    return Expr("total", dtype)
+
+
+@dataclass(frozen=True)
+class Reduction:
+    over: tuple[Axis, ...]
+    combine: str
+    start: Expr
+    term: Expr
+
+
+@dataclass
+class Kernel:
+    """Does `store` at every point of `axes`, in any order, and maybe more than once."""
+
+    axes: tuple[Axis, ...]
+    store: Store
+    origins: tuple[str, ...] = field(default=(), kw_only=True)
+
+
+@dataclass
+class Nest(Kernel):
+    """Plain loops."""
+
+    reduction: Reduction | None = None
+
+
+@dataclass
+class Product(Kernel):
+    """A matrix product or a convolution. `axes` are `batch_rank` batch axes, then row axes, then the column.
+
+    The left operand is `runs` joined along their last axis, each (*batch, *rows, depth). A `window` slides over the
+    last of the row axes. `weights` is (*batch, taps, depth, columns). Sums begin at `start`.
+    """
+
+    batch_rank: int
+    runs: tuple[Buffer, ...]
+    weights: Buffer | np.ndarray
+    start: Expr
+    window: Window | None = None
+    padded: bool = False  # whether a tap can fall outside the runs
+
+    @property
+    def batch(self) -> tuple[Index, ...]:
+        return tuple(axis.extent for axis in self.axes[: self.batch_rank])
+
+    @property
+    def rows(self) -> tuple[Index, ...]:
+        return tuple(axis.extent for axis in self.axes[self.batch_rank : -1])
+
+    @property
+    def columns(self) -> Index:
+        return self.axes[-1].extent
+
+    @property
+    def depth(self) -> Index:
+        """The terms in each sum."""
+        return sum(run.shape[-1] for run in self.runs) * (self.window.taps if self.window else 1)
+
+
+@dataclass
+class Stencil(Kernel):
+    """A depthwise convolution, or with no `weights` (taps, channels) a pooling. `axes` and `source` are (batch, *space, channels)."""
+
+    source: Buffer
+    window: Window
+    weights: Buffer | None
+    combine: str
+    start: Expr

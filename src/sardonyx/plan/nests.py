@@ -1,0 +1,124 @@
+"""Reshape loop nests so that their inner loops have no conditions and no divisions, and are as long as they can be."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from . import guards
+from .dtypes import BOOL
+from .expr import Expr, const, walk
+from .index import Axis, Compound, Index, atoms_of, ceil_div, hint, product, stride, varies
+from .kernels import Nest, Reduction, Store
+from .memory import Buffer
+from .substitute import Substitution
+
+_WORTH_CUTTING = 512  # elements
+_MAX_PIECES = 1024
+
+
+def expressions(nest: Nest) -> list[Expr]:
+    """All that a nest evaluates. The first is its target, in the form of a load."""
+    reduction = [nest.reduction.start, nest.reduction.term] if nest.reduction else []
+    return [nest.store.target[nest.store.indices], nest.store.value, *reduction]
+
+
+def _changed(nest: Nest, new_axes: dict[Axis, Sequence[Axis]], change: Substitution) -> Nest:
+    def renamed(axes: Sequence[Axis]) -> tuple[Axis, ...]:
+        return tuple(new for axis in axes for new in new_axes.get(axis, [axis]))
+
+    old = nest.reduction
+    reduction = old and Reduction(renamed(old.over), old.combine, change(old.start), change(old.term))
+    return replace(nest, axes=renamed(nest.axes), store=nest.store.substituted(change), reduction=reduction)
+
+
+def cut_at_branches(nest: Nest) -> list[Nest]:
+    """Cut a join or a padding into one nest for each side."""
+    if nest.reduction or hint(product(axis.extent for axis in nest.axes)) < _WORTH_CUTTING:
+        return [nest]
+    done: list[Nest] = []
+    pending = [nest]
+    while pending:
+        piece = pending.pop()
+        cut = min(_cuts(piece), key=lambda cut: piece.axes.index(cut[1]), default=None)
+        if cut is None or len(done) + len(pending) >= _MAX_PIECES:
+            done.append(piece)
+            continue
+        condition, axis, step = cut
+        rest = condition.indices[0] - axis * step
+        point = guards.clamp(ceil_div(-rest, step) if step > 0 else rest // -step + 1, 0, axis.extent)
+        for start, count, holds in (point, axis.extent - point, step < 0), (0, point, step > 0):
+            if count != 0:
+                part = Axis(count)
+                change = Substitution({axis: start + (0 if count == 1 else part)}, nodes={condition: const(holds, BOOL)})
+                pending.append(_changed(piece, {axis: [part]}, change))
+    return done
+
+
+def _cuts(nest: Nest) -> Iterator[tuple[Expr, Axis, int]]:
+    conditions = [node.operands[0] for node in walk(nest.store.value) if node.op == "branch"]
+    for condition in walk(*conditions):
+        if condition.op == "negative" and len(condition.axes) == 1:
+            [axis] = condition.axes
+            step = stride(condition.indices[0], axis)
+            if isinstance(step, int) and not varies(condition.indices[0] - axis * step):
+                yield condition, axis, step
+
+
+def simplified(nest: Nest) -> Nest:
+    """The same work on flat addresses, with axes in the target's order, split to remove division, then merged."""
+    nest = _flattened(nest)
+    while split := next(_divisions(nest), None):
+        axis, divisor = split
+        outer, inner = Axis(axis.extent // divisor), Axis(divisor)
+        nest = _changed(nest, {axis: [outer, inner]}, Substitution({axis: outer * divisor + inner}))
+
+    def by_stride(axes: Sequence[Axis], addresses: list[Index]) -> tuple[Axis, ...]:
+        return tuple(sorted(axes, key=lambda axis: -max((abs(hint(stride(a, axis) or 0)) for a in addresses), default=0)))
+
+    nest = replace(nest, axes=by_stride(nest.axes, list(nest.store.indices)))
+    if nest.reduction:
+        reads = [node.indices[0] for node in walk(nest.reduction.term) if node.op == "load"]
+        nest.reduction = replace(nest.reduction, over=by_stride(nest.reduction.over, reads[:1]))
+    while pair := next(_mergeable(nest), None):
+        outer, inner = pair
+        merged = Axis(outer.extent * inner.extent)
+        nest = _changed(nest, {outer: [], inner: [merged]}, Substitution({outer: 0, inner: merged}))
+    return nest
+
+
+def _flattened(nest: Nest) -> Nest:
+    flat: dict[Buffer, Buffer] = {}
+
+    def flat_load(buffer: Buffer, indices: Sequence[Index]) -> Expr:
+        line = flat.setdefault(buffer, Buffer(buffer.storage, (buffer.storage.size,), (1,), pinned=True))
+        return line[(buffer.address(indices),)]
+
+    units = [axis for axis in (*nest.axes, *(nest.reduction.over if nest.reduction else ())) if axis.extent == 1]
+    nest = _changed(nest, dict.fromkeys(units, ()), Substitution(dict.fromkeys(units, 0), flat_load))
+    target = flat_load(nest.store.target, nest.store.indices)
+    return replace(nest, store=Store(target.detail, target.indices, nest.store.value))
+
+
+def _indices(nest: Nest) -> list[Index]:
+    return [i for node in walk(*expressions(nest)) for i in node.indices]
+
+
+def _divisions(nest: Nest) -> Iterator[tuple[Axis, Index]]:
+    pending = _indices(nest)
+    while pending:
+        for atom in atoms_of(pending.pop()):
+            if isinstance(atom, Compound) and atom.varies:
+                pending.append(atom.left)
+                if atom.kind in ("//", "%") and isinstance(atom.left, Axis) and not varies(atom.right) and atom.left.extent % atom.right == 0:
+                    yield atom.left, atom.right
+
+
+def _mergeable(nest: Nest) -> Iterator[tuple[Axis, Axis]]:
+    indices = _indices(nest)
+    for axes in nest.axes, nest.reduction.over if nest.reduction else ():
+        for outer, inner in itertools.pairwise(axes):
+            steps = ((stride(i, outer), stride(i, inner)) for i in indices)
+            if all(coarse is not None and fine is not None and coarse == fine * inner.extent for coarse, fine in steps):
+                yield outer, inner

@@ -1,0 +1,141 @@
+"""Give contractions their operands in the form that their kernels read, copying only where addressing cannot serve."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from .channels import Run, channel_runs, progressions
+from .contraction import Convolution, MatMul, Pattern, Pooling, Window
+from .expr import Expr, const
+from .index import Axis, Index, hint
+from .kernels import Kernel, Nest, Product, Stencil, Store
+from .memory import Buffer, allocate, channels_last, constant
+from .substitute import Substitution
+from .tensor import Tensor
+from .views import expand, pad, reshape, transpose
+
+if TYPE_CHECKING:
+    from .schedule import Plan
+
+_FEW_CHANNELS = 16  # below this, finding each tap's pixel costs more than padding a copy of the input
+
+
+def contraction_kernel(plan: Plan, pattern: Pattern, axes: tuple[Axis, ...], store: Store, combine: str, start: Expr) -> Kernel:
+    match pattern:
+        case MatMul():
+            return _matmul(plan, pattern, axes, store, start)
+        case Pooling(x, window):
+            return _stencil(plan, x, window, None, axes, store, combine, start)
+        case Convolution(x, weights, window, groups) if weights.shape[:2] == (groups, 1) and groups > 1:
+            taps = transpose(reshape(weights, (groups, window.taps)), (1, 0))
+            buffer = constant(taps.value()) if taps.is_constant else plan.copy(taps, allocate(taps.shape, taps.dtype))
+            return _stencil(plan, x, window, buffer, axes, store, combine, start)
+    return _convolution(plan, pattern, axes, store, start)
+
+
+def _strided(plan: Plan, x: Tensor) -> Buffer:
+    """`x` as a view of memory that exists, or else as a copy."""
+    axes = [Axis(size) for size in x.shape]
+    element = plan.element(x, axes)
+    view = element.detail.view(axes, element.detail.address(element.indices)) if element.op == "load" else None
+    if view is None:
+        view = plan.copy(x, allocate(x.shape, x.dtype))
+        view.pinned = True
+    return view
+
+
+def _weights(plan: Plan, weights: Tensor) -> Buffer | np.ndarray:
+    return weights.value() if weights.is_constant else _strided(plan, weights)
+
+
+def _matmul(plan: Plan, pattern: MatMul, axes: tuple[Axis, ...], store: Store, start: Expr) -> Product:
+    shape = [axis.extent for axis in axes[:-2]]
+    left, right = pattern.left, pattern.right
+    own = (1,) * (len(axes) - right.rank) + right.shape[:-2]
+    # A batch axis that the right operand does not span is just more rows.
+    batch = [i for i, size in enumerate(own) if size != 1]
+    order = [*batch, *(i for i in range(len(axes)) if i not in batch)]
+    run = _strided(plan, expand(left, (*shape, 1, 1))).transposed(order)
+    weights = _weights(plan, reshape(right, (*(own[i] for i in batch), 1, *right.shape[-2:])))
+    if isinstance(right.shape[-2], int):
+        run = replace(run, shape=(*run.shape[:-1], right.shape[-2]))
+    return Product(tuple(axes[i] for i in order), store, len(batch), (run,), weights, start)
+
+
+def _runs(plan: Plan, x: Tensor) -> list[Run]:
+    axes = [Axis(size) for size in x.shape]
+    return channel_runs(axes, plan.element(x, axes)) or [_whole(plan.copy(x, _pixels(x)))]
+
+
+def _pixels(x: Tensor, spaced: bool = True) -> Buffer:
+    return allocate(x.shape, x.dtype, channels_last(x.rank), spaced)
+
+
+def _whole(buffer: Buffer) -> Run:
+    return Run(buffer, np.arange(hint(buffer.shape[1])))
+
+
+def _single_run(plan: Plan, x: Tensor) -> Buffer:
+    """`x` with all its channels adjacent and in order."""
+    runs = _runs(plan, x)
+    if len(runs) == 1 and (np.diff(runs[0].channels) == 1).all():
+        return runs[0].buffer
+    target = _pixels(x)
+    for buffer, channels in runs:
+        for first, count, spacing in progressions(channels):
+            n, c, *space = axes = tuple(Axis(size) for size in (x.shape[0], count, *x.shape[2:]))
+            plan.add(Nest(axes, Store(target, (n, int(channels[first]) + c * spacing, *space), buffer[n, first + c, *space])))
+    return target
+
+
+def _stencil(
+    plan: Plan, x: Tensor, window: Window, weights: Buffer | None, axes: Sequence[Axis], store: Store, combine: str, start: Expr
+) -> Stencil:
+    order = channels_last(x.rank)
+    return Stencil(tuple(axes[i] for i in order), store, _single_run(plan, x).transposed(order), window, weights, combine, start)
+
+
+def _convolution(plan: Plan, pattern: Convolution, axes: tuple[Axis, ...], store: Store, start: Expr) -> Product:
+    x, window, groups = pattern.x, pattern.window, pattern.groups
+    filters, depth = hint(pattern.weights.shape[0]) // groups, hint(pattern.weights.shape[1])
+    weights = _weights(plan, transpose(reshape(pattern.weights, (groups, filters, depth, window.taps)), (0, 3, 2, 1)))
+    padded = not window.stays_inside(x.shape[2:])
+    order = channels_last(x.rank)
+
+    if hint(x.shape[1]) < _FEW_CHANNELS and window.taps > 1:
+        after = [reach - size for reach, size in zip(window.reach(), x.shape[2:], strict=True)]
+        x = pad(x, (0, 0, *window.before), (0, 0, *after), const(0, x.dtype))
+        buffers = [plan.copy(x, _pixels(x, spaced=False)).transposed(order)]
+        window, padded = replace(window, before=(0,) * len(after)), False
+        if groups == 1 and window.dilations[-1] == 1:  # a row of taps is one run of adjacent values
+            depth *= window.kernel[-1]
+            window = replace(window, kernel=(*window.kernel[:-1], 1))
+    elif groups == 1 and isinstance(weights, np.ndarray):
+        runs = _runs(plan, x)
+        buffers = [run.buffer.transposed(order) for run in runs]
+        channels = np.concatenate([run.channels for run in runs])
+        if (np.diff(channels) != 1).any():
+            weights = weights[:, :, channels]
+    else:
+        buffers = [_single_run(plan, x).transposed(order)]
+
+    def grouped(run: Buffer) -> Buffer:
+        own: Index = depth if len(buffers) == 1 else run.shape[-1]
+        return replace(run, shape=(groups, *run.shape[:-1], own), strides=(depth, *run.strides))
+
+    group, column = Axis(groups), Axis(filters)
+    change = Substitution({axes[1]: column + (group * filters if groups > 1 else 0)})
+    return Product(
+        (group, axes[0], *axes[2:], column),
+        store.substituted(change),
+        1,
+        tuple(map(grouped, buffers)),
+        weights,
+        change(start),
+        window,
+        padded,
+    )

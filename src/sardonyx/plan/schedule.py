@@ -1,0 +1,147 @@
+"""Turn tensors into a list of kernels, giving each stored tensor its layout."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from .contraction import Convolution, MatMul, Pooling
+from .expr import Expr, loads
+from .fusion import fuse, is_given
+from .index import Axis, Index, hint, product, stride
+from .kernels import Kernel, Nest, Reduction, Store, total
+from .memory import Buffer, Storage, allocate, channels_last, constant, dense
+from .nests import cut_at_branches
+from .operands import contraction_kernel
+from .substitute import Substitution
+from .tensor import Constant, Map, Reduce, Tensor, ancestry
+
+
+def schedule(outputs: Mapping[int, Tensor], fusing: bool = True) -> list[Kernel]:
+    """The kernels that fill each slot of `outputs` with its tensor, in row-major order."""
+    tensors = ancestry(outputs.values(), stop=is_given)
+    stored = fuse(tensors, set(outputs.values()), fusing)
+    targets: dict[Tensor, list[Buffer]] = {}
+    for slot, tensor in outputs.items():
+        targets.setdefault(tensor, []).append(dense(Storage("slot", tensor.dtype, tensor.size, slot), tensor.shape))
+    patterns = [anchor.pattern for anchor in stored.values() if anchor is not None]
+    windowed = {pattern.x for pattern in patterns if isinstance(pattern, Convolution | Pooling)}
+
+    plan = Plan()
+    for tensor in tensors:
+        unfilled = targets.get(tensor, [])
+        if tensor in stored:
+            anchor = stored[tensor]
+            own = not unfilled or (anchor is not None and anchor.pattern is not None)
+            plan.compute(tensor, anchor, None if own else unfilled.pop(), tensor in windowed)
+        for target in unfilled:
+            plan.copy(tensor, target)
+    return plan.kernels
+
+
+class Plan:
+    """The kernels so far, and the buffer of each tensor that they or the run have stored."""
+
+    def __init__(self) -> None:
+        self.kernels: list[Kernel] = []
+        self._buffers: dict[Tensor, Buffer] = {}
+        self._inlined: dict[tuple[Tensor, tuple[Index, ...]], Expr] = {}
+        self._origins: dict[Tensor, None] = {}
+
+    def element(self, tensor: Tensor, indices: Sequence[Index]) -> Expr:
+        """An element in terms of buffers, with every tensor that has none inlined."""
+        indices = tuple(0 if size == 1 else i for i, size in zip(indices, tensor.shape, strict=True))
+        known = self._inlined.get((tensor, indices)) if (tensor, indices) in self._inlined else tensor.element(indices)
+        if known is not None:
+            return known
+        if is_given(tensor) and tensor not in self._buffers:
+            self._buffers[tensor] = _given_buffer(tensor)
+        if tensor in self._buffers:
+            return self._buffers[tensor][indices]
+        assert isinstance(tensor, Map)
+        self._origins[tensor] = None
+        value = total(tensor.dtype) if isinstance(tensor, Reduce) else self._inliner(tensor, indices)(tensor.body)
+        return self._inlined.setdefault((tensor, indices), value)
+
+    def _inliner(self, tensor: Map, indices: Sequence[Index]) -> Substitution:
+        return Substitution(dict(zip(tensor.axes, indices, strict=True)), self.element, origin=tensor.origin)
+
+    def compute(self, tensor: Tensor, anchor: Reduce | None, target: Buffer | None, windowed: bool) -> None:
+        """Add the kernels that store `tensor`, which is the epilogue of `anchor`."""
+        axes = tuple(Axis(size) for size in tensor.shape)
+        value = self.element(tensor, axes)
+        if anchor is not None and anchor.pattern:
+            order = None if isinstance(anchor.pattern, MatMul) else channels_last(tensor.rank)
+            target = allocate(tensor.shape, tensor.dtype, order, spaced=True)
+            start = self._inliner(anchor, axes)(anchor.start)
+            origins = self._take_origins()
+            if tensor.size != 0:
+                kernel = contraction_kernel(self, anchor.pattern, axes, Store(target, axes, value), anchor.combine, start)
+                self.kernels.append(replace(kernel, origins=origins))
+        else:
+            reduction = None
+            if anchor is not None:
+                inline = self._inliner(anchor, axes)
+                reduction = Reduction(anchor.over, anchor.combine, inline(anchor.start), inline(anchor.body))
+            if target is None:
+                order = channels_last(tensor.rank) if windowed else _order_of_reads(axes, reduction.term if reduction else value)
+                target = allocate(tensor.shape, tensor.dtype, order, spaced=windowed)
+            self.add(Nest(axes, Store(target, axes, value), reduction))
+        self._buffers[tensor] = target
+        self._inlined.clear()
+
+    def copy(self, tensor: Tensor, target: Buffer) -> Buffer:
+        axes = tuple(Axis(size) for size in tensor.shape)
+        self._origins[tensor] = None
+        self.add(Nest(axes, Store(target, axes, self.element(tensor, axes))))
+        return target
+
+    def add(self, nest: Nest) -> None:
+        nest.origins = self._take_origins()
+        if all(axis.extent != 0 for axis in nest.axes):
+            self.kernels += (piece for piece in cut_at_branches(nest) if not _place(piece))
+
+    def _take_origins(self) -> tuple[str, ...]:
+        tensors, self._origins = sorted(self._origins, key=lambda tensor: tensor.serial), {}
+        return tuple(dict.fromkeys(tensor.origin for tensor in tensors if tensor.origin))
+
+
+def _given_buffer(tensor: Tensor) -> Buffer:
+    if isinstance(tensor, Constant):
+        return constant(tensor.array)
+    assert tensor.slot is not None
+    return dense(Storage("slot", tensor.dtype, tensor.size, tensor.slot), tensor.shape)
+
+
+def _order_of_reads(axes: Sequence[Axis], value: Expr) -> list[int] | None:
+    """The layout of the first operand that spans every axis, so that reading and writing both run in order."""
+    for node in loads(value):
+        address = node.detail.address(node.indices)
+        steps = {i: abs(hint(stride(address, axis) or 0)) for i, axis in enumerate(axes) if axis.extent != 1}
+        if all(steps.values()):
+            return sorted(range(len(axes)), key=lambda i: (i in steps, -steps.get(i, 0)))
+    return None
+
+
+def _place(nest: Nest) -> bool:
+    """Make a plain copy needless, by moving its source into its target before the source is computed."""
+    value, target = nest.store.value, nest.store.target
+    if nest.reduction or value.op != "load" or value.detail.pinned:
+        return False
+    source: Buffer = value.detail
+    axes = [axis for axis in nest.axes if axis.extent != 1]
+    address = target.address(nest.store.indices)
+    there, here = target.view(axes, address), replace(source).view(axes, source.address(value.indices))
+    if there is None or here is None or here.offset != 0 or product(source.shape) != product(here.shape):
+        return False
+    if here.strides == there.strides and source.storage.size == product(source.shape):
+        strides = source.strides
+    elif all(size == 1 or (i in axes and i.extent == size) for i, size in zip(value.indices, source.shape, strict=True)):  # type: ignore[union-attr]
+        steps = dict(zip(axes, there.strides, strict=True))
+        strides = tuple(steps.get(i, old) for i, old in zip(value.indices, source.strides, strict=True))  # type: ignore[arg-type]
+        if any(old == 1 != new for old, new in zip(source.strides, strides, strict=True)):
+            return False
+    else:
+        return False
+    source.storage, source.strides, source.offset, source.pinned = target.storage, strides, there.offset, True
+    return True

@@ -1,0 +1,1 @@
+"""Runs compiled programs. Of the heavy libraries it imports only NumPy and llvmlite."""

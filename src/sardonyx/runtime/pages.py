@@ -1,0 +1,45 @@
+"""Aligned memory, on huge pages where it is large."""
+
+import contextlib
+import math
+import mmap
+from collections.abc import Sequence
+
+import numpy as np
+
+from ..errors import RuntimeException
+
+_HUGE_PAGE = 2 << 20
+_CACHE_LINE = 64
+
+
+def allocate(size: int) -> np.ndarray:
+    """`size` zero bytes that start on a cache line."""
+    if size < _HUGE_PAGE // 4:
+        raw, alignment = np.zeros(size + _CACHE_LINE, np.uint8), _CACHE_LINE
+    else:
+        try:
+            region = mmap.mmap(-1, size + 2 * _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        except OSError as error:
+            raise RuntimeException(f"cannot allocate {size} bytes: {error.strerror}") from error
+        with contextlib.suppress(AttributeError, OSError):  # only some systems have huge pages
+            region.madvise(mmap.MADV_HUGEPAGE)
+        raw, alignment = np.frombuffer(region, np.uint8), _HUGE_PAGE
+    start = -raw.ctypes.data % alignment
+    return raw[start : start + size]
+
+
+class Heap:
+    """Hands out zeroed arrays from shared blocks, so that small weights also lie on huge pages."""
+
+    def __init__(self) -> None:
+        self._room = np.empty(0, np.uint8)
+        self._used = 0
+
+    def zeros(self, shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
+        size = math.prod(shape) * dtype.itemsize
+        if size > len(self._room):
+            self._room = allocate(max(size, 2 * self._used, 1 << 14))
+        self._used += size
+        block, self._room = self._room[:size], self._room[size + -size % _CACHE_LINE :]
+        return block.view(dtype).reshape(shape)

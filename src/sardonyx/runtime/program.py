@@ -1,0 +1,112 @@
+"""A compiled program: plain data and object code.
+
+A run keeps values in numbered slots and sizes in a list. Steps read and fill them in order.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+
+class Ref(NamedTuple):
+    """A number that is known only in a run: a position in its sizes, or in what a stretch derives from them."""
+
+    position: int
+
+
+Number = int | Ref
+
+
+@dataclass(frozen=True)
+class Match:
+    """Check the array in a slot against what was compiled for. A `Ref` just past the known sizes names a new one.
+
+    `numbers` stands for the array's shape or, with `contents`, for its elements.
+    """
+
+    slot: int
+    dtype: np.dtype
+    numbers: tuple[Number, ...]
+    contents: bool = False
+
+
+@dataclass(frozen=True)
+class Expect:
+    """Check that a slot holds the very array that was compiled in, or with None that it holds no tensor."""
+
+    slot: int
+    array: np.ndarray | None
+
+
+@dataclass(frozen=True)
+class Put:
+    slot: int
+    value: Any
+
+
+@dataclass(frozen=True)
+class Drop:
+    slots: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class HostCall:
+    """Call the Python function named `module:function`. A slot of None is an omitted input or output."""
+
+    function: str
+    attributes: Mapping[str, Any]
+    inputs: tuple[int | None, ...]
+    outputs: tuple[int | None, ...]
+    origin: str
+
+
+class Output(NamedTuple):
+    slot: int
+    dtype: np.dtype
+    shape: tuple[Number, ...]
+
+
+class KernelInfo(NamedTuple):
+    """What a profile says of one step. `flops` counts a convolution as direct, whatever computes it."""
+
+    label: str
+    origins: tuple[str, ...]
+    flops: Number
+    bytes: Number
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """Kernels that run in one native call.
+
+    The function `sizer` takes the run's sizes and writes `derived` numbers, or returns 0 if a guard fails. In `table`,
+    each step's kernel is a position in `kernels`, and the words at `patches[0]` take the derived numbers at `patches[1]`.
+    """
+
+    code: Mapping[str, bytes]
+    scheduler: bytes
+    kernels: tuple[str, ...]
+    sizer: str | None
+    derived: int
+    table: np.ndarray
+    patches: np.ndarray
+    steps: tuple[KernelInfo, ...]
+    inputs: tuple[int, ...]
+    outputs: tuple[Output, ...]
+    constants: tuple[np.ndarray, ...]
+    arena_bytes: Number
+    scratch_bytes: int
+    failures: tuple[str, ...]
+
+
+Step = Match | Expect | Put | Drop | HostCall | Stretch
+
+
+@dataclass(frozen=True)
+class Program:
+    """Its inputs are the first slots."""
+
+    steps: tuple[Step, ...]
+    outputs: tuple[int, ...]
