@@ -17,12 +17,16 @@ def checked(port: Port, value: Any) -> Any:
         return value
     if "seq(" in port.type:
         if not isinstance(value, list | tuple):
-            raise InvalidArgument(f"the input {port.name!r} is a sequence, so it needs a list, not {type(value).__name__}")
+            raise InvalidArgument(
+                f"the input {port.name!r} is a sequence, so it needs a list, not {type(value).__name__}"
+            )
         return [_tensor(port, item) for item in value]
     array = _tensor(port, value)
     shape = port.shape
     if shape is not None and array.shape != shape:
-        fits = len(shape) == array.ndim and all(not isinstance(a, int) or a == b for a, b in zip(shape, array.shape, strict=True))
+        fits = len(shape) == array.ndim and all(
+            not isinstance(a, int) or a == b for a, b in zip(shape, array.shape, strict=True)
+        )
         if not fits:
             raise InvalidArgument(f"the input {port.name!r} must have shape {list(shape)}, not {list(array.shape)}")
     return array
@@ -36,6 +40,8 @@ def _tensor(port: Port, value: Any) -> np.ndarray:
             raise InvalidArgument(f"the input {port.name!r} cannot be read as {port.type}: {error}") from error
     if value.dtype != port.dtype and port.dtype is not None:
         if (port.dtype.kind, value.dtype.kind) not in (("O", "U"), ("O", "S")):
-            raise InvalidArgument(f"the input {port.name!r} is {port.type}, so it needs {port.dtype}, not {value.dtype}")
+            raise InvalidArgument(
+                f"the input {port.name!r} is {port.type}, so it needs {port.dtype}, not {value.dtype}"
+            )
         value = (np.char.decode(value) if value.dtype.kind == "S" else value).astype(object)
     return for_native_code(np.asarray(value))

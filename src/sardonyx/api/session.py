@@ -7,8 +7,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ..compiler.executable import Executable
+from ..compiler.lowering import graph_body
+from ..cpu import target
 from ..cpu.assemble import Backend
-from ..cpu.target import current_target
 from ..errors import InvalidArgument
 from ..graph.load import load
 from ..ops.registry import bind
@@ -45,7 +46,9 @@ class InferenceSession:
         self._overridable = {port.name: port for port in loaded.overridable}
         self._outputs = loaded.outputs
         self._positions = {port.name: position for position, port in enumerate(loaded.outputs)}
-        self._backend = Backend(current_target(), options.graph_optimization_level != GraphOptimizationLevel.ORT_DISABLE_ALL)
+        self._backend = Backend(
+            target.current_target(), options.graph_optimization_level != GraphOptimizationLevel.ORT_DISABLE_ALL
+        )
         self._settings = _settings(options)
         self._lock = threading.Lock()
         self._usual = self._build(list(self._inputs.values()))
@@ -64,7 +67,7 @@ class InferenceSession:
             graph.inputs.append(by_name[port.name])
         if self._backend.optimizing:
             basic_transformer()(model)
-        return Executable(graph, model.opset_imports, ports, self._backend, self._settings)
+        return Executable(graph_body(graph, model.opset_imports), ports, self._backend, self._settings)
 
     def get_inputs(self) -> list[NodeArg]:
         return [_node_arg(port) for port in self._inputs.values()]
@@ -95,7 +98,9 @@ class InferenceSession:
         for name in feed:
             if name not in self._inputs and name not in self._overridable:
                 raise InvalidArgument(f"the model has no input {name!r}: its inputs are {list(self._inputs)}")
-        missing = [name for name, port in self._inputs.items() if name not in feed and not port.type.startswith("optional")]
+        missing = [
+            name for name, port in self._inputs.items() if name not in feed and not port.type.startswith("optional")
+        ]
         if missing:
             raise InvalidArgument(f"the inputs {missing} are missing")
         fed = tuple(name for name in self._overridable if name in feed)
@@ -103,7 +108,9 @@ class InferenceSession:
         with self._lock:
             if fed and fed not in self._overriding:
                 self._overriding[fed] = self._build(ports)
-        return self._overriding.get(fed, self._usual).run([checked(port, feed.get(port.name)) for port in ports], profile)
+        return self._overriding.get(fed, self._usual).run(
+            [checked(port, feed.get(port.name)) for port in ports], profile
+        )
 
 
 def _node_arg(port: Port) -> NodeArg:

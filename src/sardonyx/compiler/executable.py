@@ -6,10 +6,8 @@ import contextlib
 import sys
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
-
-import onnx_ir as ir
 
 from ..cpu.assemble import Backend
 from ..cpu.machine import debug_level
@@ -17,17 +15,17 @@ from ..plan.dtypes import is_native
 from ..ports import Port
 from ..runtime.interpreter import LoadedProgram
 from ..runtime.native import Mismatch, Settings, Timing
-from .lowering import Lowering
+from .lowering import Body, Lowering
 from .recorder import NeedsData, Recorder
 
 MAX_VARIANTS = 16
 
 
 class Executable:
-    """Runs the first variant whose guards hold, or compiles another. `ports` has an entry for each of the graph's inputs."""
+    """Runs the first variant whose guards hold, or compiles another. `ports` has an entry for each of the body's inputs."""
 
-    def __init__(self, graph: ir.Graph, opsets: Mapping[str, int], ports: Sequence[Port], backend: Backend, settings: Settings) -> None:
-        self._graph, self._opsets, self._ports, self._backend, self._settings = graph, opsets, ports, backend, settings
+    def __init__(self, body: Body, ports: Sequence[Port], backend: Backend, settings: Settings) -> None:
+        self._body, self._ports, self._backend, self._settings = body, ports, backend, settings
         self._lock = threading.Lock()
         self.variants: tuple[LoadedProgram, ...] = ()
 
@@ -53,10 +51,10 @@ class Executable:
 
     def _trace(self, inputs: Sequence[Any] | None) -> list[Any] | None:
         began = time.perf_counter()
-        lowering = Lowering(self._opsets)
+        lowering = Lowering(lambda body, ports: Executable(body, ports, self._backend, self._settings).run)
         recorder = lowering.recorder = Recorder(self._backend, self._settings, len(self._ports), inputs, lowering.live)
-        given = {value: _admit(recorder, slot, port) for slot, (value, port) in enumerate(zip(self._graph.inputs, self._ports, strict=True))}
-        program, outputs = recorder.finish(lowering.graph(self._graph, given))
+        given = [_admit(recorder, slot, port) for slot, port in enumerate(self._ports)]
+        program, outputs = recorder.finish(self._body(lowering, given))
         self.variants = (program, *self.variants[: MAX_VARIANTS - 1])
         if debug_level() >= 1:
             print(f"compiled variant {len(self.variants)} in {time.perf_counter() - began:.2f} s", file=sys.stderr)

@@ -36,7 +36,12 @@ class Recorder:
     """Without `inputs` nothing is run. `live` lists the values that the rest of the graph may still read."""
 
     def __init__(
-        self, backend: Backend, settings: Settings, input_count: int, inputs: Sequence[Any] | None, live: Callable[[], Iterable[Any]]
+        self,
+        backend: Backend,
+        settings: Settings,
+        input_count: int,
+        inputs: Sequence[Any] | None,
+        live: Callable[[], Iterable[Any]],
     ) -> None:
         self._backend, self._settings, self._live = backend, settings, live
         self._guards = guards.Guards()
@@ -77,10 +82,18 @@ class Recorder:
             self._add(Expect(slot, None))
             return Hosted(slot)
         shape: list[Index] = []
-        for size, name in zip(value.shape, declared if declared and len(declared) == value.ndim else [None] * value.ndim, strict=True):
+        for size, name in zip(
+            value.shape, declared if declared and len(declared) == value.ndim else [None] * value.ndim, strict=True
+        ):
             if isinstance(name, str) and (name, size) not in self._named:
                 self._named[name, size] = self._guards.symbol(size)
-            shape.append(self._named[name, size] if isinstance(name, str) else size if name == size else self._guards.symbol(size))
+            shape.append(
+                self._named[name, size]
+                if isinstance(name, str)
+                else size
+                if name == size
+                else self._guards.symbol(size)
+            )
         self._match(slot, value.dtype, shape)
         return Input(shape, value.dtype, slot)
 
@@ -96,7 +109,14 @@ class Recorder:
         self._match(slot, array.dtype, sizes, contents=True)
         return from_sizes(sizes, [guards.fixed(size) for size in tensor.shape])
 
-    def call(self, function: Callable[..., Any], attributes: Mapping[str, Any], inputs: Sequence[Any], wanted: Sequence[bool], origin: str) -> list[Any]:
+    def call(
+        self,
+        function: Callable[..., Any],
+        attributes: Mapping[str, Any],
+        inputs: Sequence[Any],
+        wanted: Sequence[bool],
+        origin: str,
+    ) -> list[Any]:
         """Call a module-level function on the host. Each of its outputs that is not `wanted` is None."""
         if self._slots is None:
             raise NeedsData
@@ -111,7 +131,11 @@ class Recorder:
         pending = [x for x in values if isinstance(x, Tensor) and x.slot is None and not x.is_constant]
         needed = set(ancestry(pending, stop=is_given))
         # What the rest of the graph shares with this stretch is kept, so that it is not computed twice.
-        rest = ancestry((x for x in self._live() if isinstance(x, Tensor)), stop=lambda x: is_given(x) or x in needed) if pending else []
+        rest = (
+            ancestry((x for x in self._live() if isinstance(x, Tensor)), stop=lambda x: is_given(x) or x in needed)
+            if pending
+            else []
+        )
         shared = [x for x in rest if x in needed and not is_given(x) and x.sources and not x.is_constant]
         outputs = {self._new_slot(): tensor for tensor in dict.fromkeys(pending + shared)}
         self._stretch(outputs)
@@ -154,7 +178,9 @@ class Recorder:
         """Free each array after its last use."""
         seen, result = {*kept, *range(self._input_count)}, list[tuple[Step, Action]]()
         for step, action in reversed(self._steps):
-            used = step.inputs if isinstance(step, Stretch | HostCall) else () if isinstance(step, Drop) else (step.slot,)
+            used = (
+                step.inputs if isinstance(step, Stretch | HostCall) else () if isinstance(step, Drop) else (step.slot,)
+            )
             last = tuple({slot for slot in used if slot is not None} - seen)
             seen.update(last)
             if last and result:

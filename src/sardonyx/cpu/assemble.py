@@ -5,20 +5,21 @@ from __future__ import annotations
 import hashlib
 import itertools
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from ..plan.guards import Guard
 from ..plan.index import Index, Poly, hint
-from ..plan.kernels import Kernel, Nest, Product, Stencil
-from ..plan.memory import Storage, share_arena
+from ..plan.kernels import Kernel
+from ..plan.memory import share_arena
 from ..plan.tensor import Tensor
 from ..runtime.abi import Step
 from ..runtime.program import KernelInfo, Number, Output, Ref, Stretch
-from . import loops, product, sizer, stencil, winograd
-from .kernel import Argument, Base, Failure, Offset, TaskFunction
+from . import sizer
+from .generate import GeneratedStep, generate_steps
+from .kernel import Argument, Base, Failure, Offset
 from .machine import compile_module, debug_level
 from .scheduler import scheduler_code
 from .target import Target
@@ -33,34 +34,9 @@ class Backend:
     optimizing: bool = True
     weights: Weights = field(default_factory=Weights)
 
-    def _functions(self, kernel: Kernel) -> Iterator[TaskFunction]:
-        match kernel:
-            case Nest():
-                yield loops.generate(kernel, self.target)
-            case Stencil():
-                yield stencil.generate(kernel, self.target, self.weights)
-            case Product() if self.optimizing and (choice := winograd.choose(kernel, self.target)):
-                yield from winograd.generate(kernel, choice, self.target, self.weights)
-            case Product():
-                yield from product.generate(kernel, self.target, self.weights)
-
     def assemble(self, kernels: Sequence[Kernel], outputs: Mapping[int, Tensor], guards: Sequence[Guard]) -> Stretch:
-        linker = _Linker(self.target)
-        steps = [linker.add_step(function, kernel.origins) for kernel in kernels for function in self._functions(kernel)]
-        return linker.link(steps, outputs, guards, self.weights)
-
-
-@dataclass(frozen=True)
-class _Step:
-    kernel: str
-    tasks: Index
-    arguments: tuple[Argument, ...]
-    scratch_bytes: int
-    info: KernelInfo
-
-    @property
-    def storages(self) -> list[Storage]:
-        return [argument.storage for argument in self.arguments if isinstance(argument, Base)]
+        steps = generate_steps(kernels, self.target, self.weights, self.optimizing)
+        return _Linker(self.target).link(steps, outputs, guards, self.weights)
 
 
 class _Linker:
@@ -79,19 +55,23 @@ class _Linker:
     def _number(self, size: Index) -> Number:
         return Ref(self._derived.setdefault(size, len(self._derived))) if isinstance(size, Poly) else int(size)
 
-    def add_step(self, function: TaskFunction, origins: tuple[str, ...]) -> _Step:
+    def _describe(self, step: GeneratedStep) -> KernelInfo:
         if debug_level() >= 2:
-            print(f"{function.label}, {hint(function.tasks)} tasks: {', '.join(origins)}", file=sys.stderr)
-        storages = {argument.storage for argument in function.arguments if isinstance(argument, Base)}
-        moved = sum(storage.size * storage.dtype.itemsize for storage in storages)
-        info = KernelInfo(function.label, origins, self._number(function.flops), self._number(moved))
-        return _Step(self._compile(function.module("unnamed")), function.tasks, tuple(function.arguments), function.scratch_bytes, info)
+            print(f"{step.label}, {hint(step.tasks)} tasks: {', '.join(step.origins)}", file=sys.stderr)
+        moved = sum(storage.size * storage.dtype.itemsize for storage in step.storages)
+        return KernelInfo(step.label, step.origins, self._number(step.flops), self._number(moved))
 
-    def link(self, steps: Sequence[_Step], outputs: Mapping[int, Tensor], guards: Sequence[Guard], weights: Weights) -> Stretch:
+    def link(
+        self, steps: Sequence[GeneratedStep], outputs: Mapping[int, Tensor], guards: Sequence[Guard], weights: Weights
+    ) -> Stretch:
         storages = list(dict.fromkeys(storage for step in steps for storage in step.storages))
         regions, region_bytes = share_arena([step.storages for step in steps])
         *region_starts, arena_bytes = itertools.accumulate(region_bytes, initial=0)
-        inputs = list(dict.fromkeys(storage.slot for storage in storages if storage.place == "slot" and storage.slot not in outputs))
+        inputs = list(
+            dict.fromkeys(
+                storage.slot for storage in storages if storage.place == "slot" and storage.slot not in outputs
+            )
+        )
         arrays = {storage: weights.plain(storage.array) for storage in storages if storage.array is not None}
         constants = {id(array): array for array in arrays.values()}
         slot_bases = {slot: base for base, slot in enumerate([*inputs, *outputs], 1)}
@@ -101,22 +81,34 @@ class _Linker:
         def word(argument: Argument) -> Index:
             match argument:
                 case Base(storage):
-                    return 0 if storage in regions else constant_bases[id(arrays[storage])] if storage in arrays else slot_bases[storage.slot]
+                    return (
+                        0
+                        if storage in regions
+                        else constant_bases[id(arrays[storage])]
+                        if storage in arrays
+                        else slot_bases[storage.slot]
+                    )
                 case Offset(storage, elements):
-                    return elements * storage.dtype.itemsize + (region_starts[regions[storage]] if storage in regions else 0)
+                    return elements * storage.dtype.itemsize + (
+                        region_starts[regions[storage]] if storage in regions else 0
+                    )
                 case Failure(message):
                     return failures.setdefault(message, len(failures) + 1)
             return argument
 
+        infos = tuple(map(self._describe, steps))
+        names = [self._compile(step.text) for step in steps]
         kernels = {name: number for number, name in enumerate(self._code)}
         rows: list[Index] = []
         arguments: list[Index] = []
-        for step in steps:
-            rows += kernels[step.kernel], step.tasks, len(steps) * Step.WORDS + len(arguments)
+        for name, step in zip(names, steps, strict=True):
+            rows += kernels[name], step.tasks, len(steps) * Step.WORDS + len(arguments)
             arguments += map(word, step.arguments)
         words = [self._number(size) for size in rows + arguments]
         patches = [(place, number.position) for place, number in enumerate(words) if isinstance(number, Ref)]
-        shapes = tuple(Output(slot, tensor.dtype, tuple(map(self._number, tensor.shape))) for slot, tensor in outputs.items())
+        shapes = tuple(
+            Output(slot, tensor.dtype, tuple(map(self._number, tensor.shape))) for slot, tensor in outputs.items()
+        )
         arena = self._number(arena_bytes)
 
         sizer_name = None
@@ -132,7 +124,7 @@ class _Linker:
             derived=len(self._derived),
             table=np.array([0 if isinstance(number, Ref) else number for number in words], np.int64),
             patches=np.array(patches, np.int64).reshape(-1, 2).T,
-            steps=tuple(step.info for step in steps),
+            steps=infos,
             inputs=tuple(inputs),
             outputs=shapes,
             constants=tuple(constants.values()),

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from ..plan.dtypes import BOOL, I32, I64, U8, U64
-from ..plan.index import Atom, Axis, Compound, Index, bounds, ceil_div, terms_of
+from ..plan.index import Atom, Axis, Compound, Index, Monomial, bounds, ceil_div, terms_of
 from .target import Target
 from .values import POINTER, Value, literal, suffix, type_name
 
@@ -54,8 +54,7 @@ class Pointer:
     def address(self, resolve: Callable[[Atom], Value] | None = None) -> Value:
         k, address = self.base.function, self.base
         for part in k.index_parts(self.offset, resolve):
-            text = f"getelementptr i{8 * self.dtype.itemsize}, {address}, {part}"
-            address = k.pure(text, POINTER, max(address.width, part.width), address, part)
+            address = k.step(address, self.dtype.itemsize, part)
         return address
 
     def load(self, lanes: Lanes = ONE, invariant: bool = False) -> Value:
@@ -64,7 +63,11 @@ class Pointer:
         stored = U8 if self.dtype == BOOL else self.dtype
         if lanes.mask is None:
             text = f"load {type_name(stored, lanes.width)}, {address}, align 1"
-            value = k.pure(text, stored, lanes.width, address, reads=True) if invariant else k.effect(text, stored, lanes.width)
+            value = (
+                k.pure(text, stored, lanes.width, address, reads=True)
+                if invariant
+                else k.effect(text, stored, lanes.width)
+            )
         else:
             name = f"llvm.masked.{'gather' if address.width > 1 else 'load'}.{suffix(stored, lanes.width)}.{suffix(POINTER, address.width)}"
             value = k.call(name, stored, lanes.width, address, lanes.mask, k.zeros(stored, lanes.width))
@@ -119,6 +122,8 @@ class Function:
         self._scopes = [Scope(0)]
         self._numbers = itertools.count()
         self._bound: dict[Atom, Value] = {}
+        self._terms: dict[tuple[Monomial, int], Value] = {}
+        self._addresses: dict[tuple[str, int, str], Value] = {}
         self.declarations: dict[str, str] = {}
         self.parameters = [Value(self, f"%p{n}", dtype, 1, self._scopes[0]) for n, dtype in enumerate(parameters)]
 
@@ -144,7 +149,7 @@ class Function:
         return self._define(self._scopes[-1], text, dtype, width)
 
     def pure(self, text: str, dtype: np.dtype, width: int, *operands: Value, reads: bool = False) -> Value:
-        depth = max(operand.scope.depth for operand in operands)
+        depth = max([operand.scope.depth for operand in operands])
         if reads:  # a condition may be what makes the address valid
             depth = max([depth, *(scope.depth for scope in self._scopes if scope.conditional)])
         scope = self._scopes[depth]
@@ -158,10 +163,14 @@ class Function:
         self._scopes[0].lines.insert(0, f"{value.name} = {allocation}")
         return value
 
-    def call(self, callee: str | Value, dtype: np.dtype | None, width: int, *arguments: Value, pure: bool = False) -> Value:
+    def call(
+        self, callee: str | Value, dtype: np.dtype | None, width: int, *arguments: Value, pure: bool = False
+    ) -> Value:
         result = "void" if dtype is None else type_name(dtype, width)
         if isinstance(callee, str):
-            self.declarations[callee] = f"declare {result} @{callee}({', '.join(argument.type for argument in arguments)})"
+            self.declarations[callee] = (
+                f"declare {result} @{callee}({', '.join(argument.type for argument in arguments)})"
+            )
         text = f"call {result} {f'@{callee}' if isinstance(callee, str) else callee.name}({', '.join(map(str, arguments))})"
         if dtype is None:
             self.write(text)
@@ -170,7 +179,9 @@ class Function:
 
     def const(self, value: Any, dtype: np.dtype = I64, width: int = 1) -> Value:
         text = literal(value, dtype)
-        return Value(self, text if width == 1 else f"splat ({type_name(dtype)} {text})", dtype, width, self._scopes[0], value)
+        return Value(
+            self, text if width == 1 else f"splat ({type_name(dtype)} {text})", dtype, width, self._scopes[0], value
+        )
 
     def zeros(self, dtype: np.dtype, width: int = 1) -> Value:
         return Value(self, "zeroinitializer", dtype, width, self._scopes[0])
@@ -192,18 +203,37 @@ class Function:
         self._bound[axis] = value
         return axis
 
+    def let(self, x: Index, extent: Index) -> Index:
+        """`x`, which lies in `[0, extent)`, as one register: what is derived from it is then quick to simplify."""
+        return x if isinstance(x, int) else 0 if extent == 1 else self.bind(self.index(x), extent)
+
     def index(self, x: Index, resolve: Callable[[Atom], Value] | None = None) -> Value:
         return functools.reduce(Value.__add__, self.index_parts(x, resolve) or [self.const(0)])
 
     def index_parts(self, x: Index, resolve: Callable[[Atom], Value] | None = None) -> list[Value]:
         """Values that sum to `x`, in the order that lets the most leave the loops."""
-        parts = []
-        for monomial, factor in terms_of(x).items():
-            if monomial:
-                factors = [resolve(atom) if resolve else self.atom(atom) for atom in monomial] + [self.const(factor)] * (factor != 1)
-                parts.append(functools.reduce(Value.__mul__, sorted(factors, key=lambda value: value.scope.depth)))
-        constant = terms_of(x).get((), 0)
-        return sorted(parts, key=lambda value: (value.width, value.scope.depth)) + [self.const(constant)] * (constant != 0)
+        terms = terms_of(x)
+        parts = [self._term(monomial, factor, resolve) for monomial, factor in terms.items() if monomial]
+        parts.sort(key=lambda value: (value.width, value.scope.depth))
+        return [*parts, self._term((), terms[()], None)] if terms.get(()) else parts
+
+    def _term(self, monomial: Monomial, factor: int, resolve: Callable[[Atom], Value] | None) -> Value:
+        if (monomial, factor) in self._terms:
+            return self._terms[monomial, factor]
+        factors = [resolve(atom) if resolve else self.atom(atom) for atom in monomial]
+        factors += [self.const(factor)] * (factor != 1 or not monomial)
+        value = functools.reduce(Value.__mul__, sorted(factors, key=lambda value: value.scope.depth))
+        if resolve is None:  # then it depends only on loop counters, and is valid wherever they are
+            self._terms[monomial, factor] = value
+        return value
+
+    def step(self, address: Value, size: int, count: Value) -> Value:
+        """An address moved by `count` elements of `size` bytes."""
+        key = address.name, size, count.name
+        if key not in self._addresses:
+            text = f"getelementptr i{8 * size}, {address}, {count}"
+            self._addresses[key] = self.pure(text, POINTER, max(address.width, count.width), address, count)
+        return self._addresses[key]
 
     def atom(self, atom: Atom, resolve: Callable[[Atom], Value] | None = None) -> Value:
         if not isinstance(atom, Compound):
@@ -275,7 +305,9 @@ class Function:
             counter.set(following)
             self.write(f"br {following < count}, label %{top}, label %{done}\n{done}:")
 
-    def vector_loop(self, start: Index, stop: Index, width: int, remainder: int | None = None) -> Iterator[tuple[Index, Lanes]]:
+    def vector_loop(
+        self, start: Index, stop: Index, width: int, remainder: int | None = None
+    ) -> Iterator[tuple[Index, Lanes]]:
         """Whole vectors, then what is left. A known `remainder`, which is that or nothing, needs no mask."""
         count = stop - start
         end = start + count // width * width

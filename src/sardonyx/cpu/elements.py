@@ -22,7 +22,12 @@ class Elements:
     """The elements at `position`, with `lanes` of them along the axis `along`. `total` is a reduction's result there."""
 
     def __init__(
-        self, k: TaskFunction, position: Mapping[Axis, Index], along: Axis | None = None, lanes: Lanes = ONE, total: Value | None = None
+        self,
+        k: TaskFunction,
+        position: Mapping[Axis, Index],
+        along: Axis | None = None,
+        lanes: Lanes = ONE,
+        total: Value | None = None,
     ) -> None:
         self._k, self._lanes, self._total = k, lanes, total
         self._lane = Axis(lanes.width)
@@ -36,6 +41,10 @@ class Elements:
 
     def provide(self, x: Expr, value: Value) -> None:
         self._known[self._place(x)] = value
+
+    def pointer(self, x: Expr) -> Pointer:
+        """Where a load's first lane reads."""
+        return self._access(self._place(x))[0]
 
     def store(self, store: Store) -> None:
         value = self(store.value).spread(self._lanes.width)
@@ -111,7 +120,9 @@ class Elements:
         taken, width = self._value(x.operands[0]), self._lanes.width
         sides = list(zip((taken, ~taken), x.operands[1:], strict=True))
         if taken.width > 1:
-            return taken.choose(*(self._side(Lanes(width, self._restricted(mask)))._value(side) for mask, side in sides))
+            return taken.choose(
+                *(self._side(Lanes(width, self._restricted(mask)))._value(side) for mask, side in sides)
+            )
         is_vector = self._lane in x.axes or any(node.op == "total" for node in walk(x))
         result = Variable(self._k.zeros(x.dtype, width if is_vector else 1))
         for condition, side in sides:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..plan.dtypes import I64, U8
-from ..plan.index import Atom, Index, from_terms, hint, product, round_up, terms_of, unflatten
+from ..plan.index import Atom, Index, flatten, from_terms, hint, product, round_up, terms_of, unflatten
 from ..plan.memory import CACHE_LINE, Buffer, Storage
 from ..runtime.abi import Context
 from .builder import Function, Pointer
@@ -50,6 +50,7 @@ class TaskFunction(Function):
         self.tasks: Index = 1
         self.arguments: dict[Argument, int] = {}
         self.scratch_bytes = 0
+        self._origins: dict[Buffer, Pointer] = {}
         self._scratch_offsets: dict[Storage, int] = {}
 
     def task(self, counts: Sequence[Index]) -> tuple[Index, ...]:
@@ -68,14 +69,23 @@ class TaskFunction(Function):
         return super().atom(atom, resolve) if atom.varies else self._argument(atom)
 
     def pointer(self, buffer: Buffer, indices: Sequence[Index]) -> Pointer:
-        storage, address = buffer.storage, buffer.address(indices)
+        if buffer not in self._origins:
+            self._origins[buffer] = self._origin(buffer)
+        return self._origins[buffer] + flatten(indices, buffer.strides)
+
+    def _origin(self, buffer: Buffer) -> Pointer:
+        storage, address = buffer.storage, buffer.offset
         if storage.place == "scratch":
             if storage not in self._scratch_offsets:
                 self._scratch_offsets[storage] = self.scratch_bytes
                 self.scratch_bytes += hint(round_up(storage.size * storage.dtype.itemsize, CACHE_LINE))
-            return Pointer(Pointer(self.parameters[2], U8, self._scratch_offsets[storage]).address(), storage.dtype, address)
+            return Pointer(
+                Pointer(self.parameters[2], U8, self._scratch_offsets[storage]).address(), storage.dtype, address
+            )
         start = from_terms({m: c for m, c in terms_of(buffer.offset).items() if not any(atom.varies for atom in m)})
-        base = self._read(Pointer(self.parameters[1], POINTER, Context.BASES + self.bind(self._argument(Base(storage)))))
+        base = self._read(
+            Pointer(self.parameters[1], POINTER, Context.BASES + self.bind(self._argument(Base(storage))))
+        )
         first = Pointer(base, U8, self.bind(self._argument(Offset(storage, start))))
         return Pointer(first.address(), storage.dtype, address - start)
 
@@ -87,4 +97,6 @@ class TaskFunction(Function):
 
     def fail(self, message: str) -> None:
         """Make the run end with an error. This task goes on, so what follows must still be safe."""
-        Pointer(self.parameters[1], I64, Context.STOP).atomic("cmpxchg", self.const(0), self._argument(Failure(message)))
+        Pointer(self.parameters[1], I64, Context.STOP).atomic(
+            "cmpxchg", self.const(0), self._argument(Failure(message))
+        )

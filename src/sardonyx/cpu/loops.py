@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from ..plan.expr import Expr, loads, walk
-from ..plan.index import Axis, Index, ceil_div, hint, minimum, product, stride
+from ..plan.index import Axis, Index, ceil_div, hint, hinted_stride, minimum, product, stride
 from ..plan.kernels import Nest, Reduction
 from ..plan.nests import expressions, simplified
 from ..plan.tensor import identity
@@ -29,7 +29,15 @@ def generate(nest: Nest, target: Target) -> TaskFunction:
     along = _vector_axis(nest, target.lanes)
     across = None if nest.reduction else _transposing_axis(nest, along, target.lanes)
     terms = product(axis.extent for axis in over)
-    label = "reduce" if nest.reduction else "transpose" if across is not None else "copy" if nest.store.value.op == "load" else "map"
+    label = (
+        "reduce"
+        if nest.reduction
+        else "transpose"
+        if across is not None
+        else "copy"
+        if nest.store.value.op == "load"
+        else "map"
+    )
     k = TaskFunction(target, label, product(axis.extent for axis in nest.axes) * terms * (label in ("map", "reduce")))
     width = target.lanes * (_ACCUMULATORS if nest.reduction and cost(nest.reduction.term) < 16 else 1)
 
@@ -63,17 +71,25 @@ def _vector_axis(nest: Nest, lanes: int) -> Axis | None:
         steps = [stride(address, axis) for address in addresses]
         scattered = sum(3 if step is None else 0 if step in (0, 1) else 0.5 if step in (-1, 2) else 1 for step in steps)
         # Lines are written whole only along the target's innermost axes.
-        jump = 0 if reduction or abs(hint(steps[0] or 0)) <= 16 else 1
+        jump = 0 if reduction or abs(hinted_stride(addresses[0], axis)) <= 16 else 1
         folding = 2 * lanes if reduction and axis in reduction.over else 0
         return (steady * vectors + folding + 2) / extent + scattered + jump
 
-    return min(reversed((*nest.axes, *(reduction.over if reduction else ()))), key=price, default=None) if addresses or nest.axes else None
+    return (
+        min(reversed((*nest.axes, *(reduction.over if reduction else ()))), key=price, default=None)
+        if addresses or nest.axes
+        else None
+    )
 
 
 def _transposed_loads(nest: Nest, across: Axis, along: Axis) -> list[Expr]:
     """The loads that run along `across` while the target runs along `along`."""
     nodes = loads(nest.store.value)
-    return [node for node in nodes if stride(node.indices[0], across) == 1 and stride(node.indices[0], along) not in (None, 0, 1)]
+    return [
+        node
+        for node in nodes
+        if stride(node.indices[0], across) == 1 and stride(node.indices[0], along) not in (None, 0, 1)
+    ]
 
 
 def _transposing_axis(nest: Nest, along: Axis | None, lanes: int) -> Axis | None:
@@ -123,7 +139,9 @@ def _vectors(
         yield {**position, axis: i}, lanes
 
 
-def _reduce(k: TaskFunction, reduction: Reduction, position: Position, along: Axis | None, lanes: Lanes, width: int) -> Value:
+def _reduce(
+    k: TaskFunction, reduction: Reduction, position: Position, along: Axis | None, lanes: Lanes, width: int
+) -> Value:
     inner = along if along in reduction.over else None
     ranges: dict[Axis, tuple[Index, Index]] = {axis: (0, axis.extent) for axis in reduction.over}
     neutral = Elements(k, {})(identity(reduction.combine, reduction.term.dtype))
@@ -148,7 +166,9 @@ def _reduce(k: TaskFunction, reduction: Reduction, position: Position, along: Ax
     return total.get() if inner is None else start.apply(reduction.combine, total.get().fold(reduction.combine))
 
 
-def _transpose(k: TaskFunction, nest: Nest, position: Position, across: Axis, along: Axis, ranges: dict[Axis, tuple[Index, Index]]) -> None:
+def _transpose(
+    k: TaskFunction, nest: Nest, position: Position, across: Axis, along: Axis, ranges: dict[Axis, tuple[Index, Index]]
+) -> None:
     """Squares of vectors are turned in registers. The ragged edges go row by row."""
     side = k.target.lanes
     (top, bottom), (left, right) = ranges[across], ranges[along]
@@ -157,7 +177,10 @@ def _transpose(k: TaskFunction, nest: Nest, position: Position, across: Axis, al
         for column in k.loop(left, edge, side):
             rows = [Elements(k, {**position, across: row + i, along: column}, along, Lanes(side)) for i in range(side)]
             for node in _transposed_loads(nest, across, along):
-                columns = [Elements(k, {**position, across: row, along: column + j}, across, Lanes(side))(node) for j in range(side)]
+                columns = [
+                    Elements(k, {**position, across: row, along: column + j}, across, Lanes(side))(node)
+                    for j in range(side)
+                ]
                 for elements, value in zip(rows, transposed(columns), strict=True):
                     elements.provide(node, value)
             for elements in rows:

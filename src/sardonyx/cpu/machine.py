@@ -17,7 +17,9 @@ def _machine(target: Target) -> llvm.TargetMachine:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     features = ",".join(feature if feature.startswith("-") else f"+{feature}" for feature in target.features)
-    return llvm.Target.from_triple(target.triple).create_target_machine(target.cpu, features, opt=2, reloc="pic", codemodel="small")
+    return llvm.Target.from_triple(target.triple).create_target_machine(
+        target.cpu, features, opt=2, reloc="pic", codemodel="small"
+    )
 
 
 @functools.lru_cache(maxsize=1024)

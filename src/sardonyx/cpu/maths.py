@@ -36,10 +36,14 @@ def apply(function: str, *operands: Value) -> Value:
 def _from_libm(function: str, *operands: Value) -> Value:
     first, width = operands[0], max(operand.width for operand in operands)
     name = function + "f" * (first.dtype == F32)
-    return gather_lanes([first.function.call(name, first.dtype, 1, *(x.lane(lane) for x in operands)) for lane in range(width)])
+    return gather_lanes(
+        [first.function.call(name, first.dtype, 1, *(x.lane(lane) for x in operands)) for lane in range(width)]
+    )
 
 
-def _fit(f: Callable[[float], float], low: float, high: float, degree: int, weight: Callable[[float], float] = lambda _: 1) -> list[float]:
+def _fit(
+    f: Callable[[float], float], low: float, high: float, degree: int, weight: Callable[[float], float] = lambda _: 1
+) -> list[float]:
     """Polynomial coefficients, highest first. Least squares on Chebyshev's points is close to the best in the worst case."""
     points = (low + high) / 2 + (high - low) / 2 * np.cos(np.pi * (np.arange(64) + 0.5) / 64)
     fitted = np.polynomial.Polynomial.fit(points, [f(x) for x in points], degree, w=[weight(x) for x in points])

@@ -6,87 +6,112 @@ tiles of rows past it, reading the rows where they lie.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from ..plan.dtypes import F32, U64
-from ..plan.expr import below, branch
+from ..plan.expr import below, branch, loads
 from ..plan.index import Axis, Index, ceil_div, hint, minimum, product, unflatten
 from ..plan.kernels import Nest, Product, Store
-from ..plan.memory import Buffer, allocate
-from . import loops
-from .builder import Lanes, Pointer
+from ..plan.memory import CACHE_LINE, Buffer, allocate
+from .builder import ONE, Lanes, Pointer
 from .elements import Elements, cost
 from .kernel import TaskFunction
-from .target import Target
-from .tile import Prefetch, Tile, TileShape, choose_tile
+from .target import SHARED_CACHE_BYTES, Target
+from .tile import Prefetch, Tile, TileShape
 from .values import POINTER, Value
 from .weights import Weights, into_panels
 
 _TASK_CYCLES = 8_000
 _ENOUGH_TASKS = 32
 _UNROLLED_EPILOGUE = 12  # instructions; a longer one loops over the tile's rows
-_PREFETCH_BELOW = 64  # tiles of rows; over more, the wait for a block's first use is lost in the rest
+_FEW_TILES = 64  # over more tiles of rows, the wait for a block's first use is lost in the rest
+
+Row = Sequence[Index]
+RowPointers = Callable[[Index], list[Pointer]]
 
 
-def generate(kernel: Product, target: Target, weights: Weights) -> Iterator[TaskFunction]:
-    tile = choose_tile(target, hint(product(kernel.rows)), hint(kernel.columns))
+def pack(kernel: Product, tile: TileShape, weights: Weights) -> tuple[Buffer, Nest | None]:
+    """The weights as (*batch, panels, taps, depth, tile columns), and the loops that fill that unless it is constant."""
     source = kernel.weights
     shape = (*kernel.batch, ceil_div(kernel.columns, tile.columns), *source.shape[-3:-1], tile.columns)
-    if isinstance(source, np.ndarray):
-        panels = weights.packed(source, "panels", [hint(size) for size in shape], lambda out: into_panels(source, np.moveaxis(out, -4, 0)))
-    else:
+    if isinstance(source, Buffer):
         panels = allocate(shape, F32)
-        yield loops.generate(_packing(source, panels), target)
-    window = kernel.window
-    label = "matmul" if window is None else "conv"
-    yield sweep(kernel, tile, panels, target, weights, label, 2 * product(axis.extent for axis in kernel.axes) * kernel.depth)
+        return panels, replace(_packing(source, panels), origins=kernel.origins)
+    sizes = [hint(size) for size in shape]
+    return weights.packed(source, "panels", sizes, lambda out: into_panels(source, np.moveaxis(out, -4, 0))), None
 
 
 def _packing(source: Buffer, panels: Buffer) -> Nest:
     *batch, panel, tap, depth, lane = axes = tuple(Axis(size) for size in panels.shape)
     column = panel * lane.extent + lane
-    return Nest(axes, Store(panels, axes, branch(below(column, source.shape[-1]), source[*batch, tap, depth, column], 0)))
+    value = branch(below(column, source.shape[-1]), source[*batch, tap, depth, column], 0)
+    return Nest(axes, Store(panels, axes, value))
 
 
-def sweep(kernel: Product, tile: TileShape, panels: Buffer, target: Target, weights: Weights, label: str, flops: Index) -> TaskFunction:
-    """The whole product as one step. `panels` is (*batch, panels, taps, depth, tile columns)."""
+def generate(kernel: Product, tile: TileShape, target: Target, weights: Weights) -> TaskFunction:
+    flops = 2 * product(axis.extent for axis in kernel.axes) * kernel.depth
+    return sweep(kernel, tile, target, weights, "conv" if kernel.window else "matmul", flops)
+
+
+def describe(kernel: Product) -> str:
+    sides = "x".join(str(hint(size)) for size in (*kernel.batch, *kernel.rows) if hint(size) != 1) or "1"
+    return f"{sides} {hint(kernel.depth)}>{hint(kernel.columns)}"
+
+
+def sweep(kernel: Product, tile: TileShape, target: Target, weights: Weights, label: str, flops: Index) -> TaskFunction:
+    """The whole product, whose weights are packed, as one step."""
+    assert isinstance(kernel.weights, Buffer)
     k = TaskFunction(target, f"{label} {describe(kernel)}", flops)
     tile_count, panel_count = ceil_div(product(kernel.rows), tile.rows), ceil_div(kernel.columns, tile.columns)
-    tiles, depth = max(hint(tile_count), 1), max(hint(kernel.depth), 1)
-    tile_cycles = depth * tile.cycles(tile.rows, tile.columns) + 50
+    matrices, tiles, panels, depth = (
+        max(hint(size), 1) for size in (product(kernel.batch), tile_count, panel_count, kernel.depth)
+    )
+    tile_cycles, panel_bytes = depth * tile.cycles(tile.rows, tile.columns) + 50, 4 * depth * tile.columns
 
-    block = max(1, target.l2_bytes // 4 // (4 * depth * tile.columns))
-    wanted = math.ceil(_ENOUGH_TASKS / (tiles * max(hint(product(kernel.batch)), 1)))
-    block = min(block, max(hint(panel_count) // wanted, math.ceil(_TASK_CYCLES / tile_cycles)))
+    # A block shares the cache with the next one while that is prefetched, and is cut smaller if tasks are few.
+    block = max(1, target.l2_bytes // (4 if tiles < _FEW_TILES else 2) // panel_bytes)
+    block = min(block, max(panels * tiles * matrices // _ENOUGH_TASKS, math.ceil(_TASK_CYCLES / tile_cycles)))
     if isinstance(panel_count, int):
-        block = math.ceil(panel_count / math.ceil(panel_count / block))
+        block = math.ceil(panels / math.ceil(panels / block))
     chunk = math.ceil(_TASK_CYCLES / (tile_cycles * block))
 
-    *batch, block_number, chunk_number = k.task([*kernel.batch, ceil_div(panel_count, block), ceil_div(tile_count, chunk)])
-    first_tile, first_panel = chunk_number * chunk, block_number * block
-    several_blocks = hint(product(kernel.batch) * panel_count) > block
-    ahead = block if several_blocks and tiles < _PREFETCH_BELOW else 0
-    multiply(
-        Operands(k, kernel, tile, batch, k.pointer(panels, [*batch, 0, 0, 0, 0]), weights),
-        (first_tile, first_tile + minimum(chunk, tile_count - first_tile)),
+    # Every block visits a band of rows before the next band, so the rows come from memory once.
+    chunks, bands = ceil_div(tile_count, chunk), 1
+    row_bytes = 4 * tiles * tile.rows * (depth + panels * tile.columns)
+    if block < panels and panels * panel_bytes <= SHARED_CACHE_BYTES:
+        bands = math.ceil(row_bytes / SHARED_CACHE_BYTES)
+    band = ceil_div(chunks, bands)
+
+    *batch, band_number, block_number, number = k.task([*kernel.batch, bands, ceil_div(panel_count, block), band])
+    first_tile, first_panel = (band_number * band + number) * chunk, block_number * block
+    foresight = Foresight(
+        panels_ahead=block if matrices * panels > block and tiles < _FEW_TILES else 0,
+        block=(first_panel, block) if matrices * row_bytes > 2 * target.l2_bytes else None,
+    )
+    multiplier = Multiplier(k, kernel, tile, batch, k.pointer(kernel.weights, [*batch, 0, 0, 0, 0]), weights, foresight)
+    multiplier.multiply(
+        (first_tile, minimum(first_tile + chunk, tile_count)),
         (first_panel, first_panel + minimum(block, panel_count - first_panel)),
-        ahead,
     )
     return k
 
 
-def describe(kernel: Product) -> str:
-    sides = "x".join(str(hint(size)) for size in (*kernel.batch, *kernel.rows) if size != 1) or "1"
-    return f"{sides} {hint(kernel.depth)}>{hint(kernel.columns)}"
+@dataclass(frozen=True)
+class Foresight:
+    """What to prefetch: the weights some panels on, and while in a `block` (first panel, count), the coming rows."""
+
+    panels_ahead: int = 0
+    block: tuple[Index, int] | None = None
 
 
 @dataclass(frozen=True)
-class Operands:
-    """One matrix of a product's batch, and its packed weights."""
+class Multiplier:
+    """Generates tiles of one matrix of a product's batch, whose packed weights are at `panels`."""
 
     k: TaskFunction
     kernel: Product
@@ -94,101 +119,123 @@ class Operands:
     batch: Sequence[Index]
     panels: Pointer
     weights: Weights
+    foresight: Foresight = Foresight()
 
-    def row(self, tile_number: Index, r: Index) -> tuple[Index, ...]:
+    def multiply(self, tiles: tuple[Index, Index], panels: tuple[Index, Index]) -> None:
+        """Compute a range of tiles of rows by a range of panels."""
+        k, width, lanes = self.k, self.tile.columns, self.tile.lanes
+        whole, rest = self.kernel.columns // width, self.kernel.columns % width
+        for number in k.loop(*tiles):
+            rows = [self._row(number, r) for r in range(self.tile.rows)]
+            sources = [self._row_pointers(run, rows) for run in self.kernel.runs]
+            for panel in k.loop(panels[0], panels[1] if rest == 0 else minimum(panels[1], whole)):
+                self._compute(number, rows, panel, [Lanes(lanes)] * self.tile.vectors, sources)
+            if rest != 0:
+                with k.when(k.below(whole, panels[1])):
+                    if isinstance(rest, int):
+                        vectors = [Lanes(min(lanes, rest - start)) for start in range(0, rest, lanes)]
+                    else:
+                        vectors = [k.first_lanes(rest - start, lanes) for start in range(0, width, lanes)]
+                    self._compute(number, rows, whole, vectors, sources)
+
+    def _row(self, number: Index, r: Index) -> Row:
         """The indices of a tile's row. The last tile repeats rows, so that it needs no code of its own."""
         count, height = product(self.kernel.rows), self.tile.rows
         if isinstance(count, int) and count >= height:
-            return unflatten(minimum(tile_number * height, count - height) + r, self.kernel.rows)
-        return unflatten(minimum(tile_number * height + r, count - 1), self.kernel.rows)
+            row = self.k.let(minimum(number * height, count - height), count - height + 1) + r
+        else:
+            row = self.k.let(minimum(number * height + r, count - 1), count)
+        return unflatten(row, self.kernel.rows)
 
-    def elements(self, row: Sequence[Index], column: Index, lanes: Lanes, total: Value | None = None) -> Elements:
+    def _elements(self, row: Row, column: Index, lanes: Lanes, total: Value | None = None) -> Elements:
         axes = self.kernel.axes
         return Elements(self.k, dict(zip(axes, (*self.batch, *row, column), strict=True)), axes[-1], lanes, total)
 
+    def _row_pointers(self, run: Buffer, rows: Sequence[Row]) -> RowPointers:
+        """For a tap, where each row's values start."""
+        k, window = self.k, self.kernel.window
+        if window is None:
+            return lambda _: [k.pointer(run, [*self.batch, *row, 0]) for row in rows]
+        split = len(rows[0]) - len(window.kernel)
 
-def multiply(operands: Operands, tiles: tuple[Index, Index], panels: tuple[Index, Index], ahead: int = 0) -> None:
-    """Compute a range of tiles of rows by a range of panels, prefetching the weights that are `ahead` panels on."""
-    k, kernel, width = operands.k, operands.kernel, operands.tile.columns
-    whole, rest = kernel.columns // width, kernel.columns % width
-    lanes = k.target.lanes
-    for tile_number in k.loop(*tiles):
-        rows = [operands.row(tile_number, r) for r in range(operands.tile.rows)]
-        sources = [_row_pointers(operands, run, rows) for run in kernel.runs]
-        for panel in k.loop(panels[0], panels[1] if rest == 0 else minimum(panels[1], whole)):
-            _compute_tile(operands, tile_number, panel, [Lanes(lanes)] * operands.tile.vectors, sources, ahead)
-        if rest != 0:
-            with k.when(k.below(whole, panels[1])):
-                if isinstance(rest, int):
-                    vectors = [Lanes(min(lanes, rest - start)) for start in range(0, rest, lanes)]
-                else:
-                    vectors = [k.first_lanes(rest - start, lanes) for start in range(0, width, lanes)]
-                _compute_tile(operands, tile_number, whole, vectors, sources, ahead)
+        def places(tap: Index) -> list[tuple[Row, Row]]:
+            return [([*self.batch, *r[:split]], window.source(r[split:], unflatten(tap, window.kernel))) for r in rows]
+
+        if not self.kernel.padded:
+            return lambda tap: [k.pointer(run, [*outer, *position, 0]) for outer, position in places(tap)]
+        # A table of pointers, filled once, serves every panel.
+        table = k.pointer(allocate([window.taps * len(rows)], POINTER, scratch=True), [0])
+        zeros = self.weights.filled(hint(run.shape[-1]), 0)
+        for tap in k.loop(0, window.taps):
+            for r, (outer, position) in enumerate(places(tap)):
+                (table + tap * len(rows) + r).store(pixel_or(k, run, outer, position, zeros).address())
+        return lambda tap: [Pointer((table + tap * len(rows) + r).load(), F32) for r in range(len(rows))]
+
+    def _compute(
+        self, number: Index, rows: Sequence[Row], panel: Index, vectors: Sequence[Lanes], sources: Sequence[RowPointers]
+    ) -> None:
+        k, kernel, shape = self.k, self.kernel, self.tile
+        columns = [(panel * shape.columns + v * shape.lanes, lanes) for v, lanes in enumerate(vectors)]
+        tile = Tile(k, [[self._elements(row, *column)(kernel.start) for column in columns] for row in rows])
+        if self.foresight.block:
+            self._prefetch_epilogue(rows, panel)
+        for tap in k.loop(0, kernel.window.taps if kernel.window else 1):
+            done = tap * sum(run.shape[-1] for run in kernel.runs)
+            for run, source in zip(kernel.runs, sources, strict=True):
+                pointers, weights = source(tap), self.panels + (panel * kernel.depth + done) * shape.columns
+                prefetches = [
+                    *self._coming_weights(number, panel, done),
+                    *self._coming_rows(run, pointers[0], panel, tap),
+                ]
+                tile.accumulate(pointers, run.strides[-1], weights, shape.columns, run.shape[-1], prefetches)
+                done += run.shape[-1]
+
+        def finish(row: Row, totals: Sequence[Value]) -> None:
+            for (column, lanes), total in zip(columns, totals, strict=True):
+                self._elements(row, column, lanes, total.resized(lanes.width)).store(kernel.store)
+
+        if cost(kernel.store.value) <= _UNROLLED_EPILOGUE:
+            for row, totals in zip(rows, tile.totals(), strict=True):
+                finish(row, totals)
+            return
+        spilled = k.local(shape.rows * shape.columns, F32)
+        for r, totals in enumerate(tile.totals()):
+            for v, total in enumerate(totals):
+                (spilled + r * shape.columns + v * shape.lanes).store(total)
+        for i in k.loop(0, shape.rows):
+            places = (spilled + i * shape.columns + v * shape.lanes for v in range(len(vectors)))
+            finish(self._row(number, i), [place.load(Lanes(shape.lanes)) for place in places])
+
+    def _coming_weights(self, number: Index, panel: Index, done: Index) -> Iterator[Prefetch]:
+        """Each tile of rows asks for its own share of a coming panel."""
+        if self.foresight.panels_ahead:
+            rate = math.ceil(self.tile.columns / max(hint(ceil_div(product(self.kernel.rows), self.tile.rows)), 1))
+            share = (panel + self.foresight.panels_ahead) * self.tile.columns + number * rate
+            yield Prefetch(self.panels + share * self.kernel.depth + done * rate, rate)
+
+    def _coming_rows(self, run: Buffer, first_row: Pointer, panel: Index, tap: Index) -> Iterator[Prefetch]:
+        """Each panel of a block, and each tap of a line, asks for its own share of the next tile's rows."""
+        window = self.kernel.window
+        line, step = (window.kernel[-1], window.strides[-1]) if window else (1, 1)
+        spacing = run.strides[-2] * step
+        if self.foresight.block and run.strides[-1] == 1 and 16 <= hint(spacing) <= 3 * hint(run.shape[-1]):
+            first_panel, panels = self.foresight.block
+            rate = math.ceil(self.tile.rows * step / (panels * line))
+            share = (panel - first_panel) * line + tap % line
+            yield Prefetch(first_row + self.tile.rows * spacing + share * rate * run.shape[-1], rate)
+
+    def _prefetch_epilogue(self, rows: Sequence[Row], panel: Index) -> None:
+        store, line = self.kernel.store, CACHE_LINE // F32.itemsize
+        for node in loads(store.target[store.indices], store.value):
+            if node.detail.storage.place != "constant" and len(node.axes) > 1 and len(loads(node)) == 1:
+                for row in rows:
+                    first = self._elements(row, panel * self.tile.columns, ONE).pointer(node)
+                    for column in range(self.tile.columns - 1, -1, -line):
+                        (first + column).prefetch()
 
 
-RowPointers = Callable[[Index], list[Pointer]]
-
-
-def pixel_or(k: TaskFunction, source: Buffer, outer: Sequence[Index], position: Sequence[Index], padding: Buffer) -> Pointer:
+def pixel_or(k: TaskFunction, source: Buffer, outer: Row, position: Row, padding: Buffer) -> Pointer:
     """The channels of `source` at a spatial position, or `padding` if that lies outside."""
-    extents = source.shape[len(outer) : -1]
-    checks = [k.index(i).bitcast(U64) < k.index(size).bitcast(U64) for i, size in zip(position, extents, strict=True)]
-    inside = checks[0]
-    for check in checks[1:]:
-        inside &= check
+    pairs = zip(position, source.shape[len(outer) : -1], strict=True)
+    inside = functools.reduce(Value.__and__, (k.index(i).bitcast(U64) < k.index(n).bitcast(U64) for i, n in pairs))
     return k.pointer_or(inside, k.pointer(source, [*outer, *position, 0]), k.pointer(padding, [0]))
-
-
-def _row_pointers(operands: Operands, run: Buffer, rows: Sequence[Sequence[Index]]) -> RowPointers:
-    """For a tap, where each row's values start."""
-    k, window, batch = operands.k, operands.kernel.window, operands.batch
-    if window is None:
-        return lambda _: [k.pointer(run, [*batch, *row, 0]) for row in rows]
-    split = len(rows[0]) - len(window.kernel)
-
-    def places(tap: Index) -> list[tuple[list[Index], list[Index]]]:
-        return [([*batch, *row[:split]], window.source(row[split:], unflatten(tap, window.kernel))) for row in rows]
-
-    if not operands.kernel.padded:
-        return lambda tap: [k.pointer(run, [*outer, *position, 0]) for outer, position in places(tap)]
-    # A table of pointers, filled once, serves every panel.
-    table = k.pointer(allocate([window.taps * len(rows)], POINTER, scratch=True), [0])
-    zeros = operands.weights.filled(hint(run.shape[-1]), 0)
-    for tap in k.loop(0, window.taps):
-        for r, (outer, position) in enumerate(places(tap)):
-            (table + tap * len(rows) + r).store(pixel_or(k, run, outer, position, zeros).address())
-    return lambda tap: [Pointer((table + tap * len(rows) + r).load(), F32) for r in range(len(rows))]
-
-
-def _compute_tile(operands: Operands, number: Index, panel: Index, vectors: Sequence[Lanes], sources: Sequence[RowPointers], ahead: int) -> None:
-    k, kernel, shape = operands.k, operands.kernel, operands.tile
-    rows = [operands.row(number, r) for r in range(shape.rows)]
-    columns = [(panel * shape.columns + v * shape.lanes, lanes) for v, lanes in enumerate(vectors)]
-    tile = Tile(k, [[operands.elements(row, column, lanes)(kernel.start) for column, lanes in columns] for row in rows])
-
-    # Each tile of rows asks for its own share of the coming panel.
-    rate = math.ceil(shape.columns / max(hint(ceil_div(product(kernel.rows), shape.rows)), 1))
-    coming = operands.panels + ((panel + ahead) * shape.columns + number * rate) * kernel.depth
-    tap_depth = sum(run.shape[-1] for run in kernel.runs)
-    for tap in k.loop(0, kernel.window.taps if kernel.window else 1):
-        done = tap * tap_depth
-        for run, source in zip(kernel.runs, sources, strict=True):
-            weights = operands.panels + (panel * kernel.depth + done) * shape.columns
-            prefetch = Prefetch(coming + done * rate, rate) if ahead else None
-            tile.accumulate(source(tap), run.strides[-1], weights, shape.columns, run.shape[-1], prefetch)
-            done += run.shape[-1]
-
-    def finish(row: Sequence[Index], totals: Sequence[Value]) -> None:
-        for (column, lanes), total in zip(columns, totals, strict=True):
-            operands.elements(row, column, lanes, total.resized(lanes.width)).store(kernel.store)
-
-    if cost(kernel.store.value) <= _UNROLLED_EPILOGUE:
-        for row, totals in zip(rows, tile.totals(), strict=True):
-            finish(row, totals)
-        return
-    spilled = k.local(shape.rows * shape.columns, F32)
-    for r, totals in enumerate(tile.totals()):
-        for v, total in enumerate(totals):
-            (spilled + r * shape.columns + v * shape.lanes).store(total)
-    for i in k.loop(0, shape.rows):
-        finish(operands.row(number, i), [(spilled + i * shape.columns + v * shape.lanes).load(Lanes(shape.lanes)) for v in range(len(vectors))])

@@ -27,7 +27,10 @@ def scheduler_code(target: Target) -> bytes:
     work, serve, (launch, result) = _work(plain), _serve(plain), _launch(plain)
     declarations = work.declarations | serve.declarations | launch.declarations
     del declarations["work"]
-    return compile_module(work.text("work") + serve.text("serve") + launch.text("launch", result) + "\n".join(declarations.values()), plain)
+    return compile_module(
+        work.text("work") + serve.text("serve") + launch.text("launch", result) + "\n".join(declarations.values()),
+        plain,
+    )
 
 
 def _follow(pointer: Pointer) -> Pointer:
@@ -79,18 +82,30 @@ def _work(target: Target) -> Function:
     context, me = Pointer(k.parameters[0], I64), k.bind(k.parameters[1])
     table, counters = _follow(context + Context.TABLE), _follow(context + Context.COUNTERS)
     threads, row = _number(context + Context.THREADS), _number(context + Context.COUNTER_ROW)
-    scratch = ((context + Context.SCRATCH).load() + (context + Context.SCRATCH_BYTES).load() * k.index(me)).convert("inttoptr", POINTER)
+    scratch = ((context + Context.SCRATCH).load() + (context + Context.SCRATCH_BYTES).load() * k.index(me)).convert(
+        "inttoptr", POINTER
+    )
     timing = ~(context + Context.CLOCKS).load().equals(0) & k.index(me).equals(0)
 
     def read_clock(number: Index) -> None:
         with k.when(timing):
-            k.call("clock_gettime", I32, 1, k.const(time.CLOCK_MONOTONIC, I32), (_follow(context + Context.CLOCKS) + 2 * number).address())
+            k.call(
+                "clock_gettime",
+                I32,
+                1,
+                k.const(time.CLOCK_MONOTONIC, I32),
+                (_follow(context + Context.CLOCKS) + 2 * number).address(),
+            )
 
     with _floating_point_mode(k, (context + Context.FLUSH_DENORMALS).load() > 0):
         read_clock(0)
         for number in k.loop(0, _number(context + Context.STEPS)):
             step = table + number * Step.WORDS
-            kernel, tasks, arguments = _follow(step + Step.KERNEL), _number(step + Step.TASKS), table + _number(step + Step.ARGUMENTS)
+            kernel, tasks, arguments = (
+                _follow(step + Step.KERNEL),
+                _number(step + Step.TASKS),
+                table + _number(step + Step.ARGUMENTS),
+            )
             done = Variable(k.const(0))
             # A lone task is left to the caller, whose cache has what came before it.
             for turn in k.loop(0, k.bind((k.index(tasks) > 1).choose(k.index(threads), 1))):
@@ -132,7 +147,13 @@ def _serve(target: Target) -> Function:
             (mailbox + Mailbox.ASLEEP).atomic("xchg", k.const(1))
             with k.repeat() as go_on:
                 go_on(job.atomic("load").equals(0))
-                k.call("pthread_cond_wait", I32, 1, (mailbox + Mailbox.CONDITION).address(), (mailbox + Mailbox.MUTEX).address())
+                k.call(
+                    "pthread_cond_wait",
+                    I32,
+                    1,
+                    (mailbox + Mailbox.CONDITION).address(),
+                    (mailbox + Mailbox.MUTEX).address(),
+                )
             (mailbox + Mailbox.ASLEEP).atomic("xchg", k.const(0))
         offer = job.atomic("load")
         with k.when(offer > 0), k.when(job.atomic("cmpxchg", offer, offer + 1).equals(offer)):

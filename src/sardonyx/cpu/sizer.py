@@ -28,11 +28,15 @@ class _Sizer(TaskFunction):
             if isinstance(atom, Symbol):
                 self._sizes[atom] = Pointer(self.parameters[0], I64, atom.number).load(invariant=True)
             else:
-                self._sizes[atom] = Elements(self, {})(atom.expr) if isinstance(atom, Computed) else Function.atom(self, atom)
+                self._sizes[atom] = (
+                    Elements(self, {})(atom.expr) if isinstance(atom, Computed) else Function.atom(self, atom)
+                )
         return self._sizes[atom]
 
 
-def generate(guards: Sequence[Guard], derived: Sequence[Index], counts: Iterable[Index], target: Target) -> tuple[Function, Value]:
+def generate(
+    guards: Sequence[Guard], derived: Sequence[Index], counts: Iterable[Index], target: Target
+) -> tuple[Function, Value]:
     """`sizer(sizes, derived)` and its result: whether the guards hold and no count of elements is past the limit."""
     k = _Sizer(target)
     holds = k.const(True, BOOL)

@@ -32,7 +32,9 @@ def generate(kernel: Stencil, target: Target, weights: Weights) -> TaskFunction:
     line_taps = window.kernel[-1] if window.kernel[-1] <= _UNROLLED_TAPS else 1
     lines = window.taps // line_taps
     pixels = _pixels_at_once(max(hint(breadth), 1), 4 if cost(kernel.store.value) > 12 else target.registers // 2)
-    offsets = sorted({p * window.strides[-1] + t * window.dilations[-1] for p in range(pixels) for t in range(line_taps)})
+    offsets = sorted(
+        {p * window.strides[-1] + t * window.dilations[-1] for p in range(pixels) for t in range(line_taps)}
+    )
     blocks = ceil_div(breadth, pixels)
     count = product(outer) * blocks
     chunk = math.ceil(_TASK_CYCLES / (pixels * window.taps * math.ceil(hint(channels) / target.lanes)))
@@ -48,14 +50,20 @@ def generate(kernel: Stencil, target: Target, weights: Weights) -> TaskFunction:
         for line in k.loop(0, lines):
             *above, first = window.source([*place, left], unflatten(line * line_taps, window.kernel))
             for column, offset in enumerate(offsets):
-                (table + line * len(offsets) + column).store(pixel_or(k, source, [image], [*above, first + offset], padding).address())
+                (table + line * len(offsets) + column).store(
+                    pixel_or(k, source, [image], [*above, first + offset], padding).address()
+                )
 
         for c, lanes in k.vector_loop(0, channels, target.lanes):
             positions = [dict(zip(kernel.axes, (image, *place, left + p, c), strict=True)) for p in range(pixels)]
             start = Elements(k, positions[0], kernel.axes[-1], lanes)(kernel.start).spread(lanes.width)
             totals = [Variable(start) for _ in positions]
             for line in range(lines) if window.taps <= _UNROLLED_TAPS else k.loop(0, lines):
-                taps = [k.pointer(kernel.weights, (line * line_taps + t, c)).load(lanes) for t in range(line_taps)] if kernel.weights else []
+                taps = (
+                    [k.pointer(kernel.weights, (line * line_taps + t, c)).load(lanes) for t in range(line_taps)]
+                    if kernel.weights
+                    else []
+                )
                 for column, offset in enumerate(offsets):
                     x = Pointer((table + line * len(offsets) + column).load(), F32, c).load(lanes)
                     for p, total in enumerate(totals):

@@ -10,6 +10,8 @@ import llvmlite.binding as llvm
 
 from ..errors import InvalidArgument
 
+SHARED_CACHE_BYTES = 4 << 20  # what a kernel can count on keeping in the last-level cache
+
 
 @dataclass(frozen=True)
 class Target:
@@ -23,7 +25,11 @@ class Target:
 
     @property
     def triple(self) -> str:
-        return llvm.get_process_triple() if self.architecture == _host_architecture() else f"{self.architecture}-unknown-linux-gnu"
+        return (
+            llvm.get_process_triple()
+            if self.architecture == _host_architecture()
+            else f"{self.architecture}-unknown-linux-gnu"
+        )
 
 
 _AVX2 = ("avx2", "fma", "f16c", "bmi2")
@@ -67,5 +73,7 @@ def current_target() -> Target:
     available = host_targets()
     name = os.environ.get("SARDONYX_TARGET") or next(iter(available), platform.machine())
     if name not in available:
-        raise InvalidArgument(f"this processor cannot run the target {name!r}: SARDONYX_TARGET may be one of {list(available)}")
+        raise InvalidArgument(
+            f"this processor cannot run the target {name!r}: SARDONYX_TARGET may be one of {list(available)}"
+        )
     return available[name]

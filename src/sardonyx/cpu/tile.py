@@ -36,7 +36,8 @@ class TileShape:
 
         panels, rest = divmod(columns, self.columns)
         last = self.vectors if rest and whole_panels else math.ceil(rest / self.lanes)
-        return math.ceil(rows / self.rows) * (panels * step(self.vectors) + step(last))
+        split_lines = 1.04 if 4 * self.columns % CACHE_LINE and columns > self.columns else 1
+        return math.ceil(rows / self.rows) * (panels * step(self.vectors) + step(last)) * split_lines
 
 
 def choose_tile(target: Target, rows: int, columns: int, whole_panels: bool = False) -> TileShape:
@@ -53,7 +54,7 @@ def choose_tile(target: Target, rows: int, columns: int, whole_panels: bool = Fa
 
 @dataclass(frozen=True)
 class Prefetch:
-    """Weights to ask for while others are in use: `rate` elements of them for each step of depth."""
+    """Memory to ask for while summing: `rate` elements of it for each step of depth."""
 
     start: Pointer
     rate: int
@@ -67,7 +68,13 @@ class Tile:
         self._totals = [[Variable(start.resized(k.target.lanes)) for start in row] for row in starts]
 
     def accumulate(
-        self, rows: Sequence[Pointer], step: Index, weights: Pointer, pitch: Index, depth: Index, prefetch: Prefetch | None = None
+        self,
+        rows: Sequence[Pointer],
+        step: Index,
+        weights: Pointer,
+        pitch: Index,
+        depth: Index,
+        prefetches: Sequence[Prefetch] = (),
     ) -> None:
         """Add `rows[r][d * step] * weights[d * pitch + column]` for each `d` below `depth`."""
         k, lanes = self._k, self._k.target.lanes
@@ -82,14 +89,14 @@ class Tile:
 
         unrolled = depth // _UNROLL * _UNROLL
         for d in k.loop(0, unrolled, _UNROLL):
-            if prefetch:
+            for prefetch in prefetches:
                 for ahead in range(0, prefetch.rate * _UNROLL, CACHE_LINE // weights.dtype.itemsize):
                     (prefetch.start + d * prefetch.rate + ahead).prefetch()
             for i in range(_UNROLL):
                 add(d + i)
         left = depth % _UNROLL
-        for i in range(left) if isinstance(left, int) else k.loop(0, left):
-            add(unrolled + i)
+        for last in range(left) if isinstance(left, int) else k.loop(0, left):
+            add(unrolled + last)
 
     def totals(self) -> list[list[Value]]:
         return [[total.get() for total in row] for row in self._totals]

@@ -40,14 +40,23 @@ class Transforms:
         results = []
         for power in range(self.m):
             pairs = range(1, self.n - 1, 2)
-            terms = [(self._points[j] ** power, values[j] - values[j + 1] if power % 2 else values[j] + values[j + 1]) for j in pairs]
-            results.append(_weighted_sum([(float(power == 0), values[0]), (float(power == self.m - 1), values[-1]), *terms]))
+            terms = [
+                (self._points[j] ** power, values[j] - values[j + 1] if power % 2 else values[j] + values[j + 1])
+                for j in pairs
+            ]
+            results.append(
+                _weighted_sum([(float(power == 0), values[0]), (float(power == self.m - 1), values[-1]), *terms])
+            )
         return results
 
     def taps(self, values: Sequence[Value]) -> list[Value]:
         """The filter back from the transformed weights numbered `telling`."""
         at_zero, at_point, at_opposite, at_infinity = values
-        return [at_zero * self._norms[0], (at_point - at_opposite) * (self._norms[1] / (2 * self._points[1])), at_infinity]
+        return [
+            at_zero * self._norms[0],
+            (at_point - at_opposite) * (self._norms[1] / (2 * self._points[1])),
+            at_infinity,
+        ]
 
     @property
     def telling(self) -> tuple[int, ...]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import struct
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -19,6 +20,7 @@ POINTER = np.dtype("V8")
 _NAMED_TYPES = {F32: "float", F64: "double", BOOL: "i1", POINTER: "ptr"}
 
 
+@functools.cache
 def type_name(dtype: np.dtype, width: int = 1) -> str:
     """Types with no arithmetic of their own, 16-bit floats included, are carried as their bits."""
     scalar = _NAMED_TYPES.get(dtype) or f"i{8 * dtype.itemsize}"
@@ -32,6 +34,8 @@ def suffix(dtype: np.dtype, width: int = 1) -> str:
 
 
 def literal(value: Any, dtype: np.dtype) -> str:
+    if dtype is I64:
+        return str(value)
     if dtype in (F32, F64):
         return "0x" + struct.pack(">d", dtype.type(value)).hex()
     if dtype == BOOL:
@@ -42,8 +46,17 @@ def literal(value: Any, dtype: np.dtype) -> str:
 class Value(Operators):
     """A scalar or a vector. Scalars and plain numbers beside a vector are spread over its lanes."""
 
-    def __init__(self, function: Function, name: str, dtype: np.dtype, width: int, scope: Scope, constant: Any = None) -> None:
-        self.function, self.name, self.dtype, self.width, self.scope, self.constant = function, name, dtype, width, scope, constant
+    def __init__(
+        self, function: Function, name: str, dtype: np.dtype, width: int, scope: Scope, constant: Any = None
+    ) -> None:
+        self.function, self.name, self.dtype, self.width, self.scope, self.constant = (
+            function,
+            name,
+            dtype,
+            width,
+            scope,
+            constant,
+        )
         self.type = type_name(dtype, width)
 
     def __str__(self) -> str:
@@ -60,7 +73,9 @@ class Value(Operators):
     def intrinsic(self, name: str, *others: Any) -> Value:
         operands = self._alike((self, *others))
         first = operands[0]
-        return self.function.call(f"llvm.{name}.{suffix(first.dtype, first.width)}", first.dtype, first.width, *operands, pure=True)
+        return self.function.call(
+            f"llvm.{name}.{suffix(first.dtype, first.width)}", first.dtype, first.width, *operands, pure=True
+        )
 
     def call(self, function: str, *operands: Any) -> Value:
         values = self._alike(operands)
@@ -115,10 +130,14 @@ class Value(Operators):
 
     def _shift(self, function: str, amount: Value) -> Value:
         bits, arithmetic = 8 * self.dtype.itemsize, function == "shift_right" and self.dtype.kind == "i"
-        shifted = self._make(f"{'shl' if function == 'shift_left' else 'ashr' if arithmetic else 'lshr'} {self}, {amount.name}", amount)
+        shifted = self._make(
+            f"{'shl' if function == 'shift_left' else 'ashr' if arithmetic else 'lshr'} {self}, {amount.name}", amount
+        )
         if amount.constant is not None and 0 <= amount.constant < bits:
             return shifted
-        return (amount.bitcast(np.dtype(f"u{bits // 8}")) < bits).choose(shifted, self >> (bits - 1) if arithmetic else 0)
+        return (amount.bitcast(np.dtype(f"u{bits // 8}")) < bits).choose(
+            shifted, self >> (bits - 1) if arithmetic else 0
+        )
 
     def fma(self, factor: Any, addend: Any) -> Value:
         """`self * factor + addend`, rounded once where the processor can."""
@@ -148,14 +167,23 @@ class Value(Operators):
         if dtype == BOOL:
             return ~self.equals(0)
         if dtype.kind == "f":
-            return self.convert(("fpext" if dtype == F64 else "fptrunc") if source.kind == "f" else "sitofp" if source.kind == "i" else "uitofp", dtype)
+            return self.convert(
+                ("fpext" if dtype == F64 else "fptrunc")
+                if source.kind == "f"
+                else "sitofp"
+                if source.kind == "i"
+                else "uitofp",
+                dtype,
+            )
         if source.kind == "f":
             wide = I32 if dtype.itemsize < 4 or dtype == I32 else I64 if dtype == U32 else dtype
             whole = self.convert("fptosi" if wide.kind == "i" else "fptoui", wide)
             return whole._make(f"freeze {whole}").cast(dtype)  # out of range is some value, not undefined behaviour
         if source != BOOL and source.itemsize == dtype.itemsize:
             return self.bitcast(dtype)
-        return self.convert("trunc" if source.itemsize > dtype.itemsize else "sext" if source.kind == "i" else "zext", dtype)
+        return self.convert(
+            "trunc" if source.itemsize > dtype.itemsize else "sext" if source.kind == "i" else "zext", dtype
+        )
 
     def _half_type(self) -> str:
         return self.type.replace("float", "half").replace("i16", "half")
@@ -210,7 +238,11 @@ class Value(Operators):
         return result.apply(combine, self.lane(2 * half)) if self.width % 2 else result
 
     def any(self) -> Value:
-        return self if self.width == 1 else self.function.call(f"llvm.vector.reduce.or.v{self.width}i1", BOOL, 1, self, pure=True)
+        return (
+            self
+            if self.width == 1
+            else self.function.call(f"llvm.vector.reduce.or.v{self.width}i1", BOOL, 1, self, pure=True)
+        )
 
 
 def gather_lanes(scalars: Sequence[Value]) -> Value:

@@ -16,7 +16,9 @@ class Weights:
         self._packed: dict[Hashable, np.ndarray] = {}
         self._own: set[int] = set()
 
-    def packed(self, source: np.ndarray, form: Hashable, shape: Sequence[int], fill: Callable[[np.ndarray], None]) -> Buffer:
+    def packed(
+        self, source: np.ndarray, form: Hashable, shape: Sequence[int], fill: Callable[[np.ndarray], None]
+    ) -> Buffer:
         """An array of `shape` that `fill` derives from `source`, given it zeroed. `form` names the derivation."""
         key = _digest(source), form, tuple(shape)
         if key not in self._packed:

@@ -21,8 +21,8 @@ from ..plan.memory import Buffer, Storage, allocate, pitch
 from .builder import Lanes, Variable
 from .elements import Elements
 from .kernel import TaskFunction
-from .product import Operands, describe, multiply, pixel_or, sweep
-from .target import Target
+from .product import Foresight, Multiplier, describe, pixel_or, sweep
+from .target import SHARED_CACHE_BYTES, Target
 from .tile import TileShape, choose_tile
 from .toom_cook import SIZES, Transforms
 from .values import Value
@@ -34,7 +34,6 @@ _MIN_CHANNELS = 8  # with fewer, a pixel is too often small by chance
 
 # Bytes that a core moves in a cycle.
 _FROM_MEMORY, _FROM_SHARED_CACHE = 5, 16
-_SHARED_CACHE_BYTES = 4 << 20  # what weights can count on keeping there
 _TRANSFORM_CYCLES = 3.5  # for each vector of each plane
 
 
@@ -48,13 +47,22 @@ class Choice:
 
 def _tile_counts(window: Window, m: int) -> list[Index]:
     """A dilated convolution is several plain ones, interleaved."""
-    return [size // (m * d) * d + minimum(size % (m * d), d) for size, d in zip(window.output, window.dilations, strict=True)]
+    return [
+        size // (m * d) * d + minimum(size % (m * d), d)
+        for size, d in zip(window.output, window.dilations, strict=True)
+    ]
 
 
 def choose(kernel: Product, target: Target) -> Choice | None:
     """The cheapest form, or None if that is the direct one."""
     window, source = kernel.window, kernel.weights
-    if not (window and window.kernel == (3, 3) and window.strides == (1, 1) and kernel.batch == (1,) and isinstance(source, np.ndarray)):
+    if not (
+        window
+        and window.kernel == (3, 3)
+        and window.strides == (1, 1)
+        and kernel.batch == (1,)
+        and isinstance(source, np.ndarray)
+    ):
         return None
     channels, filters = source.shape[-2:]
     if min(channels, filters) < _MIN_CHANNELS or not np.isfinite(source.sum()):
@@ -71,16 +79,41 @@ def choose(kernel: Product, target: Target) -> Choice | None:
         tile = choose_tile(target, tiles, filters, whole_panels=True)
         products = planes * (channels + 6) * tile.cycles(tiles, filters, whole_panels=True)
         tile_bytes = 4 * planes * (channels + filters)
-        between_stages = 2 * tiles * tile_bytes / (_FROM_SHARED_CACHE if tiles * tile_bytes < 4 * _SHARED_CACHE_BYTES else _FROM_MEMORY)
-        choices.append(Choice(m, tile, None, transforms + between_stages + overlapped(products, weight_bytes / _FROM_MEMORY)))
+        between_stages = (
+            2
+            * tiles
+            * tile_bytes
+            / (_FROM_SHARED_CACHE if tiles * tile_bytes < 4 * SHARED_CACHE_BYTES else _FROM_MEMORY)
+        )
+        choices.append(
+            Choice(m, tile, None, transforms + between_stages + overlapped(products, weight_bytes / _FROM_MEMORY))
+        )
         block = min(target.l2_bytes * 7 // 8 // tile_bytes, tiles // 8) // tile.rows * tile.rows
-        if block and weight_bytes <= _SHARED_CACHE_BYTES:
+        if block and weight_bytes <= SHARED_CACHE_BYTES:
             rereading = math.ceil(tiles / block) * weight_bytes / _FROM_SHARED_CACHE
-            choices.append(Choice(m, tile, block, transforms + overlapped(products, rereading) + weight_bytes / _FROM_MEMORY))
+            choices.append(
+                Choice(m, tile, block, transforms + overlapped(products, rereading) + weight_bytes / _FROM_MEMORY)
+            )
     best = min(choices, key=lambda choice: choice.cycles)
     pixels = hint(product(kernel.rows))
     direct = 9 * channels * choose_tile(target, pixels, filters).cycles(pixels, filters)
     return best if best.cycles < overlapped(direct, source.nbytes / _FROM_MEMORY) else None
+
+
+def pack(source: np.ndarray, choice: Choice, weights: Weights) -> Buffer:
+    """The transformed weights, as (planes, panels, 1, channels, tile columns)."""
+    [taps], width, one_side = source, choice.tile.columns, Transforms(choice.m).weights
+    both_sides = np.kron(one_side, one_side).astype(F32)
+    planes, (channels, filters) = len(both_sides), taps.shape[1:]
+
+    def fill(out: np.ndarray) -> None:
+        panel = np.zeros((9, channels, width), F32)
+        for number in range(out.shape[1]):
+            part = taps[..., number * width : (number + 1) * width]
+            panel[..., : part.shape[-1]], panel[..., part.shape[-1] :] = part, 0
+            np.matmul(both_sides, panel.reshape(9, -1), out=out[:, number].reshape(planes, -1))
+
+    return weights.packed(taps, "winograd", (planes, math.ceil(filters / width), 1, channels, width), fill)
 
 
 def generate(kernel: Product, choice: Choice, target: Target, weights: Weights) -> Iterator[TaskFunction]:
@@ -95,11 +128,13 @@ def generate(kernel: Product, choice: Choice, target: Target, weights: Weights) 
         for t in k.loop(0, choice.block):
             layer.transform_input(k, minimum(first + t, layer.tiles - 1), factors, t)
         planes = layer.plane_products(factors, products)
+        cached = 4 * hint(layer.panels.storage.size) <= target.l2_bytes // 4
+        foresight = Foresight(0 if cached else math.ceil(1024 / (layer.channels * choice.tile.columns)))
         for plane in k.loop(0, layer.n**2):
+            panels = k.pointer(layer.panels, [plane, 0, 0, 0, 0])
+            multiplier = Multiplier(k, planes, choice.tile, [plane], panels, weights, foresight)
             for panel in k.loop(0, layer.panels.shape[1]):
-                operands = Operands(k, planes, choice.tile, [plane], k.pointer(layer.panels, [plane, 0, 0, 0, 0]), weights)
-                ahead = math.ceil(1024 / (layer.channels * choice.tile.columns)) * (4 * hint(layer.panels.storage.size) > target.l2_bytes // 4)
-                multiply(operands, (0, choice.block // choice.tile.rows), (panel, panel + 1), ahead)
+                multiplier.multiply((0, choice.block // choice.tile.rows), (panel, panel + 1))
         for t in k.loop(0, minimum(choice.block, layer.tiles - first)):
             layer.transform_output(k, first + t, products, t)
         yield k
@@ -110,7 +145,7 @@ def generate(kernel: Product, choice: Choice, target: Target, weights: Weights) 
     [t] = k.task([layer.tiles])
     layer.transform_input(k, t, factors, t)
     yield k
-    yield sweep(layer.plane_products(factors, products), choice.tile, layer.panels, target, weights, label, flops)
+    yield sweep(layer.plane_products(factors, products), choice.tile, target, weights, label, flops)
     k = TaskFunction(target, f"{label} out {describe(kernel)}")
     [t] = k.task([layer.tiles])
     layer.transform_output(k, t, products, t)
@@ -128,44 +163,34 @@ def _staggered(shape: Sequence[Index], scratch: bool) -> Buffer:
 class _Layer:
     def __init__(self, kernel: Product, choice: Choice, weights: Weights) -> None:
         assert kernel.window
-        assert isinstance(kernel.weights, np.ndarray)
+        assert isinstance(kernel.weights, Buffer)
         self.kernel, self.window, self.tile, self.weights = kernel, kernel.window, choice.tile, weights
         self.transforms = Transforms(choice.m)
         self.m, self.n = choice.m, choice.m + 2
         self.grid = [kernel.rows[0], *_tile_counts(self.window, self.m)]
         self.tiles = product(self.grid)
-        self.channels, self.filters = kernel.weights.shape[-2:]
+        self.channels, self.filters = hint(kernel.weights.shape[-2]), hint(kernel.columns)
         self.padded_filters = hint(round_up(self.filters, self.tile.columns))
-        self.panels = self._pack(kernel.weights[0])
-
-    def _pack(self, taps: np.ndarray) -> Buffer:
-        width = self.tile.columns
-        both_sides = np.kron(self.transforms.weights, self.transforms.weights).astype(F32)
-
-        def fill(out: np.ndarray) -> None:
-            panel = np.zeros((9, self.channels, width), F32)
-            for number in range(out.shape[1]):
-                part = taps[..., number * width : (number + 1) * width]
-                panel[..., : part.shape[-1]], panel[..., part.shape[-1] :] = part, 0
-                np.matmul(both_sides, panel.reshape(9, -1), out=out[:, number].reshape(self.n**2, -1))
-
-        return self.weights.packed(taps, "winograd", (self.n**2, self.padded_filters // width, 1, self.channels, width), fill)
+        self.panels = kernel.weights
 
     def stages(self, tiles: Index, scratch: bool) -> tuple[Buffer, Buffer]:
-        return _staggered((self.n**2, tiles, self.channels), scratch), _staggered((self.n**2, tiles, self.padded_filters), scratch)
+        return _staggered((self.n**2, tiles, self.channels), scratch), _staggered(
+            (self.n**2, tiles, self.padded_filters), scratch
+        )
 
     def plane_products(self, factors: Buffer, products: Buffer) -> Product:
         axes = tuple(Axis(size) for size in products.shape)
         return Product(axes, Store(products, axes, total(F32)), 1, (factors,), self.panels, const(0, F32))
 
-    def _origin(self, tile: Index) -> tuple[Index, list[Index]]:
+    def _origin(self, k: TaskFunction, tile: Index) -> tuple[Index, list[Index]]:
         """A tile's image and its first output pixel."""
-        image, *place = unflatten(tile, self.grid)
-        return image, [t // d * (self.m * d) + t % d for t, d in zip(place, self.window.dilations, strict=True)]
+        image, *place = unflatten(k.let(tile, self.tiles), self.grid)
+        axes = zip(place, self.window.dilations, self.window.output, strict=True)
+        return image, [k.let(t // d * (self.m * d) + t % d, size) for t, d, size in axes]
 
     def transform_input(self, k: TaskFunction, tile: Index, factors: Buffer, row: Index) -> None:
         n, width = self.n, k.target.lanes
-        image, origin = self._origin(tile)
+        image, origin = self._origin(k, tile)
         halfway = _staggered((n, n, self.channels), scratch=True)
         zeros = self.weights.filled(self.channels, 0)
         for j in k.loop(0, n):
@@ -178,20 +203,29 @@ class _Layer:
                 done += run.shape[-1]
         for line in k.loop(0, n):
             for c, lanes in k.vector_loop(0, self.channels, width):
-                for place, value in enumerate(self.transforms.forward([k.pointer(halfway, (line, j, c)).load(lanes) for j in range(n)])):
+                for place, value in enumerate(
+                    self.transforms.forward([k.pointer(halfway, (line, j, c)).load(lanes) for j in range(n)])
+                ):
                     k.pointer(factors, (line * n + place, row, c)).store(value)
 
     def transform_output(self, k: TaskFunction, tile: Index, products: Buffer, row: Index) -> None:
         m, n, lanes = self.m, self.n, Lanes(k.target.lanes)
-        image, origin = self._origin(tile)
-        halfway, sums = _staggered((m, n, self.padded_filters), scratch=True), _staggered((m, m, self.padded_filters), scratch=True)
+        image, origin = self._origin(k, tile)
+        halfway, sums = (
+            _staggered((m, n, self.padded_filters), scratch=True),
+            _staggered((m, m, self.padded_filters), scratch=True),
+        )
         for j in k.loop(0, n):
             for f in k.loop(0, self.filters, lanes.width):
-                for i, value in enumerate(self.transforms.backward([k.pointer(products, (i * n + j, row, f)).load(lanes) for i in range(n)])):
+                for i, value in enumerate(
+                    self.transforms.backward([k.pointer(products, (i * n + j, row, f)).load(lanes) for i in range(n)])
+                ):
                     k.pointer(halfway, (i, j, f)).store(value)
         for line in k.loop(0, m):
             for f in k.loop(0, self.filters, lanes.width):
-                for place, value in enumerate(self.transforms.backward([k.pointer(halfway, (line, j, f)).load(lanes) for j in range(n)])):
+                for place, value in enumerate(
+                    self.transforms.backward([k.pointer(halfway, (line, j, f)).load(lanes) for j in range(n)])
+                ):
                     k.pointer(sums, (line, place, f)).store(value)
 
         first_try = Variable(k.const(True, BOOL))
@@ -214,7 +248,9 @@ class _Layer:
                 peak = Variable(k.const(0, I32, width))
                 for f, lanes in k.vector_loop(0, self.filters, width):
                     position = dict(zip(axes, (0, image, *pixel, f), strict=True))
-                    value = k.pointer(sums, (i, j, f)).load(lanes) + Elements(k, position, axes[-1], lanes)(self.kernel.start)
+                    value = k.pointer(sums, (i, j, f)).load(lanes) + Elements(k, position, axes[-1], lanes)(
+                        self.kernel.start
+                    )
                     peak.set(peak.get().max(abs(value).bitcast(I32).resized(width)))
                     Elements(k, position, axes[-1], lanes, value).store(self.kernel.store)
                 (peaks + (i * breadth + j) * width).store(peak.get())
@@ -232,15 +268,21 @@ class _Layer:
         taps, telling = allocate((3, 3, size), F32, scratch=True), self.transforms.telling
         before = tuple(padding - start for padding, start in zip(self.window.before, origin, strict=True))
         window = Window((3, 3), self.window.dilations, self.window.dilations, before, (m, m))
-        runs = tuple(replace(run, shape=run.shape[2:], strides=run.strides[2:], offset=run.address([0, image, 0, 0, 0])) for run in self.kernel.runs)
+        runs = tuple(
+            replace(run, shape=run.shape[2:], strides=run.strides[2:], offset=run.address([0, image, 0, 0, 0]))
+            for run in self.kernel.runs
+        )
         axes = tuple(Axis(extent) for extent in sums.shape)
         direct = Product(axes, Store(sums, axes, total(F32)), 0, runs, taps, const(0, F32), window, padded=True)
         shape = replace(self.tile, rows=m if m <= self.tile.rows else m // 2)
         for panel in k.loop(0, self.panels.shape[1]):
             for e in k.loop(0, size, lanes.width):
-                grid = [[(k.pointer(self.panels, (i * self.n + j, panel, 0, 0, 0)) + e).load(lanes) for i in telling] for j in telling]
+                grid = [
+                    [(k.pointer(self.panels, (i * self.n + j, panel, 0, 0, 0)) + e).load(lanes) for i in telling]
+                    for j in telling
+                ]
                 for i, line in enumerate(zip(*map(self.transforms.taps, grid), strict=True)):
                     for j, value in enumerate(self.transforms.taps(line)):
                         k.pointer(taps, (i, j, e)).store(value)
-            operands = Operands(k, direct, shape, [], k.pointer(taps, (0, 0, 0)) + -panel * 9 * size, self.weights)
-            multiply(operands, (0, m * m // shape.rows), (panel, panel + 1))
+            multiplier = Multiplier(k, direct, shape, [], k.pointer(taps, (0, 0, 0)) + -panel * 9 * size, self.weights)
+            multiplier.multiply((0, m * m // shape.rows), (panel, panel + 1))

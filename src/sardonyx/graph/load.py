@@ -28,8 +28,9 @@ class LoadedModel:
 
 def load(source: str | os.PathLike[str] | bytes) -> LoadedModel:
     proto, folder = _parse(source)
-    for body in proto.graph, *proto.functions:
-        _prepare(body, folder)
+    _prepare(proto.graph, folder)
+    for function in proto.functions:
+        _prepare(function, folder)
     defaults = {tensor.name for tensor in proto.graph.initializer}
     ports = [_port(value) for value in proto.graph.input]
     outputs = tuple(map(_port, proto.graph.output))
@@ -43,9 +44,10 @@ def load(source: str | os.PathLike[str] | bytes) -> LoadedModel:
             InlinePass()(model)
         model.graph.sort()
     except (ir.serde.SerdeError, ir.passes.PassError, ir.passes.InvariantError, ValueError) as error:
-        while error.__cause__ and isinstance(error.__cause__, Exception):
-            error = error.__cause__
-        raise InvalidGraph(f"the graph is malformed: {error}") from error
+        cause: BaseException = error
+        while cause.__cause__:
+            cause = cause.__cause__
+        raise InvalidGraph(f"the graph is malformed: {cause}") from error
     for part in model.graphs():
         _read_weights(part, folder)
         _check_defined(part)
@@ -110,7 +112,11 @@ def _read_weights(graph: ir.Graph, folder: Path | None) -> None:
     for name, value in graph.initializers.items():
         tensor = value.const_value
         assert tensor is not None
-        array = read_tensor(ir.serde.serialize_tensor(tensor), folder) if isinstance(tensor, ir.ExternalTensor) else array_of(tensor)
+        array = (
+            read_tensor(ir.serde.serialize_tensor(tensor), folder)
+            if isinstance(tensor, ir.ExternalTensor)
+            else array_of(tensor)
+        )
         value.const_value = tensor_of(array, name)
 
 
@@ -130,7 +136,9 @@ def _check_defined(graph: ir.Graph) -> None:
 def describe(node: ir.Node) -> str:
     kind = f"{node.domain}.{node.op_type}" if node.domain else node.op_type
     unnamed = not node.name or (node.name.startswith(f"node_{node.op_type}_") and node.outputs)
-    return f"{kind} node producing {node.outputs[0].name!r}" if unnamed and node.outputs else f"{kind} node {node.name!r}"
+    return (
+        f"{kind} node producing {node.outputs[0].name!r}" if unnamed and node.outputs else f"{kind} node {node.name!r}"
+    )
 
 
 def _type_name(kind: onnx.TypeProto) -> str:
@@ -161,6 +169,8 @@ def _port(value: onnx.ValueInfoProto) -> Port:
         value.name,
         _type_name(value.type),
         dtype_of(tensor.elem_type) if tensor.elem_type else None,
-        None if dims is None else tuple(d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else d.dim_param or None for d in dims),
+        None
+        if dims is None
+        else tuple(d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else d.dim_param or None for d in dims),
         tuple(d.denotation for d in dims or ()),
     )

@@ -48,7 +48,9 @@ def read_tensor(proto: TensorProto, folder: Path | None = None) -> np.ndarray:
             return data.view(dtype).reshape(proto.dims)
         return numpy_helper.to_array(TensorProto(data_type=proto.data_type, dims=proto.dims, raw_data=data.tobytes()))
     except (ValueError, TypeError, OverflowError) as error:
-        raise InvalidGraph(f"the data of the tensor {proto.name!r} does not fit its shape {list(proto.dims)}: {error}") from error
+        raise InvalidGraph(
+            f"the data of the tensor {proto.name!r} does not fit its shape {list(proto.dims)}: {error}"
+        ) from error
 
 
 def _external_bytes(proto: TensorProto, folder: Path | None, size: int) -> np.ndarray:
@@ -64,7 +66,9 @@ def _external_bytes(proto: TensorProto, folder: Path | None, size: int) -> np.nd
     if not path.is_file():
         raise NoSuchFile(f"{subject} does not exist")
     if offset < 0 or int(entries.get("length", size)) != size or offset + size > path.stat().st_size:
-        raise Fail(f"{subject} needs {size} bytes at offset {offset}, which disagrees with its length or its file's size")
+        raise Fail(
+            f"{subject} needs {size} bytes at offset {offset}, which disagrees with its length or its file's size"
+        )
     if size < 1 << 16:
         return np.fromfile(path, np.uint8, size, offset=offset)
     return np.asarray(_mapped(path)[offset : offset + size])
@@ -93,5 +97,7 @@ def densify(sparse: onnx.SparseTensorProto, folder: Path | None) -> TensorProto:
         coordinates = (places,) if places.ndim == 1 else tuple(places.T)
         array.flat[np.ravel_multi_index(coordinates, (array.size,) if places.ndim == 1 else array.shape)] = values
     except (ValueError, TypeError, MemoryError) as error:
-        raise InvalidGraph(f"the sparse tensor {sparse.values.name!r} does not fit its shape {list(sparse.dims)}: {error}") from error
+        raise InvalidGraph(
+            f"the sparse tensor {sparse.values.name!r} does not fit its shape {list(sparse.dims)}: {error}"
+        ) from error
     return numpy_helper.from_array(array, sparse.values.name)

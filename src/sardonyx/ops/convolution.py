@@ -24,6 +24,9 @@ def conv(
     strides: Sequence[int] | None = None,
 ) -> Tensor:
     kernel = [guards.fixed(size) for size in weights.shape[2:]]
-    require(list(kernel_shape or kernel) == kernel, f"kernel_shape {kernel_shape} disagrees with weights of shape {guards.show(weights.shape)}")
+    require(
+        list(kernel_shape or kernel) == kernel,
+        f"kernel_shape {kernel_shape} disagrees with weights of shape {guards.show(weights.shape)}",
+    )
     window, _ = sliding_window(x.shape[2:], kernel, auto_pad, pads, strides, dilations)
     return convolve(x, weights, bias, window, group)

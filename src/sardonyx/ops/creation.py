@@ -17,7 +17,7 @@ _CONSTANT_TYPES = {"value": None, "value_float": F32, "value_int": I64, "value_s
 def constant(**attributes: Any) -> Tensor:
     kinds = [name.removesuffix("s") for name in attributes]
     require(len(kinds) == 1 and kinds[0] in _CONSTANT_TYPES, f"it needs one value attribute, not {list(attributes)}")
-    return Constant(*attributes.values(), _CONSTANT_TYPES[kinds[0]])
+    return Constant(next(iter(attributes.values())), _CONSTANT_TYPES[kinds[0]])
 
 
 @op("ConstantOfShape")

@@ -14,7 +14,15 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
 
 @op("Gemm", widen=True)
 def gemm(
-    a: Tensor, b: Tensor, c: Tensor | None = None, *, alpha: float = 1, beta: float = 1, transA: int = 0, transB: int = 0, broadcast: int = 0
+    a: Tensor,
+    b: Tensor,
+    c: Tensor | None = None,
+    *,
+    alpha: float = 1,
+    beta: float = 1,
+    transA: int = 0,
+    transB: int = 0,
+    broadcast: int = 0,
 ) -> Tensor:
     require(a.rank == b.rank == 2, f"its operands must be matrices, not of ranks {a.rank} and {b.rank}")
     y = contraction.matmul(transpose(a, (1, 0)) if transA else a, transpose(b, (1, 0)) if transB else b)

@@ -49,8 +49,14 @@ def flatten(x: Tensor, *, axis: int = 1) -> Tensor:
 
 @op("Squeeze")
 def squeeze(x: Tensor, *, axes: Sequence[int] | None = None) -> Tensor:
-    gone = {axis_of(axis, x.rank) for axis in axes} if axes else {axis for axis, size in enumerate(x.shape) if guards.equal(size, 1)}
-    require(all(guards.equal(x.shape[axis], 1) for axis in gone), f"cannot squeeze axes {axes} of {guards.show(x.shape)}")
+    gone = (
+        {axis_of(axis, x.rank) for axis in axes}
+        if axes
+        else {axis for axis, size in enumerate(x.shape) if guards.equal(size, 1)}
+    )
+    require(
+        all(guards.equal(x.shape[axis], 1) for axis in gone), f"cannot squeeze axes {axes} of {guards.show(x.shape)}"
+    )
     return tabulate((size for axis, size in enumerate(x.shape) if axis not in gone), lambda *i: x[_spliced(i, gone, 0)])
 
 
@@ -96,21 +102,34 @@ def _split(x: Tensor, axis: int, sizes: Sequence[Index] | None, count: int, unev
         each = ceil_div(whole, count)
         sizes = [each] * (count - 1) + [whole - each * (count - 1) if uneven else each]
     fits = len(sizes) == count and guards.equal(sum(sizes), whole) and not any(guards.less(size, 0) for size in sizes)
-    require(fits, f"cannot split axis {axis} of {guards.show(x.shape)} into {count} parts of sizes {guards.show(sizes)}")
-    return tuple(views.section(x, axis, start, size) for start, size in zip(itertools.accumulate(sizes, initial=0), sizes, strict=False))
+    require(
+        fits, f"cannot split axis {axis} of {guards.show(x.shape)} into {count} parts of sizes {guards.show(sizes)}"
+    )
+    return tuple(
+        views.section(x, axis, start, size)
+        for start, size in zip(itertools.accumulate(sizes, initial=0), sizes, strict=False)
+    )
 
 
 @op("Split", since=2)
-def split_by_attribute(x: Tensor, *, outputs: int, axis: int = 0, split: Sequence[int] | None = None) -> tuple[Tensor, ...]:
+def split_by_attribute(
+    x: Tensor, *, outputs: int, axis: int = 0, split: Sequence[int] | None = None
+) -> tuple[Tensor, ...]:
     return _split(x, axis, split, outputs)
 
 
 @op("Split", since=13)
-def split(x: Tensor, sizes: Tensor | None = None, *, outputs: int, axis: int = 0, num_outputs: int | None = None) -> tuple[Tensor, ...]:
-    return _split(x, axis, None if sizes is None else sizes.sizes(), num_outputs or outputs, uneven=num_outputs is not None)
+def split(
+    x: Tensor, sizes: Tensor | None = None, *, outputs: int, axis: int = 0, num_outputs: int | None = None
+) -> tuple[Tensor, ...]:
+    return _split(
+        x, axis, None if sizes is None else sizes.sizes(), num_outputs or outputs, uneven=num_outputs is not None
+    )
 
 
-def _slice(x: Tensor, starts: Sequence[Index], ends: Sequence[Index], axes: Sequence[int] | None, steps: Sequence[int] | None) -> Tensor:
+def _slice(
+    x: Tensor, starts: Sequence[Index], ends: Sequence[Index], axes: Sequence[int] | None, steps: Sequence[int] | None
+) -> Tensor:
     axes, steps = axes_of(axes or range(len(starts)), x.rank), steps or [1] * len(starts)
     require(len(starts) == len(ends) == len(axes) == len(steps), "starts, ends, axes and steps must have one length")
     require(0 not in steps, "a step cannot be 0")
@@ -124,12 +143,16 @@ def _slice(x: Tensor, starts: Sequence[Index], ends: Sequence[Index], axes: Sequ
         else:
             continue
         span = end - start if step > 0 else start - end
-        x = views.section(x, axis, start, 0 if guards.less(span, 0) else ceil_div(span, min(abs(step), LARGEST_SIZE)), step)
+        x = views.section(
+            x, axis, start, 0 if guards.less(span, 0) else ceil_div(span, min(abs(step), LARGEST_SIZE)), step
+        )
     return x
 
 
 @op("Slice")
-def slice_by_attributes(x: Tensor, *, starts: Sequence[int], ends: Sequence[int], axes: Sequence[int] | None = None) -> Tensor:
+def slice_by_attributes(
+    x: Tensor, *, starts: Sequence[int], ends: Sequence[int], axes: Sequence[int] | None = None
+) -> Tensor:
     return _slice(x, starts, ends, axes, None)
 
 

@@ -13,7 +13,10 @@ from .registry import op
 def per_channel(parameter: Tensor, x: Tensor) -> Tensor:
     """A vector of one value for each channel, ready to broadcast against `x`."""
     channels = x.shape[1:2] or (1,)
-    require(guards.same_shape(parameter.shape, channels), f"{guards.show(parameter.shape)} is not one value for each channel of {guards.show(x.shape)}")
+    require(
+        guards.same_shape(parameter.shape, channels),
+        f"{guards.show(parameter.shape)} is not one value for each channel of {guards.show(x.shape)}",
+    )
     return reshape(parameter.cast(x.dtype), (*channels, *(1,) * (x.rank - 2)))
 
 

@@ -43,7 +43,10 @@ def average_pool(
     strides: Sequence[int] | None = None,
 ) -> Tensor:
     window, after = sliding_window(x.shape[2:], kernel_shape, auto_pad, pads, strides, dilations, ceil_mode)
-    limits = [(-a, size + b) if count_include_pad else (0, size) for a, size, b in zip(window.before, x.shape[2:], after, strict=True)]
+    limits = [
+        (-a, size + b) if count_include_pad else (0, size)
+        for a, size, b in zip(window.before, x.shape[2:], after, strict=True)
+    ]
     sums = pool(x, "add", window)
     return tabulate(sums.shape, lambda *i: sums[i] / _taps_within(window, i[2:], limits).cast(x.dtype))
 
@@ -51,7 +54,12 @@ def average_pool(
 def _taps_within(window: Window, position: Sequence[Index], limits: Sequence[tuple[Index, Index]]) -> Expr:
     firsts = window.source(position, [0] * len(position))
     axes = zip(firsts, limits, window.kernel, window.dilations, strict=True)
-    return from_index(product(minimum(taps, ceil_div(high - first, d)) - maximum(0, ceil_div(low - first, d)) for first, (low, high), taps, d in axes))
+    return from_index(
+        product(
+            minimum(taps, ceil_div(high - first, d)) - maximum(0, ceil_div(low - first, d))
+            for first, (low, high), taps, d in axes
+        )
+    )
 
 
 @op("GlobalAveragePool", widen=True)

@@ -23,9 +23,15 @@ def _reduction(name: str, axes_as_input_since: int = 18) -> Callable[[Reducer], 
             return reducer(x, sorted({axis_of(axis, x.rank) for axis in axes or range(x.rank)}), bool(keepdims))
 
         @op(name, since=axes_as_input_since, widen=True)
-        def by_input(x: Tensor, axes: Tensor | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0) -> Tensor:
+        def by_input(
+            x: Tensor, axes: Tensor | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
+        ) -> Tensor:
             chosen = integers(axes)
-            return reducer(x, [], True) if noop_with_empty_axes and not chosen else by_attribute(x, axes=chosen, keepdims=keepdims)
+            return (
+                reducer(x, [], True)
+                if noop_with_empty_axes and not chosen
+                else by_attribute(x, axes=chosen, keepdims=keepdims)
+            )
 
         return reducer
 

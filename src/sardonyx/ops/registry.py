@@ -18,6 +18,8 @@ from ..graph.tensors import array_of
 from ..plan.dtypes import F32, HALVES
 from ..plan.tensor import Constant, Tensor
 from ..runtime.interpreter import call_host
+from .expansion import expansion
+from .tracer import Tracer
 
 Definition = TypeVar("Definition", bound=Callable[..., Any])
 
@@ -38,6 +40,11 @@ class Operator:
     @functools.cached_property
     def signature(self) -> inspect.Signature:
         return inspect.signature(self.function)
+
+    @property
+    def traces(self) -> bool:
+        """Whether it needs a `Tracer`. Then it is given every kind of value as it is, and is never folded."""
+        return "tracer" in self.signature.parameters
 
 
 OPERATORS: dict[tuple[str, str], dict[int, Operator]] = defaultdict(dict)
@@ -68,14 +75,20 @@ class Call:
     operator: Operator
     attributes: Mapping[str, Any]
 
-    def lower(self, inputs: Sequence[Any]) -> list[Any]:
+    def lower(self, inputs: Sequence[Any], tracer: Tracer | None = None) -> list[Any]:
         half = None
         if self.operator.widen:
             half = next((x.dtype for x in inputs if isinstance(x, Tensor) and x.dtype in HALVES), None)
             inputs = [x.cast(F32) if isinstance(x, Tensor) and x.dtype in HALVES else x for x in inputs]
-        results = self.operator.function(*inputs, **self.attributes)
+        results = self.operator.function(
+            *inputs, **self.attributes, **({"tracer": tracer} if self.operator.traces else {})
+        )
         results = list(results) if isinstance(results, tuple) else [results]
-        return results if half is None else [y.cast(half) if y is not None and y.dtype == F32 else y for y in results]
+        return (
+            results
+            if half is None
+            else [y.cast(half) if isinstance(y, Tensor) and y.dtype == F32 else y for y in results]
+        )
 
     def evaluate(self, inputs: Sequence[Any]) -> list[Any]:
         """The outputs for NumPy inputs, computed in NumPy."""
@@ -100,6 +113,8 @@ def bind(node: ir.Node, opsets: Mapping[str, int]) -> Call:
 
 def _bind(node: ir.Node, opsets: Mapping[str, int]) -> Call:
     versions, opset = OPERATORS.get((node.domain, node.op_type), {}), opsets.get(node.domain, 1)
+    if not versions and (definition := expansion(node, opset)):
+        versions = {1: Operator(node.domain, node.op_type, 1, definition, host=False, widen=False, random=False)}
     if not versions:
         raise Unsupported("this operator is not supported")
     if min(versions) > opset:
@@ -107,18 +122,27 @@ def _bind(node: ir.Node, opsets: Mapping[str, int]) -> Call:
     operator = versions[max(since for since in versions if since <= opset)]
     parameters = operator.signature.parameters
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-    attributes = {name: _python_value(value) for name, value in node.attributes.items() if name not in _IGNORED_ATTRIBUTES}
+    attributes = {
+        name: _python_value(value) for name, value in node.attributes.items() if name not in _IGNORED_ATTRIBUTES
+    }
     for name in attributes:
         if not takes_any and (name not in parameters or parameters[name].kind is not inspect.Parameter.KEYWORD_ONLY):
             raise Unsupported(f"the attribute {name!r} is not supported")
     if _OUTPUT_COUNT in parameters:
         attributes[_OUTPUT_COUNT] = len(node.outputs)
     try:
-        bound = operator.signature.bind(*given_inputs(node), **attributes)
+        bound = operator.signature.bind(
+            *given_inputs(node), **attributes, **({"tracer": None} if operator.traces else {})
+        )
     except TypeError as error:
         raise InvalidGraph(f"its inputs or attributes do not fit the operator: {error}") from None
     for name, value in bound.arguments.items():
-        if value is None and parameters[name].default is inspect.Parameter.empty and "None" not in str(parameters[name].annotation):
+        if (
+            value is None
+            and name != "tracer"
+            and parameters[name].default is inspect.Parameter.empty
+            and "None" not in str(parameters[name].annotation)
+        ):
             raise InvalidGraph(f"its input {name!r} is required")
     return Call(operator, attributes)
 

@@ -48,9 +48,10 @@ class _Stretch:
         return x[replaced(indices, self.axis, as_index(inside, self.old))]
 
 
+_TIE = 1e-6  # a coordinate this near a half is taken to be one
 _ROUNDINGS: dict[str, Callable[[Expr], Expr]] = {
-    "round_prefer_floor": lambda x: (x - 0.5).apply("ceil"),
-    "round_prefer_ceil": lambda x: (x + 0.5).apply("floor"),
+    "round_prefer_floor": lambda x: (x - 0.5 - _TIE).apply("ceil"),
+    "round_prefer_ceil": lambda x: (x + 0.5 + _TIE).apply("floor"),
     "floor": lambda x: x.apply("floor"),
     "ceil": lambda x: x.apply("ceil"),
 }
@@ -61,7 +62,9 @@ def _nearest(x: Tensor, stretch: _Stretch, transformation: str, rounding: str) -
         raise Unsupported(f"nearest_mode {rounding!r} is not supported")
     shape, axis = replaced(x.shape, stretch.axis, stretch.new), stretch.axis
     factor = float(stretch.scale.detail) if stretch.scale.op == "const" else 0.5
-    repeats = (transformation, rounding) == ("asymmetric", "floor") or (transformation == "half_pixel" and rounding.startswith("round"))
+    repeats = (transformation, rounding) == ("asymmetric", "floor") or (
+        transformation == "half_pixel" and rounding.startswith("round")
+    )
     if repeats and factor.is_integer() and stretch.new == stretch.old * int(factor):
         return tabulate(shape, lambda *i: x[replaced(i, axis, i[axis] // int(factor))])
     places = tabulate([stretch.new], lambda i: _ROUNDINGS[rounding](stretch.source(i, transformation)).cast(I64))
@@ -69,7 +72,9 @@ def _nearest(x: Tensor, stretch: _Stretch, transformation: str, rounding: str) -
 
 
 def _linear(x: Tensor, stretch: _Stretch, transformation: str) -> Tensor:
-    sources = tabulate([stretch.new], lambda i: stretch.source(i, transformation).min(from_index(stretch.old - 1, F32)).max(0))
+    sources = tabulate(
+        [stretch.new], lambda i: stretch.source(i, transformation).min(from_index(stretch.old - 1, F32)).max(0)
+    )
     lower = sources.apply("floor")
     places, shares = lower.cast(I64), (sources - lower).cast(x.dtype)
 
@@ -83,7 +88,10 @@ def _linear(x: Tensor, stretch: _Stretch, transformation: str) -> Tensor:
 def _stretches(x: Tensor, scales: Tensor | None, sizes: Tensor | None, axes: Sequence[int]) -> list[_Stretch]:
     scales, sizes = (None if given is None or guards.equal(given.size, 0) else given for given in (scales, sizes))
     require((scales is None) != (sizes is None), "it needs either scales or sizes")
-    require(guards.same_shape((sizes if scales is None else scales).shape, [len(axes)]), f"it needs one scale or size for each of {len(axes)} axes")  # type: ignore[union-attr]
+    require(
+        guards.same_shape((sizes if scales is None else scales).shape, [len(axes)]),
+        f"it needs one scale or size for each of {len(axes)} axes",
+    )  # type: ignore[union-attr]
     stretches = []
     for n, axis in enumerate(axes):
         old = x.shape[axis]

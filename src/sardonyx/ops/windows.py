@@ -22,8 +22,14 @@ def sliding_window(
     rank = len(space)
     strides, dilations = strides or [1] * rank, dilations or [1] * rank
     pads = pads if pads and auto_pad in ("NOTSET", "") else [0] * 2 * rank
-    require(rank > 0 and len(kernel) == len(strides) == len(dilations) == len(pads) / 2 == rank, f"its window does not have {rank} axes")
-    require(min(*kernel, *strides, *dilations) > 0 and min(pads) >= 0, "its kernel, strides and dilations must be positive, and no pad negative")
+    require(
+        rank > 0 and len(kernel) == len(strides) == len(dilations) == len(pads) / 2 == rank,
+        f"its window does not have {rank} axes",
+    )
+    require(
+        min(*kernel, *strides, *dilations) > 0 and min(pads) >= 0,
+        "its kernel, strides and dilations must be positive, and no pad negative",
+    )
     if auto_pad not in ("NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER"):
         raise Unsupported(f"auto_pad {auto_pad!r} is not supported")
     before: list[Index] = list(pads[:rank])

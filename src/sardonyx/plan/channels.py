@@ -53,7 +53,11 @@ def _leaves(x: Expr, channel: Axis, grid: Grid, chosen: np.ndarray) -> Iterator[
     if not chosen.any():
         return
     condition = x.operands[0] if x.op == "branch" else None
-    if condition is not None and condition.op == "negative" and _channel_part(condition.indices[0], channel) == condition.indices[0]:
+    if (
+        condition is not None
+        and condition.op == "negative"
+        and _channel_part(condition.indices[0], channel) == condition.indices[0]
+    ):
         taken = grid.value(condition)
         yield from _leaves(x.operands[1], channel, grid, chosen & taken)
         yield from _leaves(x.operands[2], channel, grid, chosen & ~taken)
@@ -63,7 +67,9 @@ def _leaves(x: Expr, channel: Axis, grid: Grid, chosen: np.ndarray) -> Iterator[
 
 def _channel_part(x: Index, channel: Axis) -> Index:
     """The terms that the channel alone decides."""
-    return from_terms({m: c for m, c in terms_of(x).items() if all(atom.axes == {channel} and atom.is_static for atom in m)})
+    return from_terms(
+        {m: c for m, c in terms_of(x).items() if all(atom.axes == {channel} and atom.is_static for atom in m)}
+    )
 
 
 def progressions(channels: np.ndarray) -> Iterator[tuple[int, int, int]]:

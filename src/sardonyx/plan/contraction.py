@@ -106,11 +106,15 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
 def convolve(x: Tensor, weights: Tensor, bias: Tensor | None, window: Window, groups: int = 1) -> Tensor:
     _check_types(x, weights, bias)
     if x.dtype in HALVES:
-        return convolve(x.cast(F32), weights.cast(F32), None if bias is None else bias.cast(F32), window, groups).cast(x.dtype)
+        return convolve(x.cast(F32), weights.cast(F32), None if bias is None else bias.cast(F32), window, groups).cast(
+            x.dtype
+        )
     weights = _settled(reshape(weights, [guards.fixed(size) for size in weights.shape]))
     filters, depth = map(hint, weights.shape[:2])
     if groups < 1 or filters % groups or not guards.equal(x.shape[1], depth * groups):
-        raise InvalidArgument(f"weights of shape {guards.show(weights.shape)} in {groups} groups do not fit an input of shape {guards.show(x.shape)}")
+        raise InvalidArgument(
+            f"weights of shape {guards.show(weights.shape)} in {groups} groups do not fit an input of shape {guards.show(x.shape)}"
+        )
     require(bias is None or guards.same_shape(bias.shape, [filters]), f"the bias must have shape [{filters}]")
     x = reshape(x, (x.shape[0], depth * groups, *x.shape[2:]))
 

@@ -11,7 +11,7 @@ import numpy as np
 from ..errors import InvalidArgument
 from .expr import Expr
 from .functions import FUNCTIONS, convert
-from .index import Atom, Axis, Compound, Computed, Index, Symbol, atoms_of, flatten, hint, stride, terms_of
+from .index import Atom, Axis, Compound, Computed, Index, Symbol, atoms_of, flatten, hint, hinted_stride, terms_of
 
 _COMPOUNDS = {"//": np.floor_divide, "%": np.mod, "min": np.minimum, "max": np.maximum}
 
@@ -19,7 +19,9 @@ _COMPOUNDS = {"//": np.floor_divide, "%": np.mod, "min": np.minimum, "max": np.m
 class Grid:
     """Evaluates over every point of `axes`. A result has size 1 along each axis that it does not depend on."""
 
-    def __init__(self, axes: Sequence[Axis], read: Callable[[Any], np.ndarray] | None = None, active: Any = True) -> None:
+    def __init__(
+        self, axes: Sequence[Axis], read: Callable[[Any], np.ndarray] | None = None, active: Any = True
+    ) -> None:
         self._axes, self._read, self._active = axes, read, active
         self._known: dict[Expr | Atom, Any] = {}
 
@@ -35,7 +37,9 @@ class Grid:
     def _atom(self, atom: Atom) -> Any:
         if atom not in self._known:
             if isinstance(atom, Axis):
-                self._known[atom] = np.arange(hint(atom.extent)).reshape([-1 if axis is atom else 1 for axis in self._axes])
+                self._known[atom] = np.arange(hint(atom.extent)).reshape(
+                    [-1 if axis is atom else 1 for axis in self._axes]
+                )
             elif isinstance(atom, Computed):
                 self._known[atom] = self.value(atom.expr)
             elif isinstance(atom, Compound):
@@ -81,8 +85,9 @@ class Grid:
         if self._active is True:
             offset = flatten(x.indices, array.strides)
             if all(isinstance(atom, Axis) for atom in atoms_of(offset)):
-                first = array[(*(slice(i, i + 1) for i in self._origin(x.indices)), ...)]
-                steps = [hint(stride(offset, axis) or 0) for axis in self._axes]
+                corner: Any = (*(slice(i, i + 1) for i in self._origin(x.indices)), ...)
+                first = array[corner]
+                steps = [hinted_stride(offset, axis) for axis in self._axes]
                 shape = [hint(axis.extent) if step else 1 for axis, step in zip(self._axes, steps, strict=True)]
                 raw = first if array.dtype.kind in "biufcO" else first.view(f"u{array.itemsize}")
                 return np.lib.stride_tricks.as_strided(raw, shape, steps, writeable=False).view(array.dtype)

@@ -39,7 +39,12 @@ class Expr(Operators):
     """
 
     def __init__(
-        self, op: str, dtype: np.dtype, operands: tuple[Expr, ...] = (), indices: tuple[Index, ...] = (), detail: Any = None
+        self,
+        op: str,
+        dtype: np.dtype,
+        operands: tuple[Expr, ...] = (),
+        indices: tuple[Index, ...] = (),
+        detail: Any = None,
     ) -> None:
         self.op, self.dtype, self.operands, self.indices, self.detail = op, dtype, operands, indices, detail
         parts: list[Expr | index.Atom] = [*operands, *(atom for i in indices for atom in index.atoms_of(i))]
@@ -134,7 +139,9 @@ def _lift(operands: Sequence[Any]) -> tuple[Expr, ...]:
     if len(dtypes) != 1:
         raise InvalidGraph(f"operands must have one type, not {' and '.join(sorted(map(str, dtypes)))}")
     [dtype] = dtypes
-    return tuple(x if isinstance(x, Expr) else from_index(x, dtype) if isinstance(x, Poly) else const(x, dtype) for x in operands)
+    return tuple(
+        x if isinstance(x, Expr) else from_index(x, dtype) if isinstance(x, Poly) else const(x, dtype) for x in operands
+    )
 
 
 def select(condition: Expr, then: Any, otherwise: Any, op: str = "select") -> Expr:
@@ -183,7 +190,12 @@ def _check_type(function: str, dtype: np.dtype) -> None:
     elif function in BIT_FUNCTIONS:
         allowed = is_integer(dtype) or dtype == BOOL
     else:
-        allowed = is_float(dtype) or is_integer(dtype) or not is_native(dtype) or (dtype == BOOL and function in (*COMPARISONS, "min", "max"))
+        allowed = (
+            is_float(dtype)
+            or is_integer(dtype)
+            or not is_native(dtype)
+            or (dtype == BOOL and function in (*COMPARISONS, "min", "max"))
+        )
     if not allowed:
         raise InvalidGraph(f"{function} is not defined for {dtype}")
 
@@ -198,7 +210,9 @@ def _size_arithmetic(function: str, operands: tuple[Expr, ...]) -> Expr | None:
         return None
     match function:
         case "add" | "sub" | "mul" | "neg":
-            return from_index(a + b if function == "add" else a - b if function == "sub" else a * b if function == "mul" else -a)
+            return from_index(
+                a + b if function == "add" else a - b if function == "sub" else a * b if function == "mul" else -a
+            )
         case "min" | "max":
             return from_index(index.COMPOUNDS[function](a, b))
         case "div" | "rem" if guards.less(0, b) and not guards.less(a, 0):

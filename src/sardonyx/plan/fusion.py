@@ -31,7 +31,9 @@ def fuse(tensors: Sequence[Tensor], outputs: Collection[Tensor], enabled: bool =
     maps = [tensor for tensor in tensors if isinstance(tensor, Map) and not is_given(tensor)]
     in_epilogue: set[Tensor] = set()
     for tensor in maps:
-        if (isinstance(tensor, Reduce) and tensor.pattern) or any(x.detail in in_epilogue and _is_aligned(tensor, x) for x in tensor.loads):
+        if (isinstance(tensor, Reduce) and tensor.pattern) or any(
+            x.detail in in_epilogue and _is_aligned(tensor, x) for x in tensor.loads
+        ):
             in_epilogue.add(tensor)
 
     stored: dict[Tensor, Reduce | None] = {}
@@ -77,7 +79,9 @@ def _is_aligned(tensor: Map, node: Expr) -> bool:
 
 def _worth_inlining(tensor: Map, uses: dict[_Use, float], in_epilogue: bool, enabled: bool) -> bool:
     nodes = list(walk(tensor.body))
-    indirect = any(isinstance(atom, Computed) and atom.varies for node in nodes for i in node.indices for atom in atoms_of(i))
+    indirect = any(
+        isinstance(atom, Computed) and atom.varies for node in nodes for i in node.indices for atom in atoms_of(i)
+    )
     if all(node.op in _MOVEMENT for node in nodes) and not indirect:
         return True
     if any(path == _OPERAND for _, path in uses):

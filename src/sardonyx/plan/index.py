@@ -47,12 +47,20 @@ class Poly:
         return " + ".join("*".join(factors) for factors in products).replace("+ -", "- ")
 
     def __add__(self, other: Index) -> Index:
-        terms = dict(self.terms)
+        if type(other) is int and not other:
+            return self
+        terms = self.terms.copy()
         for monomial, factor in terms_of(other).items():
             terms[monomial] = terms.get(monomial, 0) + factor
         return from_terms(terms)
 
     def __mul__(self, other: Index) -> Index:
+        if isinstance(other, int):
+            return (
+                self
+                if other == 1
+                else from_terms({monomial: factor * other for monomial, factor in self.terms.items()})
+            )
         terms: dict[Monomial, int] = {}
         for (left, a), (right, b) in itertools.product(self.terms.items(), terms_of(other).items()):
             monomial = tuple(sorted(left + right, key=_by_serial)) if right else left
@@ -153,7 +161,11 @@ class Compound(Atom):
             self.hint = hint(COMPOUNDS[kind](hint(left), max(hint(right), 1) if kind in ("//", "%") else hint(right)))
 
     def __repr__(self) -> str:
-        return f"{self.kind}({self.left}, {self.right})" if self.kind.isalpha() else f"(({self.left}) {self.kind} ({self.right}))"
+        return (
+            f"{self.kind}({self.left}, {self.right})"
+            if self.kind.isalpha()
+            else f"(({self.left}) {self.kind} ({self.right}))"
+        )
 
 
 class Computed(Atom):
@@ -173,7 +185,8 @@ def terms_of(x: Index) -> dict[Monomial, int]:
 
 
 def from_terms(terms: dict[Monomial, int]) -> Index:
-    terms = {monomial: factor for monomial, factor in terms.items() if factor}
+    if 0 in terms.values():
+        terms = {monomial: factor for monomial, factor in terms.items() if factor}
     if len(terms) > 1:
         return Poly(terms)
     monomial, factor = next(iter(terms.items()), ((), 0))
@@ -206,7 +219,7 @@ def hint(size: Index) -> int:
 
 
 def product(factors: Iterable[Index]) -> Index:
-    return math.prod(factors)  # type: ignore[type-var, return-value]
+    return math.prod(factors)
 
 
 def ceil_div(x: Index, divisor: Index) -> Index:
@@ -272,7 +285,12 @@ def maximum(a: Index, b: Index) -> Index:
     return b if surely_less(a, b + 1) else a if surely_less(b, a + 1) else _compound("max", a, b)
 
 
-COMPOUNDS: dict[str, Callable[[Index, Index], Index]] = {"//": operator.floordiv, "%": operator.mod, "min": minimum, "max": maximum}
+COMPOUNDS: dict[str, Callable[[Index, Index], Index]] = {
+    "//": operator.floordiv,
+    "%": operator.mod,
+    "min": minimum,
+    "max": maximum,
+}
 _interned: weakref.WeakValueDictionary[tuple[object, ...], Compound] = weakref.WeakValueDictionary()
 
 
@@ -298,7 +316,9 @@ def _long_division(x: Index, divisor: Index) -> tuple[Index, Index]:
     quotient: Index = 0
     while True:
         parts = ((_without(monomial, lead), factor) for monomial, factor in terms_of(x).items())
-        step = from_terms({rest: c // scale for rest, c in parts if rest is not None and (c % scale == 0 or not lead + rest)})
+        step = from_terms(
+            {rest: c // scale for rest, c in parts if rest is not None and (c % scale == 0 or not lead + rest)}
+        )
         if step == 0:
             return quotient, x
         quotient, x = quotient + step, x - step * divisor
@@ -390,3 +410,9 @@ def stride(x: Index, axis: Axis) -> Index | None:
     if any(axis in atom.axes and atom is not axis for atom in atoms_of(x)):
         return None
     return coefficient(x, axis)
+
+
+def hinted_stride(x: Index, axis: Axis) -> int:
+    """The stride at the hinted sizes, or 0 if there is none."""
+    step = stride(x, axis)
+    return 0 if step is None else hint(step)

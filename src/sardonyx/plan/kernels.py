@@ -43,7 +43,7 @@ class Kernel:
 
     axes: tuple[Axis, ...]
     store: Store
-    origins: tuple[str, ...] = field(default=(), kw_only=True)
+    origins: tuple[str, ...] = field(default=(), kw_only=True, compare=False)
 
 
 @dataclass

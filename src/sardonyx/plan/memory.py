@@ -36,7 +36,7 @@ class Buffer:
     shape: tuple[Index, ...]
     strides: tuple[Index, ...]
     offset: Index = 0
-    pinned: bool = False
+    pinned: bool = field(default=False, compare=False)
 
     def __post_init__(self) -> None:
         self.dtype = self.storage.dtype
@@ -63,7 +63,9 @@ class Buffer:
 
     def transposed(self, order: Sequence[int]) -> Buffer:
         self.pinned = True
-        return Buffer(self.storage, tuple(self.shape[i] for i in order), tuple(self.strides[i] for i in order), self.offset, True)
+        return Buffer(
+            self.storage, tuple(self.shape[i] for i in order), tuple(self.strides[i] for i in order), self.offset, True
+        )
 
 
 def dense(storage: Storage, shape: Sequence[Index]) -> Buffer:
@@ -75,7 +77,11 @@ def constant(array: np.ndarray) -> Buffer:
 
 
 def allocate(
-    shape: Sequence[Index], dtype: np.dtype, order: Sequence[int] | None = None, spaced: bool = False, scratch: bool = False
+    shape: Sequence[Index],
+    dtype: np.dtype,
+    order: Sequence[int] | None = None,
+    spaced: bool = False,
+    scratch: bool = False,
 ) -> Buffer:
     """A new buffer with its axes in `order`, outermost first. `spaced` leaves gaps between rows where that is faster."""
     order = range(len(shape)) if order is None else order

@@ -9,7 +9,7 @@ from dataclasses import replace
 from . import guards
 from .dtypes import BOOL
 from .expr import Expr, const, walk
-from .index import Axis, Compound, Index, atoms_of, ceil_div, hint, product, stride, varies
+from .index import Axis, Compound, Index, atoms_of, ceil_div, hint, hinted_stride, product, stride, varies
 from .kernels import Nest, Reduction, Store
 from .memory import Buffer
 from .substitute import Substitution
@@ -51,7 +51,9 @@ def cut_at_branches(nest: Nest) -> list[Nest]:
         for start, count, holds in (point, axis.extent - point, step < 0), (0, point, step > 0):
             if count != 0:
                 part = Axis(count)
-                change = Substitution({axis: start + (0 if count == 1 else part)}, nodes={condition: const(holds, BOOL)})
+                change = Substitution(
+                    {axis: start + (0 if count == 1 else part)}, nodes={condition: const(holds, BOOL)}
+                )
                 pending.append(_changed(piece, {axis: [part]}, change))
     return done
 
@@ -75,7 +77,7 @@ def simplified(nest: Nest) -> Nest:
         nest = _changed(nest, {axis: [outer, inner]}, Substitution({axis: outer * divisor + inner}))
 
     def by_stride(axes: Sequence[Axis], addresses: list[Index]) -> tuple[Axis, ...]:
-        return tuple(sorted(axes, key=lambda axis: -max((abs(hint(stride(a, axis) or 0)) for a in addresses), default=0)))
+        return tuple(sorted(axes, key=lambda axis: -max((abs(hinted_stride(a, axis)) for a in addresses), default=0)))
 
     nest = replace(nest, axes=by_stride(nest.axes, list(nest.store.indices)))
     if nest.reduction:
@@ -111,7 +113,12 @@ def _divisions(nest: Nest) -> Iterator[tuple[Axis, Index]]:
         for atom in atoms_of(pending.pop()):
             if isinstance(atom, Compound) and atom.varies:
                 pending.append(atom.left)
-                if atom.kind in ("//", "%") and isinstance(atom.left, Axis) and not varies(atom.right) and atom.left.extent % atom.right == 0:
+                if (
+                    atom.kind in ("//", "%")
+                    and isinstance(atom.left, Axis)
+                    and not varies(atom.right)
+                    and atom.left.extent % atom.right == 0
+                ):
                     yield atom.left, atom.right
 
 

@@ -24,7 +24,9 @@ if TYPE_CHECKING:
 _FEW_CHANNELS = 16  # below this, finding each tap's pixel costs more than padding a copy of the input
 
 
-def contraction_kernel(plan: Plan, pattern: Pattern, axes: tuple[Axis, ...], store: Store, combine: str, start: Expr) -> Kernel:
+def contraction_kernel(
+    plan: Plan, pattern: Pattern, axes: tuple[Axis, ...], store: Store, combine: str, start: Expr
+) -> Kernel:
     match pattern:
         case MatMul():
             return _matmul(plan, pattern, axes, store, start)
@@ -88,15 +90,26 @@ def _single_run(plan: Plan, x: Tensor) -> Buffer:
     for buffer, channels in runs:
         for first, count, spacing in progressions(channels):
             n, c, *space = axes = tuple(Axis(size) for size in (x.shape[0], count, *x.shape[2:]))
-            plan.add(Nest(axes, Store(target, (n, int(channels[first]) + c * spacing, *space), buffer[n, first + c, *space])))
+            plan.add(
+                Nest(axes, Store(target, (n, int(channels[first]) + c * spacing, *space), buffer[n, first + c, *space]))
+            )
     return target
 
 
 def _stencil(
-    plan: Plan, x: Tensor, window: Window, weights: Buffer | None, axes: Sequence[Axis], store: Store, combine: str, start: Expr
+    plan: Plan,
+    x: Tensor,
+    window: Window,
+    weights: Buffer | None,
+    axes: Sequence[Axis],
+    store: Store,
+    combine: str,
+    start: Expr,
 ) -> Stencil:
     order = channels_last(x.rank)
-    return Stencil(tuple(axes[i] for i in order), store, _single_run(plan, x).transposed(order), window, weights, combine, start)
+    return Stencil(
+        tuple(axes[i] for i in order), store, _single_run(plan, x).transposed(order), window, weights, combine, start
+    )
 
 
 def _convolution(plan: Plan, pattern: Convolution, axes: tuple[Axis, ...], store: Store, start: Expr) -> Product:

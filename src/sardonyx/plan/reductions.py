@@ -31,7 +31,9 @@ def _reduce(x: Tensor, combine: str, axes: Sequence[int], keep: bool) -> Tensor:
         position = dict(zip(kept, outer, strict=True)) | dict(zip(axes, inner, strict=True))
         return x[[position[axis] for axis in range(x.rank)]]
 
-    return reduce((1 if axis in axes else x.shape[axis] for axis in kept), (x.shape[axis] for axis in axes), combine, term)
+    return reduce(
+        (1 if axis in axes else x.shape[axis] for axis in kept), (x.shape[axis] for axis in axes), combine, term
+    )
 
 
 def _in_chunks(x: Tensor, combine: str, axes: Sequence[int]) -> Tensor:

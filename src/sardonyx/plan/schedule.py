@@ -8,7 +8,7 @@ from dataclasses import replace
 from .contraction import Convolution, MatMul, Pooling
 from .expr import Expr, loads
 from .fusion import fuse, is_given
-from .index import Axis, Index, hint, product, stride
+from .index import Axis, Index, hinted_stride, product
 from .kernels import Kernel, Nest, Reduction, Store, total
 from .memory import Buffer, Storage, allocate, channels_last, constant, dense
 from .nests import cut_at_branches
@@ -76,7 +76,9 @@ class Plan:
             start = self._inliner(anchor, axes)(anchor.start)
             origins = self._take_origins()
             if tensor.size != 0:
-                kernel = contraction_kernel(self, anchor.pattern, axes, Store(target, axes, value), anchor.combine, start)
+                kernel = contraction_kernel(
+                    self, anchor.pattern, axes, Store(target, axes, value), anchor.combine, start
+                )
                 self.kernels.append(replace(kernel, origins=origins))
         else:
             reduction = None
@@ -84,7 +86,11 @@ class Plan:
                 inline = self._inliner(anchor, axes)
                 reduction = Reduction(anchor.over, anchor.combine, inline(anchor.start), inline(anchor.body))
             if target is None:
-                order = channels_last(tensor.rank) if windowed else _order_of_reads(axes, reduction.term if reduction else value)
+                order = (
+                    channels_last(tensor.rank)
+                    if windowed
+                    else _order_of_reads(axes, reduction.term if reduction else value)
+                )
                 target = allocate(tensor.shape, tensor.dtype, order, spaced=windowed)
             self.add(Nest(axes, Store(target, axes, value), reduction))
         self._buffers[tensor] = target
@@ -117,7 +123,7 @@ def _order_of_reads(axes: Sequence[Axis], value: Expr) -> list[int] | None:
     """The layout of the first operand that spans every axis, so that reading and writing both run in order."""
     for node in loads(value):
         address = node.detail.address(node.indices)
-        steps = {i: abs(hint(stride(address, axis) or 0)) for i, axis in enumerate(axes) if axis.extent != 1}
+        steps = {i: abs(hinted_stride(address, axis)) for i, axis in enumerate(axes) if axis.extent != 1}
         if all(steps.values()):
             return sorted(range(len(axes)), key=lambda i: (i in steps, -steps.get(i, 0)))
     return None
@@ -136,9 +142,12 @@ def _place(nest: Nest) -> bool:
         return False
     if here.strides == there.strides and source.storage.size == product(source.shape):
         strides = source.strides
-    elif all(size == 1 or (i in axes and i.extent == size) for i, size in zip(value.indices, source.shape, strict=True)):  # type: ignore[union-attr]
-        steps = dict(zip(axes, there.strides, strict=True))
-        strides = tuple(steps.get(i, old) for i, old in zip(value.indices, source.strides, strict=True))  # type: ignore[arg-type]
+    elif all(
+        size == 1 or (isinstance(i, Axis) and i.extent == size)
+        for i, size in zip(value.indices, source.shape, strict=True)
+    ):
+        steps: dict[Index, Index] = dict(zip(axes, there.strides, strict=True))
+        strides = tuple(steps.get(i, old) for i, old in zip(value.indices, source.strides, strict=True))
         if any(old == 1 != new for old, new in zip(source.strides, strides, strict=True)):
             return False
     else:

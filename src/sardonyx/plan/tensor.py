@@ -118,7 +118,11 @@ class Constant(Tensor):
         super().__init__(self.array.shape, self.array.dtype)
 
     def element(self, indices: tuple[Index, ...]) -> Expr | None:
-        return const(self.array[indices], self.dtype) if _is_position(indices, self.shape) else super().element(indices)  # type: ignore[index]
+        return (
+            const(self.array[tuple(map(hint, indices))], self.dtype)
+            if _is_position(indices, self.shape)
+            else super().element(indices)
+        )
 
 
 class Map(Tensor):
@@ -144,7 +148,7 @@ class Table(Map):
         super().__init__(axes, piecewise(position, range(elements.size), parts))
 
     def element(self, indices: tuple[Index, ...]) -> Expr | None:
-        return self.elements[indices] if _is_position(indices, self.shape) else None  # type: ignore[index]
+        return self.elements.item(*map(hint, indices)) if _is_position(indices, self.shape) else None
 
 
 class Reduce(Map):
@@ -236,7 +240,11 @@ def _folded(tensor: Map) -> Tensor:
         return tensor
     over = tensor.over if isinstance(tensor, Reduce) else ()
     static = all(isinstance(axis.extent, int) for axis in (*tensor.axes, *over))
-    if not static or work(tensor) > _TABLE_SIZE or not all(isinstance(source, Constant | Table) for source in tensor.sources):
+    if (
+        not static
+        or work(tensor) > _TABLE_SIZE
+        or not all(isinstance(source, Constant | Table) for source in tensor.sources)
+    ):
         return tensor
 
     def element(position: tuple[int, ...]) -> Expr:
@@ -305,7 +313,9 @@ def stretchable(x: Tensor, shape: Sequence[Index]) -> Tensor:
     """`x`, checked to broadcast to `shape` and with a plain 1 for each size that stretches, ready for `broadcast_at`."""
     pairs = list(zip(x.shape, shape[len(shape) - x.rank :], strict=False))
     own = [size if hint(size) == hint(full) else 1 for size, full in pairs]
-    if x.rank > len(shape) or not all(size == 1 or guards.equal(size, full if hint(size) == hint(full) else 1) for size, full in pairs):
+    if x.rank > len(shape) or not all(
+        size == 1 or guards.equal(size, full if hint(size) == hint(full) else 1) for size, full in pairs
+    ):
         raise InvalidArgument(f"the shape {guards.show(x.shape)} does not broadcast to {guards.show(shape)}")
     return x if tuple(own) == x.shape else tabulate(own, lambda *i: x[i])
 

@@ -98,7 +98,9 @@ def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
         if part.dtype != first.dtype:
             raise InvalidGraph(f"cannot join {first.dtype} and {part.dtype}")
         if part.rank != first.rank or not guards.same_shape(replaced(part.shape, axis), replaced(first.shape, axis)):
-            raise InvalidArgument(f"cannot join {guards.show(first.shape)} and {guards.show(part.shape)} along axis {axis}")
+            raise InvalidArgument(
+                f"cannot join {guards.show(first.shape)} and {guards.show(part.shape)} along axis {axis}"
+            )
     parts = [part for part in parts if part.shape[axis] != 0] or [first]
     if len(parts) == 1:
         return parts[0]
@@ -109,7 +111,10 @@ def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
     def read(part: Tensor, indices: Sequence[Index], position: Index) -> Expr:
         return part[replaced(indices, axis, position)]
 
-    return tabulate(replaced(first.shape, axis, total), lambda *i: piecewise(i[axis], starts, [partial(read, part, i) for part in parts]))
+    return tabulate(
+        replaced(first.shape, axis, total),
+        lambda *i: piecewise(i[axis], starts, [partial(read, part, i) for part in parts]),
+    )
 
 
 def padded_at(x: Tensor, indices: Sequence[Index], fill: Any) -> Expr:

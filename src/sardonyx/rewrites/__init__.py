@@ -7,7 +7,14 @@ from .rules import Declined, Rule, RuleBasedTransformer
 
 
 def basic_transformer() -> RuleBasedTransformer:
-    rules = IdentityElimination, UnsqueezeElimination, ConstantFolding, ConvBatchNormalizationFusion, ConvMulFusion, ConvAddFusion
+    rules = (
+        IdentityElimination,
+        UnsqueezeElimination,
+        ConstantFolding,
+        ConvBatchNormalizationFusion,
+        ConvMulFusion,
+        ConvAddFusion,
+    )
     return RuleBasedTransformer(rule() for rule in rules)
 
 

@@ -26,7 +26,12 @@ class _Conv:
     def per_channel(self, array: np.ndarray) -> np.ndarray:
         """What `array` broadcasts onto each channel."""
         shape = (1,) * (self.weights.ndim - array.ndim) + array.shape
-        if len(shape) > self.weights.ndim or array.size != shape[1] or shape[1] not in (1, len(self.bias)) or array.dtype != self.bias.dtype:
+        if (
+            len(shape) > self.weights.ndim
+            or array.size != shape[1]
+            or shape[1] not in (1, len(self.bias))
+            or array.dtype != self.bias.dtype
+        ):
             raise Declined("its operand is not one value for each channel")
         return array.ravel().astype(np.float64)
 
@@ -42,7 +47,9 @@ class _Conv:
         node.resize_inputs(3)
         for position, array in changed.items():
             old = node.inputs[position]
-            node.replace_input_with(position, self._site.add_constant(node, array, old.name if old is not None else "bias"))
+            node.replace_input_with(
+                position, self._site.add_constant(node, array, old.name if old is not None else "bias")
+            )
             self._site.release(old)
         bypass(self._user, node.outputs[0], self._site)
 
@@ -78,7 +85,9 @@ class ConvBatchNormalizationFusion(Rule):
         conv = _Conv(node.inputs[0], node, site)
         if len(node.outputs) > 1 or node.attributes.get_int("training_mode"):
             raise Declined("it is in training mode")
-        gain, offset, mean, variance = parameters = [site.constant(value).astype(np.float64) for value in node.inputs[1:]]
+        gain, offset, mean, variance = parameters = [
+            site.constant(value).astype(np.float64) for value in node.inputs[1:]
+        ]
         if any(parameter.shape != conv.bias.shape for parameter in parameters):
             raise Declined("its parameters are not one value for each channel")
         with np.errstate(all="ignore"):

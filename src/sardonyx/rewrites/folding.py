@@ -18,13 +18,15 @@ class ConstantFolding(Rule):
         inputs = [None if value is None else site.constant(value) for value in given_inputs(node)]
         if any(output.is_graph_output() for output in node.outputs):
             raise Declined("it produces a graph output")
-        if any(attribute.type == ir.AttributeType.GRAPH for attribute in node.attributes.values()):
-            raise Declined("it has a subgraph")
         try:
             call = bind(node, site.opsets)
-            if call.operator.random:
-                raise Declined("it is random")
-            results = call.evaluate(inputs) if call.operator.host else call.lower([x if x is None else Constant(x) for x in inputs])
+            if call.operator.random or call.operator.traces:
+                raise Declined("it is random, or has a program of its own")
+            results = (
+                call.evaluate(inputs)
+                if call.operator.host
+                else call.lower([x if x is None else Constant(x) for x in inputs])
+            )
         except (Error, NeedsValue) as error:  # a run reports it, if one ever reaches this node
             raise Declined(str(error)) from error
         arrays = [y.array if isinstance(y, Constant) else y for y in results[: len(node.outputs)]]

@@ -23,7 +23,9 @@ class Site:
         self.opsets = model.opset_imports
         graphs = list(model.graphs())
         values = [value for graph in graphs for value in (*graph.inputs, *graph.initializers.values())]
-        self._names = {value.name for value in values} | {value.name for graph in graphs for node in graph for value in node.outputs}
+        self._names = {value.name for value in values} | {
+            value.name for graph in graphs for node in graph for value in node.outputs
+        }
 
     def constant(self, value: ir.Value | None) -> np.ndarray:
         """Declines unless no run can change the value. The array may be shared: do not write to it."""
@@ -51,7 +53,11 @@ class Site:
 
     def release(self, value: ir.Value | None) -> None:
         """Drop an initialiser that has lost its last user."""
-        if value is not None and value.is_initializer() and not (value.uses() or value.is_graph_input() or value.is_graph_output()):
+        if (
+            value is not None
+            and value.is_initializer()
+            and not (value.uses() or value.is_graph_input() or value.is_graph_output())
+        ):
             assert value.graph is not None
             assert value.name is not None
             del value.graph.initializers[value.name]
@@ -82,7 +88,10 @@ class RuleBasedTransformer:
     def __call__(self, model: ir.Model) -> None:
         site = Site(model)
         for node in list(model.graph.all_nodes()):
-            for rule in (*self._rules.get(node.op_type if node.domain == "" else "", ()), *self._rules.get(ANY_OPERATOR, ())):
+            for rule in (
+                *self._rules.get(node.op_type if node.domain == "" else "", ()),
+                *self._rules.get(ANY_OPERATOR, ()),
+            ):
                 if node.graph is not None:
                     with contextlib.suppress(Declined):
                         rule.apply(node, site)

@@ -48,7 +48,13 @@ def for_native_code(array: np.ndarray) -> np.ndarray:
 
 def detach(value: Any) -> Any:
     """A value whose arrays share no memory with inputs or constants."""
-    return value.copy() if isinstance(value, np.ndarray) else list(map(detach, value)) if isinstance(value, list) else value
+    return (
+        value.copy()
+        if isinstance(value, np.ndarray)
+        else list(map(detach, value))
+        if isinstance(value, list)
+        else value
+    )
 
 
 def call_host(function: Callable[..., Any], inputs: Sequence[Any], attributes: Mapping[str, Any]) -> list[Any]:
@@ -101,10 +107,18 @@ _resolve = functools.cache(pkgutil.resolve_name)
 
 def _host_call(step: HostCall, slots: dict[int, Any], *_: object) -> None:
     try:
-        results = call_host(_resolve(step.function), [None if slot is None else slots[slot] for slot in step.inputs], step.attributes)
+        results = call_host(
+            _resolve(step.function), [None if slot is None else slots[slot] for slot in step.inputs], step.attributes
+        )
     except Error as error:
         raise error.at(step.origin) from error
     slots.update((slot, result) for slot, result in zip(step.outputs, results, strict=False) if slot is not None)
 
 
-_ACTIONS: dict[type, Callable[..., None]] = {Match: _match, Expect: _expect, Put: _put, Drop: _drop, HostCall: _host_call}
+_ACTIONS: dict[type, Callable[..., None]] = {
+    Match: _match,
+    Expect: _expect,
+    Put: _put,
+    Drop: _drop,
+    HostCall: _host_call,
+}

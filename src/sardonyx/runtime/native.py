@@ -104,9 +104,13 @@ class NativeStretch:
             kernels = self._table[Step.KERNEL : len(stretch.steps) * Step.WORDS : Step.WORDS]
             kernels[:] = [self._library.address(stretch.kernels[kernel]) for kernel in kernels]
             if stretch.sizer:
-                self._sizer = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p)(self._library.address(stretch.sizer))
+                self._sizer = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p)(
+                    self._library.address(stretch.sizer)
+                )
         self._idle: list[_Context] = []
-        self._sized = functools.lru_cache(_REMEMBERED_SHAPES)(functools.partial(_size, stretch, self._table, self._sizer, settings))
+        self._sized = functools.lru_cache(_REMEMBERED_SHAPES)(
+            functools.partial(_size, stretch, self._table, self._sizer, settings)
+        )
 
     def run(self, slots: dict[int, Any], sizes: list[int], profile: list[Timing] | None = None) -> None:
         stretch = self._stretch
@@ -114,7 +118,7 @@ class NativeStretch:
         if sized is None:
             raise Mismatch
         try:
-            outputs = [np.empty(shape, dtype) for shape, dtype in sized.outputs]
+            outputs = [pages.new_array(shape, dtype) for shape, dtype in sized.outputs]
         except (MemoryError, ValueError) as error:
             raise RuntimeException(f"cannot allocate the outputs: {error}") from error
         if self._pool.threads < sized.threads:
@@ -126,7 +130,11 @@ class NativeStretch:
         if context.sized is not sized:
             context.fit(sized)
         arrays = (*[slots[slot] for slot in stretch.inputs], *outputs)
-        stop = self._pool.launch(context.address, arrays) if profile is None else self._timed(context, sized, arrays, profile)
+        stop = (
+            self._pool.launch(context.address, arrays)
+            if profile is None
+            else self._timed(context, sized, arrays, profile)
+        )
         self._idle.append(context)
         if stop:
             raise Fail("the run was cancelled") if stop == CANCELLED else InvalidArgument(stretch.failures[stop - 1])
@@ -142,7 +150,16 @@ class NativeStretch:
             context.words[Context.CLOCKS] = 0
         spans = itertools.pairwise((clocks @ [10**9, 1]).tolist())
         for step, (start, end), tasks in zip(self._stretch.steps, spans, sized.tasks.tolist(), strict=True):
-            profile.append(Timing(step.label, step.origins, (end - start) / 1e9, sized.number(step.flops), sized.number(step.bytes), tasks))
+            profile.append(
+                Timing(
+                    step.label,
+                    step.origins,
+                    (end - start) / 1e9,
+                    sized.number(step.flops),
+                    sized.number(step.bytes),
+                    tasks,
+                )
+            )
         return stop
 
 

@@ -12,6 +12,8 @@ from ..errors import RuntimeException
 _HUGE_PAGE = 2 << 20
 _CACHE_LINE = 64
 
+new_array = np.empty  # for outputs, which the caller keeps
+
 
 def allocate(size: int) -> np.ndarray:
     """`size` zero bytes that start on a cache line."""

@@ -33,7 +33,9 @@ class Pool:
 
     def __init__(self, code: bytes) -> None:
         self._library = Library([code], ["launch", "serve"])
-        self.launch = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.py_object)(self._library.address("launch"))
+        self.launch = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.py_object)(
+            self._library.address("launch")
+        )
         self._serve = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self._library.address("serve"))
         self._mailboxes = pages.allocate(MAX_THREADS * Mailbox.WORDS * 8).view(np.int64).reshape(MAX_THREADS, -1)
         self.address = self._mailboxes.ctypes.data

@@ -1,0 +1,27 @@
+"""What an operator can ask of the compiler, if its definition takes the keyword `tracer`."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol
+
+import onnx_ir as ir
+
+Subprogram = Callable[[Sequence[Any]], list[Any]]  # from NumPy values to NumPy values
+
+
+class Tracer(Protocol):
+    """Values are tensors, None, or handles to what only Python holds. Ask for `value()` or `sizes()` before using it."""
+
+    def call(self, function: Callable[..., Any], inputs: Sequence[Any], outputs: int, **attributes: Any) -> list[Any]:
+        """Have each run call a module-level function with the NumPy values of `inputs`."""
+
+    def inline(self, graph: ir.Graph, inputs: Sequence[Any], opsets: Mapping[str, int] | None = None) -> list[Any]:
+        """A graph's outputs, computed as part of this program."""
+
+    def compile(self, body: Callable[..., Sequence[Any]], shapes: Sequence[Sequence[Any] | None]) -> Subprogram:
+        """A function of tensors, for a host function to call many times. It may close over constants only.
+
+        `shapes` has an entry for each argument: the integers in it are sizes worth specialising on.
+        """
+
+    def subgraph(self, graph: ir.Graph, shapes: Sequence[Sequence[Any] | None]) -> tuple[Subprogram, list[Any]]:
+        """Like `compile`, and the outer values that the graph reads. The subprogram takes those after its own inputs."""

@@ -1,0 +1,56 @@
+"""Recognise kernels that differ only in the memory they use, as a network's repeated layers do."""
+
+from __future__ import annotations
+
+import dataclasses
+
+import numpy as np
+
+from .expr import Expr
+from .index import Atom, Axis, Compound, Computed, Poly
+from .memory import Storage
+
+
+class Fingerprint:
+    """`key` is equal for equal structures. Then their `storages` correspond, in order."""
+
+    def __init__(self, structure: object) -> None:
+        self.storages: list[Storage] = []
+        self._numbers: dict[int, int] = {}
+        self._parts: list[object] = []
+        self._visit(structure)
+        self.key = tuple(self._parts)
+
+    def _visit(self, x: object) -> None:
+        if isinstance(x, Expr | Atom | Storage):
+            if id(x) in self._numbers:
+                self._parts += "again", self._numbers[id(x)]
+                return
+            self._numbers[id(x)] = len(self._numbers)
+        children: list[object] | tuple[object, ...]
+        match x:
+            case Expr():
+                children = x.op, x.dtype, x.operands, x.indices, x.detail
+            case Axis():
+                children = (x.extent,)
+            case Compound(varies=True):
+                children = x.kind, x.left, x.right
+            case Computed(varies=True):
+                children = x.expr, x.extent
+            case Poly() if not isinstance(x, Atom):
+                children = list(x.terms.items())
+            case Storage():
+                self.storages.append(x)
+                children = x.place, x.dtype, x.size
+            case tuple():
+                children = x
+            case np.ndarray():
+                children = (x.tobytes(),)
+            case _ if dataclasses.is_dataclass(x):
+                children = [getattr(x, field.name) for field in dataclasses.fields(x) if field.compare]
+            case _:
+                self._parts += type(x), x
+                return
+        self._parts += type(x), len(children)
+        for child in children:
+            self._visit(child)

@@ -1,0 +1,67 @@
+import ctypes
+import itertools
+import mmap
+import zlib
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from sardonyx.api import feeds
+from sardonyx.cpu import target as targets
+from sardonyx.runtime import pages
+
+
+@pytest.fixture
+def rng(request):
+    """Seeded by the test's name."""
+    return np.random.default_rng(zlib.crc32(request.node.name.encode()))
+
+
+@pytest.fixture(params=["avx512", "avx2", "neon"])
+def target(request, monkeypatch):
+    """Each target. For one that the host cannot run, LLVM maps its lanes and tiles onto the host's instructions."""
+    available = targets.host_targets()
+    if request.param in available:
+        monkeypatch.setenv("SARDONYX_TARGET", request.param)
+    else:
+        wanted = targets.TARGETS[request.param]
+        stand_in = replace(next(iter(available.values())), lanes=wanted.lanes, registers=wanted.registers)
+        monkeypatch.setattr(targets, "current_target", lambda: stand_in)
+
+
+def _between_guards(size, at_end):
+    """Bytes that touch an unreadable page on one side."""
+    inner = -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
+    region = np.frombuffer(mmap.mmap(-1, inner + 2 * mmap.PAGESIZE), np.uint8)
+    for offset in 0, mmap.PAGESIZE + inner:
+        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(region.ctypes.data + offset), mmap.PAGESIZE, 0) == 0
+    start = mmap.PAGESIZE + (inner - size if at_end else 0)
+    return region[start : start + size]
+
+
+@pytest.fixture
+def guard_pages(monkeypatch, rng):
+    """A stray read or write of an input, output, weight, arena or scratch kills the test's process."""
+    sides = itertools.cycle(rng.random(101) < 0.75)
+
+    def array(shape, dtype):
+        dtype = np.dtype(dtype)
+        return _between_guards(int(np.prod(shape)) * dtype.itemsize, next(sides)).view(dtype).reshape(shape)
+
+    def output(shape, dtype):
+        result = array(shape, dtype)
+        result.reshape(-1).view(np.uint8)[:] = 0xFF  # NaN shows where nothing was written
+        return result
+
+    def copied(given):
+        if given.dtype == object:
+            return given
+        result = array(given.shape, given.dtype)
+        result[...] = given
+        return result
+
+    monkeypatch.setattr(pages, "allocate", lambda size: _between_guards(size, next(sides)))
+    monkeypatch.setattr(pages, "new_array", output)
+    monkeypatch.setattr(pages.Heap, "zeros", lambda _, shape, dtype: array(shape, dtype))
+    monkeypatch.setattr(feeds, "for_native_code", copied)

@@ -1,0 +1,117 @@
+import exact
+import numpy as np
+import pytest
+from support import assert_close, labels, make_model, node, normal, session
+
+from sardonyx.cpu import winograd
+
+
+def pick(rng, *choices):
+    return choices[rng.integers(len(choices))]
+
+
+@pytest.mark.parametrize("case", range(30))
+def test_random_convolution(rng, case):
+    rank = pick(rng, 1, 2, 2, 2, 3)
+    group, depth, filters = pick(
+        rng,
+        (1, rng.integers(1, 40), rng.integers(1, 70)),
+        (1, 32, 48),
+        (rng.integers(2, 40), 1, 1),
+        (3, 7, 5),
+        (4, 1, 2),
+    )
+    kernel = rng.integers(1, pick(rng, 2, 4, 6) if rank < 3 else 3, rank)
+    attributes = {
+        "strides": rng.integers(1, pick(rng, 2, 4), rank).tolist(),
+        "dilations": rng.integers(1, pick(rng, 2, 3), rank).tolist(),
+        "pads": rng.integers(0, pick(rng, 1, 3), 2 * rank).tolist(),
+        "group": int(group),
+    }
+
+    def image(batch):
+        return normal(rng, batch, group * depth, *((kernel - 1) * attributes["dilations"] + rng.integers(1, 12, rank)))
+
+    x, w, b = image(pick(rng, 1, 1, 2)), normal(rng, group * filters, depth, *kernel), normal(rng, group * filters)
+    fed, constant = ({"w": w}, {"b": b}) if case % 5 == 4 else ({}, {"w": w, "b": b})
+    free = (0, *range(2, 2 + rank)) if case % 2 else ()
+    nodes = [node("Conv", "x w b", "c", **attributes), node("Relu", "c")]
+    running = session(make_model(nodes, {"x": x, **fed}, constant, free=free))
+    for given in [x, image(3), image(0), image(1)] if free else [x]:
+        assert_close(running.run(None, {"x": given, **fed})[0], np.maximum(exact.conv(given, w, b, **attributes), 0))
+
+
+@pytest.fixture(params=[(2, None), (4, None), (6, None), (4, 2), (6, 1)], ids=str)
+def forced_winograd(request, monkeypatch):
+    """Each tile size, in separate stages or with so many register tiles to a task, whatever it costs."""
+    m, block = request.param
+
+    def choose(kernel, target):
+        tile = winograd.choose_tile(target, 24, kernel.columns, whole_panels=True)
+        return winograd.Choice(m, tile, block and block * tile.rows, 0)
+
+    monkeypatch.setattr(winograd, "choose", choose)
+
+
+@pytest.mark.parametrize("free", [(), (0, 2, 3)], ids=["fixed", "free"])
+def test_winograd(rng, forced_winograd, free):
+    channels, filters = rng.integers(16, 50, 2)
+    attributes = {"dilations": rng.integers(1, 4, 2).tolist(), "pads": rng.integers(0, 4, 4).tolist()}
+    x, w, b = normal(rng, 2, channels, 17, 20), normal(rng, filters, channels, 3, 3), normal(rng, filters)
+    running = session(make_model([node("Conv", "x w b", **attributes)], {"x": x}, {"w": w, "b": b}, free=free))
+    assert any("winograd" in label for label in labels(running, {"x": x}))
+    others = [normal(rng, batch, channels, *rng.integers(7, 30, 2)) for batch in (1, 0, 3)]
+    for given in [x, *others] if free else [x]:
+        assert_close(running.run(None, {"x": given})[0], exact.conv(given, w, b, **attributes), 3e-5)
+
+
+@pytest.mark.parametrize("dilation", [1, 2])
+def test_an_outlier_harms_only_its_receptive_field(rng, forced_winograd, dilation):
+    attributes = {"dilations": [dilation] * 2, "pads": [dilation] * 4}
+    channels = 24
+    x, w = normal(rng, 1, channels, 19, 21), normal(rng, 20, channels, 3, 3)
+    running = session(make_model([node("Conv", "x w", **attributes)], {"x": x}, {"w": w}))
+    clean = exact.conv(x, w, **attributes)
+    for outlier in 1e8, np.inf, -np.inf, np.nan:
+        for row, column in (0, 0), (18, 20), *zip(rng.integers(0, 19, 4), rng.integers(0, 21, 4), strict=True):
+            spoiled = x.copy()
+            spoiled[0, rng.integers(channels), row, column] = outlier
+            [y], expected = running.run(None, {"x": spoiled}), exact.conv(spoiled, w, **attributes)
+            outside = expected == clean
+            assert (~outside).sum() <= 9 * 20
+            assert_close(y[outside], clean[outside], 3e-5)
+            assert_close(y[~outside], expected[~outside], 3e-5)
+
+
+def test_joins_splits_and_shuffles_of_channels_are_not_copies(rng):
+    x = normal(rng, 1, 20, 9, 8)
+    weights = {"u": normal(rng, 18, 20, 1, 1), "v": normal(rng, 18, 20, 1, 1), "w": normal(rng, 11, 18, 3, 3)}
+    nodes = [
+        node("Conv", "x u", "a"),
+        node("Conv", "x v", "b"),
+        node("Concat", "a b", "joined", axis=1),
+        node("Reshape", "joined halves", "split"),
+        node("Transpose", "split", "swapped", perm=[0, 2, 1, 3, 4]),
+        node("Reshape", "swapped whole", "shuffled"),
+        node("Split", "shuffled", "left right", axis=1, num_outputs=2),
+        node("Conv", "right w", pads=[1] * 4),
+    ]
+    running = session(make_model(nodes, {"x": x}, {**weights, "halves": [1, 2, 18, 9, 8], "whole": [1, 36, 9, 8]}))
+    shuffled = np.stack([exact.conv(x, weights[name]) for name in "uv"], 2).reshape(1, 36, 9, 8)
+    assert_close(running.run(None, {"x": x})[0], exact.conv(shuffled[:, 18:], weights["w"], pads=[1] * 4))
+    origins = [origin for timing in running.profile_kernels({"x": x}) for origin in timing.origins[-1:]]
+    assert all(origin.startswith("Conv") for origin in origins)
+
+
+@pytest.mark.parametrize("case", range(12))
+def test_random_pooling(rng, case):
+    rank = pick(rng, 1, 2, 2, 3)
+    kernel = rng.integers(1, 7 if rank < 3 else 3, rank)
+    strides, pads = rng.integers(1, 3, rank).tolist(), rng.integers(0, np.tile(kernel, 2)).tolist()
+    x = normal(rng, pick(rng, 1, 2), pick(rng, 1, 3, 8, 21), *(kernel + rng.integers(0, 14, rank)))
+    attributes = {"kernel_shape": kernel.tolist(), "strides": strides, "pads": pads}
+    nodes = [node("MaxPool", "x", "y", **attributes), node("AveragePool", "x", "z", **attributes)]
+    largest, mean = session(make_model(nodes, {"x": x}, outputs="yz", free=case % 2 == 1 or ())).run(None, {"x": x})
+    taps = [view for _, view in exact.windows(x, kernel, strides, [1] * rank, pads, np.nan)]
+    np.testing.assert_array_equal(largest, np.nanmax(taps, 0))
+    assert_close(mean, np.nanmean(taps, 0))

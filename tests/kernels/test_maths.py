@@ -1,0 +1,35 @@
+import math
+
+import numpy as np
+import pytest
+from support import node, run
+
+FUNCTIONS = {
+    "Exp": (np.exp, 2),
+    "Log": (np.log, 2),
+    "Tanh": (np.tanh, 4),
+    "Erf": (np.vectorize(math.erf), 4),
+    "Sin": (np.sin, 3),
+    "Cos": (np.cos, 3),
+    "Softplus": (lambda x: np.logaddexp(x, 0), 5),
+    "Sigmoid": (lambda x: 1 / (1 + np.exp(-x)), 4),
+    "Mish": (lambda x: x * np.tanh(np.logaddexp(x, 0)), 6),
+}
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_units_in_the_last_place_over_the_whole_range(rng, name):
+    function, units = FUNCTIONS[name]
+    everywhere = np.arange(0, 2**32, 20011, np.int64).astype(np.uint32).view(np.float32)
+    special = np.float32([0, -0.0, np.inf, -np.inf, np.nan, 88.72, 88.73, -103.9, 1, 1e-45])
+    x = np.concatenate([everywhere, special, rng.uniform(-12, 12, 100_000).astype(np.float32)])
+    [y] = run([node(name, "x")], {"x": x})
+    with np.errstate(all="ignore"):
+        expected = function(x.astype(np.float64))
+        rounded = expected.astype(np.float32)
+    finite = np.isfinite(rounded)
+    np.testing.assert_array_equal(y[~finite], rounded[~finite])
+    # Sigmoid and Mish reach zero a little early, where their exponential leaves the range of float32.
+    floor = {"Sigmoid": 1e-38, "Mish": 2e-36}.get(name, 0)
+    error = np.maximum(np.abs(y[finite] - expected[finite]) - floor, 0) / np.spacing(np.abs(rounded[finite]))
+    assert error.max() <= units, x[finite][error.argmax()]

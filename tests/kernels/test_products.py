@@ -1,0 +1,36 @@
+import numpy as np
+import pytest
+from support import assert_close, make_model, node, normal, run, session
+
+SIZES = [0, 1, 1, 2, 5, 8, 17, 33, 64, 100]
+BATCHES = [((), ()), ((3,), ()), ((), (2,)), ((2, 3), (2, 3)), ((2, 1), (1, 3)), ((2, 3), (3,))]
+
+
+@pytest.mark.parametrize("case", range(24))
+def test_random_matmul(rng, case):
+    left, right = BATCHES[case % len(BATCHES)]
+
+    def operands():
+        m, k, n = rng.choice(SIZES, 3)
+        return {"a": normal(rng, *left, m, k), "b": normal(rng, *right, k, n)}
+
+    given, free, constant = operands(), case >= 12, case % 12 >= 6
+    weights = {"b": given.pop("b")} if constant else {}
+    running = session(make_model([node("MatMul", "a b")], given, weights, free=free or ()))
+    for feed in [given, operands(), operands()] if free and not constant else [given]:
+        assert_close(running.run(None, feed)[0], feed["a"].astype(np.float64) @ (feed | weights)["b"])
+
+
+@pytest.mark.parametrize(("a", "b"), [((7,), (7,)), ((7,), (2, 7, 9)), ((2, 5, 7), (7,)), ((300, 700), (700, 500))])
+def test_vectors_and_several_blocks(rng, a, b):
+    a, b = normal(rng, *a), normal(rng, *b)
+    assert_close(run([node("MatMul", "a b")], {"a": a}, {"b": b})[0], a.astype(np.float64) @ b)
+
+
+@pytest.mark.parametrize("bias", [(), (19,), (13, 1), (13, 19)])
+def test_gemm(rng, bias):
+    flip_a, flip_b = rng.integers(0, 2, 2).tolist()
+    a, b, c = normal(rng, 13, 21), normal(rng, 21, 19), normal(rng, *bias)
+    gemm = node("Gemm", "a b c", alpha=0.5, beta=2.0, transA=flip_a, transB=flip_b)
+    [y] = run([gemm], {"a": a.T if flip_a else a, "c": c}, {"b": b.T if flip_b else b})
+    assert_close(y, 0.5 * a.astype(np.float64) @ b + 2 * c)
