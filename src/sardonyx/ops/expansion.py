@@ -1,27 +1,28 @@
 """Operators with no definition of ours, expanded from the function bodies in ONNX's schemas."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import onnx
 import onnx_ir as ir
 from onnx import helper
 
-from ..errors import Unsupported
+from ..errors import InvalidGraph, Unsupported
 from ..graph.load import load
 from ..plan.tensor import Tensor
 from .tracer import Tracer
+
+_DOMAIN = "sardonyx.expansion"
 
 
 def expansion(node: ir.Node, opset: int) -> Callable[..., Any] | None:
     """A definition for this one node, if its schema has a body."""
     if not onnx.defs.has(node.op_type, opset, node.domain):
         return None
-    schema = onnx.defs.get_schema(node.op_type, opset, node.domain)
-    plain, contextual = schema.function_opset_versions, schema.context_dependent_function_opset_versions  # type: ignore[attr-defined]
-    if not plain and not contextual:
+    schema: Any = onnx.defs.get_schema(node.op_type, opset, node.domain)
+    if not schema.has_function and not schema.has_context_dependent_function:
         return None
-    version = max((v for v in (*plain, *contextual) if v <= opset), default=min(*plain, *contextual, 1 << 30))
+    _check_against(schema, node)
 
     def definition(*inputs: Any, tracer: Tracer, **_: Any) -> tuple[Any, ...]:
         call = ir.serde.serialize_node(node)
@@ -30,27 +31,58 @@ def expansion(node: ir.Node, opset: int) -> Callable[..., Any] | None:
         call.attribute.extend(
             a.default_value for name, a in schema.attributes.items() if name not in given and a.default_value.name
         )
-        if version in contextual:
-            types = [_type_of(x).SerializeToString() for x in inputs]
-            text = schema.get_context_dependent_function_with_opset_version(version, call.SerializeToString(), types)  # type: ignore[attr-defined]
-        else:
-            text = schema.get_function_with_opset_version(version)  # type: ignore[attr-defined]
-        body = onnx.FunctionProto.FromString(text)
-        if not body.node:
-            raise Unsupported("this form of the operator is not supported")
-        body.domain = call.domain = "sardonyx.expansion"
-        inputs_given, outputs = (
-            [onnx.ValueInfoProto(name=name) for name in names if name] for names in (call.input, call.output)
-        )
-        opsets = [*body.opset_import, helper.make_opsetid(body.domain, 1)]
-        wrapper = helper.make_model(
-            helper.make_graph([call], node.op_type, inputs_given, outputs), functions=[body], opset_imports=opsets
-        )
-        model = load(wrapper.SerializeToString()).model
+        wanted = [bool(name) for name in call.output]
+        model = _inlined(_body(schema, opset, call, inputs), call)
         results = iter(tracer.inline(model.graph, [x for x in inputs if x is not None], model.opset_imports))
-        return tuple(next(results) if name else None for name in call.output)
+        return tuple(next(results) if is_wanted else None for is_wanted in wanted)
 
     return definition
+
+
+def _check_against(schema: Any, node: ir.Node) -> None:
+    for name in node.attributes:
+        if name not in schema.attributes and name != "consumed_inputs":
+            raise Unsupported(f"the attribute {name!r} is not supported")
+    for name, attribute in schema.attributes.items():
+        if attribute.required and name not in node.attributes:
+            raise InvalidGraph(f"its attribute {name!r} is required")
+    if len(node.inputs) > schema.max_input or len(node.outputs) > schema.max_output:
+        raise InvalidGraph("it has more inputs or outputs than the operator")
+    for position, formal in enumerate(schema.inputs):
+        absent = position >= len(node.inputs) or node.inputs[position] is None
+        if absent and formal.option == onnx.defs.OpSchema.FormalParameterOption.Single:
+            raise InvalidGraph(f"its input {formal.name!r} is required")
+
+
+def _body(schema: Any, opset: int, call: onnx.NodeProto, inputs: Sequence[Any]) -> onnx.FunctionProto:
+    contextual = schema.context_dependent_function_opset_versions
+    versions = [*schema.function_opset_versions, *contextual]
+    version = max((v for v in versions if v <= opset), default=min(versions))
+    try:
+        if version in contextual:
+            types = [_type_of(x).SerializeToString() for x in inputs]
+            text = schema.get_context_dependent_function_with_opset_version(version, call.SerializeToString(), types)
+        else:
+            text = schema.get_function_with_opset_version(version)
+    except (RuntimeError, ValueError, onnx.shape_inference.InferenceError) as error:
+        raise InvalidGraph(f"its inputs or attributes do not fit the operator: {error}") from error
+    body = onnx.FunctionProto.FromString(text)
+    if not body.node:
+        raise Unsupported("this form of the operator is not supported")
+    if all(entry.domain for entry in body.opset_import):  # bodies in other domains use standard operators unannounced
+        body.opset_import.append(helper.make_opsetid("", onnx.defs.onnx_opset_version()))
+    return body
+
+
+def _inlined(body: onnx.FunctionProto, call: onnx.NodeProto) -> ir.Model:
+    """A model of `call` alone. Omitted inputs and outputs are left out of it: a body need not compute the latter."""
+    body.output[:] = [formal for formal, name in zip(body.output, call.output, strict=False) if name]
+    call.output[:] = [f"output{n}" for n in range(len(body.output))]
+    body.domain = call.domain = _DOMAIN
+    inputs, outputs = ([onnx.ValueInfoProto(name=name) for name in side if name] for side in (call.input, call.output))
+    opsets = [*body.opset_import, helper.make_opsetid(_DOMAIN, 1)]
+    graph = helper.make_graph([call], call.op_type, inputs, outputs)
+    return load(helper.make_model(graph, functions=[body], opset_imports=opsets).SerializeToString()).model
 
 
 def _type_of(value: Any) -> onnx.TypeProto:
