@@ -1,13 +1,89 @@
-"""Normalisations and Softmax."""
+"""Normalisations and Softmax. A variance takes a second pass over the data, so that a large mean costs no accuracy."""
 
-from ..errors import Unsupported
+from collections.abc import Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from ..errors import InvalidGraph
 from ..plan import guards
-from ..plan.expr import require
-from ..plan.tensor import Tensor
-from ..plan.views import axis_of, reshape
-from .movement import flatten
-from .reduction import reduce_max, reduce_sum
+from ..plan.dtypes import F32, F64, is_float
+from ..plan.expr import Expr, require, select
+from ..plan.index import Index, product
+from ..plan.reductions import reduce_axes
+from ..plan.tensor import Tensor, elementwise, reduce, stretchable, tabulate
+from ..plan.views import axes_of, axis_of, padded_at, replaced, reshape
 from .registry import op
+
+
+def _widened(x: Tensor, stash: np.dtype = F32) -> Tensor:
+    """Statistics are never computed in less than float32, or than the input has."""
+    if not is_float(x.dtype):
+        raise InvalidGraph(f"its input must be floating point, not {x.dtype}")
+    return x.cast(F64 if F64 in (x.dtype, stash) else F32)
+
+
+def _stash(stash_type: int) -> np.dtype:
+    for choice in ir.DataType.FLOAT, ir.DataType.DOUBLE, ir.DataType.FLOAT16, ir.DataType.BFLOAT16:
+        if choice == stash_type:
+            return choice.numpy()
+    raise InvalidGraph(f"stash_type {stash_type} is not a floating-point type")
+
+
+def _mean(x: Tensor, axes: Sequence[int]) -> Tensor:
+    return reduce_axes(x, "add", axes) / product(x.shape[axis] for axis in axes)
+
+
+def _long_mean(x: Tensor, axes: Sequence[int]) -> Tensor:
+    """Summed as distances from the first element: over a whole image, a plain sum would round the spread away."""
+    if any(guards.equal(x.shape[axis], 0) for axis in axes):
+        return _mean(x, axes)
+    first = tabulate((1 if axis in axes else size for axis, size in enumerate(x.shape)), lambda *i: x[i])
+    return first + _mean(x - first, axes)
+
+
+def _variance(x: Tensor, mean: Tensor, axes: Sequence[int]) -> Tensor:
+    distance = x - mean
+    return _mean(distance * distance, axes)
+
+
+def _inverse_deviation(variance: Tensor, epsilon: float) -> Tensor:
+    return 1 / (variance + epsilon).apply("sqrt")
+
+
+def _fitted(parameter: Tensor, x: Tensor) -> Tensor:
+    return stretchable(parameter, x.shape).cast(x.dtype)
+
+
+@op("LayerNormalization")
+def layer_normalization(
+    x: Tensor, scale: Tensor, bias: Tensor | None = None, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The result, the mean and the inverse standard deviation."""
+    stash, axes = _stash(stash_type), range(axis_of(axis, x.rank), x.rank)
+    wide = _widened(x, stash)
+    mean = _mean(wide, axes)
+    inverse = _inverse_deviation(_variance(wide, mean, axes), epsilon)
+    y = (wide - mean) * inverse * _fitted(scale, wide)
+    return (y if bias is None else y + _fitted(bias, wide)).cast(x.dtype), mean.cast(stash), inverse.cast(stash)
+
+
+@op("SimplifiedLayerNormalization")
+def simplified_layer_normalization(
+    x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+) -> tuple[Tensor, Tensor]:
+    """The result, in the type of `scale`, and the inverse of the root mean square."""
+    stash = _stash(stash_type)
+    wide = _widened(x, stash)
+    inverse = _inverse_deviation(_mean(wide * wide, range(axis_of(axis, x.rank), x.rank)), epsilon)
+    return (wide * inverse * _fitted(scale, wide)).cast(scale.dtype), inverse.cast(stash)
+
+
+@op("RMSNormalization", since=23)
+def rms_normalization(
+    x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+) -> Tensor:
+    return simplified_layer_normalization(x, scale, axis=axis, epsilon=epsilon, stash_type=stash_type)[0]
 
 
 def per_channel(parameter: Tensor, x: Tensor) -> Tensor:
@@ -20,8 +96,80 @@ def per_channel(parameter: Tensor, x: Tensor) -> Tensor:
     return reshape(parameter.cast(x.dtype), (*channels, *(1,) * (x.rank - 2)))
 
 
-@op("BatchNormalization", since=7, widen=True)
+def _standardized(x: Tensor, mean: Tensor, variance: Tensor, scale: Tensor, bias: Tensor, epsilon: float) -> Tensor:
+    return (x - mean) * (per_channel(scale, x) / (variance + epsilon).apply("sqrt")) + per_channel(bias, x)
+
+
+@op("InstanceNormalization", widen=True)
+def instance_normalization(x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float = 1e-5) -> Tensor:
+    require(x.rank >= 3, f"its input must have a batch, channels and space, not shape {guards.show(x.shape)}")
+    mean = _long_mean(x, range(2, x.rank))
+    return _standardized(x, mean, _variance(x, mean, range(2, x.rank)), scale, bias, epsilon)
+
+
+def _group_size(x: Tensor, groups: int) -> int:
+    require(
+        x.rank >= 2 and groups > 0 and guards.fixed(x.shape[1]) % groups == 0,
+        f"the channels of {guards.show(x.shape)} do not divide into {groups} groups",
+    )
+    return guards.fixed(x.shape[1]) // groups
+
+
+@op("GroupNormalization", since=21)
+def group_normalization(
+    x: Tensor, scale: Tensor, bias: Tensor, *, num_groups: int, epsilon: float = 1e-5, stash_type: int = 1
+) -> Tensor:
+    size, space = _group_size(x, num_groups), range(2, x.rank)
+
+    # Each channel is summed first, which suits either layout.
+    def over_group(means: Tensor) -> Tensor:
+        shared = _mean(reshape(means, (x.shape[0], num_groups, size)), [2])
+        return tabulate(means.shape, lambda n, c, *_: shared[n, c // size, 0])
+
+    wide = _widened(x, _stash(stash_type))
+    mean = over_group(_long_mean(wide, space))
+    return _standardized(wide, mean, over_group(_variance(wide, mean, space)), scale, bias, epsilon).cast(x.dtype)
+
+
+@op("GroupNormalization", since=18)
+def group_normalization_18(x: Tensor, scale: Tensor, bias: Tensor, *, num_groups: int, epsilon: float = 1e-5) -> Tensor:
+    size = _group_size(x, num_groups)
+
+    def repeated(parameter: Tensor) -> Tensor:
+        require(guards.same_shape(parameter.shape, [num_groups]), "scale and bias must have one value for each group")
+        return tabulate([num_groups * size], lambda c: parameter[c // size])
+
+    return group_normalization(x, repeated(scale), repeated(bias), num_groups=num_groups, epsilon=epsilon)
+
+
+@op("BatchNormalization", since=14)
 def batch_normalization(
+    x: Tensor,
+    scale: Tensor,
+    bias: Tensor,
+    mean: Tensor,
+    variance: Tensor,
+    *,
+    epsilon: float = 1e-5,
+    momentum: float = 0.9,
+    training_mode: int = 0,
+) -> tuple[Tensor, ...]:
+    """In training, the result is followed by the running mean and variance, then those of this batch."""
+    require(x.rank > 0, "its input cannot be a scalar")
+    wide = _widened(x)
+    running = per_channel(mean, wide), per_channel(variance, wide)
+    if not training_mode:
+        return (_standardized(wide, *running, scale, bias, epsilon).cast(x.dtype),)
+    axes = [0, *range(2, x.rank)]
+    centre = _long_mean(wide, axes)
+    current = centre, _variance(wide, centre, axes)
+    updated = [old * momentum + new * (1 - momentum) for old, new in zip(running, current, strict=True)]
+    statistics = (reshape(statistic, mean.shape).cast(mean.dtype) for statistic in (*updated, *current))
+    return _standardized(wide, *current, scale, bias, epsilon).cast(x.dtype), *statistics
+
+
+@op("BatchNormalization")
+def batch_normalization_1(
     x: Tensor,
     scale: Tensor,
     bias: Tensor,
@@ -30,23 +178,95 @@ def batch_normalization(
     *,
     outputs: int,
     epsilon: float = 1e-5,
+    is_test: int = 0,
     momentum: float = 0.9,
     spatial: int = 1,
-    training_mode: int = 0,
+) -> tuple[Tensor, ...]:
+    given, parameters = x, [scale, bias, mean, variance]
+    if not spatial and scale.rank > 1:  # each position is a channel of its own
+        require(
+            all(guards.same_shape(parameter.shape, x.shape[1:]) for parameter in parameters),
+            f"with spatial=0 its parameters must have shape {guards.show(x.shape[1:])}",
+        )
+        x = reshape(x, (x.shape[0], scale.size))
+        parameters = [reshape(parameter, [scale.size]) for parameter in parameters]
+    y, *statistics = batch_normalization(
+        x, *parameters, epsilon=epsilon, momentum=momentum, training_mode=outputs > 1 and not is_test
+    )
+    return reshape(y, given.shape), *(reshape(statistic, mean.shape) for statistic in statistics)
+
+
+@op("MeanVarianceNormalization", since=9, widen=True)
+def mean_variance_normalization(x: Tensor, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9) -> Tensor:
+    axes = axes_of(axes or range(x.rank), x.rank)
+    mean = _long_mean(x, axes)
+    return (x - mean) * (1 / (_variance(x, mean, axes).apply("sqrt") + epsilon))
+
+
+@op("MeanVarianceNormalization", widen=True)
+def mean_variance_normalization_1(x: Tensor, *, across_channels: int = 0, normalize_variance: int = 1) -> Tensor:
+    axes = [axis for axis in range(x.rank) if across_channels or axis != 1]
+    return mean_variance_normalization(x, axes=axes) if normalize_variance else x - _long_mean(x, axes)
+
+
+@op("LpNormalization", widen=True)
+def lp_normalization(x: Tensor, *, axis: int = -1, p: int = 2) -> Tensor:
+    require(p in (1, 2), f"p must be 1 or 2, not {p}")
+    total = reduce_axes(abs(x) if p == 1 else x * x, "add", [axis_of(axis, x.rank)])
+    return elementwise(lambda v, norm: select(norm.equals(0), 0, v / norm), x, total if p == 1 else total.apply("sqrt"))
+
+
+@op("LRN", widen=True)
+def local_response_normalization(
+    x: Tensor, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
 ) -> Tensor:
-    if training_mode or outputs > 1 or not spatial:
-        raise Unsupported("training mode and spatial=0 are not supported")
-    scale, bias, mean, variance = (per_channel(parameter, x) for parameter in (scale, bias, mean, variance))
-    return (x - mean) * (scale / (variance + epsilon).apply("sqrt")) + bias
+    require(x.rank >= 2 and size > 0, "it needs an input with channels, and a positive size")
+
+    def square(i: list[Index], tap: list[Index]) -> Expr:
+        neighbour = padded_at(x, replaced(i, 1, i[1] + tap[0] - (size - 1) // 2), 0)
+        return neighbour * neighbour
+
+    def damped(value: Expr, squares: Expr) -> Expr:
+        base = squares * (alpha / size) + bias
+        if beta == 0.75:  # nearly every model's choice, and two roots cost far less than a power
+            root = base.apply("sqrt")
+            return value / (root * root.apply("sqrt"))
+        return value / base.apply("pow", beta)
+
+    return elementwise(damped, x, reduce(x.shape, [size], "add", square))
+
+
+def _softmax(x: Tensor, axes: Sequence[int]) -> Tensor:
+    powers = (x - reduce_axes(x, "max", axes)).apply("exp")
+    return powers * (1 / reduce_axes(powers, "add", axes))
+
+
+def _log_softmax(x: Tensor, axes: Sequence[int]) -> Tensor:
+    largest = reduce_axes(x, "max", axes)
+    return x - largest - reduce_axes((x - largest).apply("exp"), "add", axes).apply("log")
+
+
+def _row_axes(axis: int, rank: int) -> range:
+    """Before opset 13, everything from `axis` on is one row."""
+    require(-rank <= axis <= rank, f"axis {axis} is out of range for rank {rank}")
+    return range(rank)[axis:]
 
 
 @op("Softmax", since=13, widen=True)
 def softmax(x: Tensor, *, axis: int = -1) -> Tensor:
-    axes = [axis_of(axis, x.rank)]
-    powers = (x - reduce_max(x, axes, True)).apply("exp")
-    return powers * (1 / reduce_sum(powers, axes, True))
+    return _softmax(x, [axis_of(axis, x.rank)])
 
 
 @op("Softmax", widen=True)
 def softmax_of_rows(x: Tensor, *, axis: int = 1) -> Tensor:
-    return reshape(softmax(flatten(x, axis=axis)), x.shape)
+    return _softmax(x, _row_axes(axis, x.rank))
+
+
+@op("LogSoftmax", since=13, widen=True)
+def log_softmax(x: Tensor, *, axis: int = -1) -> Tensor:
+    return _log_softmax(x, [axis_of(axis, x.rank)])
+
+
+@op("LogSoftmax", widen=True)
+def log_softmax_of_rows(x: Tensor, *, axis: int = 1) -> Tensor:
+    return _log_softmax(x, _row_axes(axis, x.rank))
