@@ -6,7 +6,8 @@ from typing import Any
 
 from ..errors import InvalidArgument
 from ..plan import guards, views
-from ..plan.expr import require
+from ..plan.dtypes import I64, is_integer
+from ..plan.expr import Expr, require
 from ..plan.index import Index, ceil_div, product
 from ..plan.tensor import Tensor, tabulate
 from ..plan.views import axes_of, axis_of
@@ -17,6 +18,18 @@ from .registry import op
 def integers(x: Tensor | None) -> list[int] | None:
     """An input that an earlier opset had as an attribute."""
     return None if x is None else [guards.fixed(size) for size in x.sizes()]
+
+
+def scalar(x: Tensor, name: str) -> Expr:
+    """The element of an input that must have just one, whatever its rank."""
+    require(guards.equal(x.size, 1), f"{name} must be a single value, not of shape {guards.show(x.shape)}")
+    return x[[0] * x.rank]
+
+
+def single_size(x: Tensor, name: str) -> Index:
+    """Like `scalar`, as a size."""
+    scalar(x, name)
+    return (x if is_integer(x.dtype) else x.cast(I64)).sizes()[0]
 
 
 @op("Identity")
@@ -88,6 +101,17 @@ def transpose(x: Tensor, *, perm: Sequence[int] | None = None) -> Tensor:
 @op("Expand")
 def expand(x: Tensor, shape: Tensor) -> Tensor:
     return views.expand(x, shape.sizes())
+
+
+@op("Tile", since=6)
+def tile(x: Tensor, repeats: Tensor) -> Tensor:
+    counts = repeats.sizes()
+    require(len(counts) == x.rank, f"{x.rank} axes need as many repeats, not {len(counts)}")
+    require(not any(guards.less(count, 0) for count in counts), f"the repeats {guards.show(counts)} cannot be negative")
+    return tabulate(
+        (size * count for size, count in zip(x.shape, counts, strict=True)),
+        lambda *i: x[[place % size for place, size in zip(i, x.shape, strict=True)]],
+    )
 
 
 @op("Concat")

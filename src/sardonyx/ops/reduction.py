@@ -1,12 +1,14 @@
 """Reductions along axes."""
 
+import math
 from collections.abc import Callable, Sequence
 
-from ..plan.expr import from_index
+from ..plan.dtypes import F64, I64, is_integer
+from ..plan.expr import from_index, select
 from ..plan.index import product
 from ..plan.reductions import reduce_axes
 from ..plan.tensor import Tensor, elementwise
-from ..plan.views import axis_of
+from ..plan.views import axis_of, reshape
 from .arithmetic import nonzero
 from .movement import integers
 from .registry import op
@@ -39,7 +41,7 @@ def _reduction(name: str, axes_as_input_since: int = 18) -> Callable[[Reducer], 
 
 
 def _combining(combine: str) -> Reducer:
-    return lambda x, axes, keep: reduce_axes(x, combine, axes, keep)
+    return lambda x, axes, keep: reduce_axes(x, combine, axes, keep) if axes else x
 
 
 reduce_sum = _reduction("ReduceSum", axes_as_input_since=13)(_combining("add"))
@@ -51,4 +53,39 @@ _reduction("ReduceProd")(_combining("mul"))
 @_reduction("ReduceMean")
 def reduce_mean(x: Tensor, axes: Sequence[int], keep: bool) -> Tensor:
     count = from_index(product(x.shape[axis] for axis in axes))
-    return elementwise(lambda total: total / nonzero(count.cast(total.dtype)), reduce_sum(x, axes, keep))
+    # The mean of narrow integers fits their type even where their sum does not.
+    totals = reduce_sum(x.cast(I64) if is_integer(x.dtype) and x.dtype.itemsize < 8 else x, axes, keep)
+    return elementwise(lambda total: total / nonzero(count.cast(total.dtype)), totals).cast(x.dtype)
+
+
+@_reduction("ReduceL1")
+def reduce_l1(x: Tensor, axes: Sequence[int], keep: bool) -> Tensor:
+    return reduce_sum(abs(x), axes, keep)
+
+
+@_reduction("ReduceSumSquare")
+def reduce_sum_square(x: Tensor, axes: Sequence[int], keep: bool) -> Tensor:
+    return reduce_sum(x * x, axes, keep)
+
+
+def _real(x: Tensor) -> Tensor:
+    return x.cast(F64) if is_integer(x.dtype) else x
+
+
+@_reduction("ReduceL2")
+def reduce_l2(x: Tensor, axes: Sequence[int], keep: bool) -> Tensor:
+    return reduce_sum_square(_real(x), axes, keep).apply("sqrt").cast(x.dtype)
+
+
+@_reduction("ReduceLogSum")
+def reduce_log_sum(x: Tensor, axes: Sequence[int], keep: bool) -> Tensor:
+    return reduce_sum(_real(x), axes, keep).apply("log").cast(x.dtype)
+
+
+@_reduction("ReduceLogSumExp")
+def reduce_log_sum_exp(x: Tensor, axes: Sequence[int], keep: bool) -> Tensor:
+    real = _real(x)
+    # Subtracting the peak prevents overflow, but an infinite one would make NaN of itself.
+    shift = elementwise(lambda peak: select(abs(peak) < math.inf, peak, 0), reduce_max(real, axes, True))
+    y = reduce_log_sum((real - shift).apply("exp"), axes, True) + shift
+    return reshape(y, [size for axis, size in enumerate(y.shape) if keep or axis not in axes]).cast(x.dtype)
