@@ -1,6 +1,8 @@
 """Activation functions."""
 
-from ..plan.expr import select
+import math
+
+from ..plan.expr import require, select
 from ..plan.tensor import Tensor, elementwise
 from ..plan.views import reshape
 from .registry import op
@@ -44,6 +46,15 @@ def softplus(x: Tensor) -> Tensor:
 @op("Mish")
 def mish(x: Tensor) -> Tensor:
     return elementwise(lambda v: v * v.apply("softplus").apply("tanh"), x)
+
+
+@op("Gelu", widen=True)
+def gelu(x: Tensor, *, approximate: str = "none") -> Tensor:
+    require(approximate in ("none", "tanh"), f"approximate must be 'none' or 'tanh', not {approximate!r}")
+    if approximate == "none":
+        return elementwise(lambda v: v * 0.5 * (1 + (v * 0.5**0.5).apply("erf")), x)
+    slope = -2 * math.sqrt(2 / math.pi)  # (1 + tanh(u)) / 2 is the sigmoid of 2u, which does not cancel
+    return elementwise(lambda v: v / (1 + (v * (v * v * (0.044715 * slope) + slope)).apply("exp")), x)
 
 
 @op("Clip")

@@ -1,10 +1,12 @@
 """Elementwise arithmetic, comparison and logic."""
 
 import functools
+import math
 from collections.abc import Callable
 
+from ..plan.conversions import widened
 from ..plan.dtypes import F64, is_integer
-from ..plan.expr import Expr, check, select
+from ..plan.expr import Expr, check, require, select
 from ..plan.tensor import Tensor, elementwise
 from ..plan.views import reshape
 from .registry import op
@@ -16,7 +18,7 @@ def _unary(name: str, function: str) -> None:
 
 for _name in ("Abs", "Neg", "Not", "Sqrt", "Floor", "Ceil", "Round", "Exp", "Log", "Erf", "Sin", "Cos", "Tan", "Tanh"):
     _unary(_name, _name.lower())
-for _name in ("Asin", "Acos", "Atan", "Sinh", "Cosh", "Asinh", "Acosh", "Atanh"):
+for _name in ("Asin", "Acos", "Atan", "Sinh", "Cosh", "Asinh", "Acosh", "Atanh", "Log1p", "Expm1"):
     _unary(_name, _name.lower())
 
 
@@ -54,6 +56,48 @@ _binary("GreaterOrEqual", lambda a, b: a >= b)
 _binary("And", lambda a, b: a & b)
 _binary("Or", lambda a, b: a | b)
 _binary("Xor", lambda a, b: a ^ b)
+_binary("BitwiseAnd", lambda a, b: a & b)
+_binary("BitwiseOr", lambda a, b: a | b)
+_binary("BitwiseXor", lambda a, b: a ^ b)
+_unary("BitwiseNot", "not")
+
+
+@op("BitShift")
+def bit_shift(x: Tensor, amount: Tensor, *, direction: str) -> Tensor:
+    require(direction in ("LEFT", "RIGHT"), f"direction must be 'LEFT' or 'RIGHT', not {direction!r}")
+    return x << amount if direction == "LEFT" else x >> amount
+
+
+def _floored_remainder(a: Expr, b: Expr) -> Expr:
+    """The remainder with the divisor's sign."""
+    rest = a.apply("rem", nonzero(b))
+    zero = rest if is_integer(a.dtype) else select(b < 0, -abs(rest), abs(rest))
+    return select(rest.equals(0), zero, select((rest < 0) ^ (b < 0), rest + b, rest))
+
+
+@op("Mod")
+def mod(a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor:
+    require(fmod in (0, 1), f"fmod must be 0 or 1, not {fmod}")
+    return elementwise((lambda u, v: u.apply("rem", nonzero(v))) if fmod else _floored_remainder, a, b)
+
+
+@op("Sign")
+def sign(x: Tensor) -> Tensor:
+    return elementwise(lambda v: select(v.is_nan(), v, (v > 0).cast(v.dtype) - (v < 0).cast(v.dtype)), x)
+
+
+@op("IsNaN")
+def is_nan(x: Tensor) -> Tensor:
+    return elementwise(lambda v: widened(v).is_nan(), x)
+
+
+@op("IsInf")
+def is_inf(x: Tensor, *, detect_negative: int = 1, detect_positive: int = 1) -> Tensor:
+    def test(v: Expr) -> Expr:
+        v = widened(v)
+        return (v.equals(-math.inf) & bool(detect_negative)) | (v.equals(math.inf) & bool(detect_positive))
+
+    return elementwise(test, x)
 
 
 @op("Reciprocal")

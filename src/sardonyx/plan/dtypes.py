@@ -11,6 +11,12 @@ BF16 = np.dtype(ml_dtypes.bfloat16)
 
 HALVES = (F16, BF16)  # stored in 16 bits, computed in 32
 
+# These take a byte for each element and have no arithmetic: `conversions` turns them into types that do.
+E5M2, E8M0 = np.dtype(ml_dtypes.float8_e5m2), np.dtype(ml_dtypes.float8_e8m0fnu)
+FLOAT8 = (E5M2, *(np.dtype(f"float8_{kind}") for kind in ("e4m3fn", "e4m3fnuz", "e5m2fnuz")))
+SMALL_FLOATS = (*FLOAT8, E8M0, *map(np.dtype, ("float6_e2m3fn", "float6_e3m2fn", "float4_e2m1fn")))
+SMALL_INTEGERS = tuple(map(np.dtype, ("int4", "uint4", "int2", "uint2")))
+
 
 def is_float(dtype: np.dtype) -> bool:
     return dtype in (F32, F64, F16, BF16)
@@ -30,3 +36,16 @@ def extremes(dtype: np.dtype) -> tuple[float, float]:
     if is_integer(dtype):
         return np.iinfo(dtype).min, np.iinfo(dtype).max
     return (False, True) if dtype == BOOL else (-np.inf, np.inf)
+
+
+def integer_range(dtype: np.dtype) -> tuple[int, int]:
+    """Like `extremes`, for the small integers too."""
+    info = ml_dtypes.iinfo(dtype)
+    return int(info.min), int(info.max)
+
+
+def bit_width(dtype: np.dtype) -> int:
+    """The bits that carry a value. Small types keep theirs at the low end of a byte."""
+    if dtype in SMALL_FLOATS:
+        return int(ml_dtypes.finfo(dtype).bits)
+    return int(ml_dtypes.iinfo(dtype).bits) if dtype in SMALL_INTEGERS else 8 * dtype.itemsize
