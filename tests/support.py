@@ -9,7 +9,7 @@ import sardonyx
 
 
 def make_model(nodes, inputs, weights=None, outputs=("y",), opset=21, free=(), domains=None):
-    """`inputs` maps names to example arrays. Their axes numbered in `free` (or all, if it is True) are left symbolic."""
+    """`inputs` maps names to example arrays. Their axes numbered in `free` (all, if True) are symbolic."""
 
     def port(name, array):
         shape = [f"{name}_{axis}" if free is True or axis in free else size for axis, size in enumerate(array.shape)]

@@ -69,7 +69,7 @@ class Pointer:
                 else k.effect(text, stored, lanes.width)
             )
         else:
-            name = f"llvm.masked.{'gather' if address.width > 1 else 'load'}.{suffix(stored, lanes.width)}.{suffix(POINTER, address.width)}"
+            name = _masked_intrinsic("gather" if address.width > 1 else "load", stored, lanes, address)
             value = k.call(name, stored, lanes.width, address, lanes.mask, k.zeros(stored, lanes.width))
         return value.cast(self.dtype)
 
@@ -80,7 +80,7 @@ class Pointer:
         if lanes.mask is None:
             k.write(f"store {value}, {address}, align 1")
         else:
-            name = f"llvm.masked.{'scatter' if address.width > 1 else 'store'}.{suffix(value.dtype, lanes.width)}.{suffix(POINTER, address.width)}"
+            name = _masked_intrinsic("scatter" if address.width > 1 else "store", value.dtype, lanes, address)
             k.call(name, None, 1, value, address, lanes.mask)
 
     def prefetch(self, level: int = 2) -> None:
@@ -97,6 +97,10 @@ class Pointer:
             pair = k.effect(f"cmpxchg {address}, {operands[0]}, {operands[1]} seq_cst seq_cst", I64)
             return k.effect(f"extractvalue {{i64, i1}} {pair.name}, 0", I64)
         return k.effect(f"atomicrmw {instruction} {address}, {operands[0]} seq_cst", I64)
+
+
+def _masked_intrinsic(access: str, dtype: np.dtype, lanes: Lanes, address: Value) -> str:
+    return f"llvm.masked.{access}.{suffix(dtype, lanes.width)}.{suffix(POINTER, address.width)}"
 
 
 class Variable:
@@ -129,7 +133,8 @@ class Function:
 
     def text(self, name: str, result: Value | None = None) -> str:
         """The finished function, without the `declarations` that it needs."""
-        header = f"define {'void' if result is None else result.type} @{name}({', '.join(map(str, self.parameters))}) nounwind {{"
+        parameters = ", ".join(map(str, self.parameters))
+        header = f"define {'void' if result is None else result.type} @{name}({parameters}) nounwind {{"
         return "\n".join([header, *self._scopes[0].lines, f"ret {'void' if result is None else result}", "}\n"])
 
     def module(self, name: str, result: Value | None = None) -> str:
@@ -171,7 +176,8 @@ class Function:
             self.declarations[callee] = (
                 f"declare {result} @{callee}({', '.join(argument.type for argument in arguments)})"
             )
-        text = f"call {result} {f'@{callee}' if isinstance(callee, str) else callee.name}({', '.join(map(str, arguments))})"
+        name = f"@{callee}" if isinstance(callee, str) else callee.name
+        text = f"call {result} {name}({', '.join(map(str, arguments))})"
         if dtype is None:
             self.write(text)
             return self.const(0)

@@ -19,7 +19,7 @@ _SHUFFLED_STRIDE = 4  # up to this, loading the whole span and shuffling beats l
 
 
 class Elements:
-    """The elements at `position`, with `lanes` of them along the axis `along`. `total` is a reduction's result there."""
+    """The elements at `position`, `lanes` of them along the axis `along`. `total` is a reduction's result there."""
 
     def __init__(
         self,
@@ -149,7 +149,7 @@ class Elements:
 
     def _load(self, x: Expr) -> Value:
         (pointer, step), lanes = self._access(x), self._lanes
-        invariant = x.detail.storage.place != "scratch"
+        invariant = x.detail.storage not in self._k.changing
         if step == 0 or (step is None and pointer.base.width == 1):
             if lanes.mask is not None:  # with no lane in use, the index may be out of range
                 pointer = self._k.pointer_or(lanes.mask.any(), pointer, Pointer(self._k.parameters[1], x.dtype))

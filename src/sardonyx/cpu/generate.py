@@ -10,9 +10,9 @@ import numpy as np
 from ..plan.fingerprint import Fingerprint
 from ..plan.index import Index, hint
 from ..plan.index import product as product_of
-from ..plan.kernels import Kernel, Nest, Product, Stencil
+from ..plan.kernels import Kernel, Nest, Product, Ranking, Rows, Stencil
 from ..plan.memory import Storage
-from . import loops, product, stencil, winograd
+from . import loops, product, selection, stencil, winograd
 from .kernel import Argument, Base, Offset, TaskFunction
 from .target import Target
 from .tile import TileShape, choose_tile
@@ -32,6 +32,7 @@ class GeneratedStep:
     label: str
     flops: Index
     origins: tuple[str, ...] = ()
+    written: frozenset[Storage] = frozenset()  # all that it may write, and maybe more
 
     @property
     def storages(self) -> list[Storage]:
@@ -59,13 +60,15 @@ def generate_steps(
         moved = {
             storage: replace(storage) for step in patterns for storage in step.storages if storage.place == "arena"
         }
+        working = [new for old, new in moved.items() if old not in storages]
+        written = frozenset([*working, *(buffer.storage for buffer in kernel.targets)])
         moved.update(zip(storages, mark.storages, strict=True))
         for step in patterns:
             arguments = (
                 replace(x, storage=moved.get(x.storage, x.storage)) if isinstance(x, Base | Offset) else x
                 for x in step.arguments
             )
-            steps.append(replace(step, arguments=tuple(arguments), origins=kernel.origins))
+            steps.append(replace(step, arguments=tuple(arguments), origins=kernel.origins, written=written))
     return steps
 
 
@@ -86,6 +89,10 @@ def _functions(kernel: Kernel, algorithm: Algorithm, target: Target, weights: We
     match kernel, algorithm:
         case Nest() as nest, _:
             yield loops.generate(nest, target)
+        case Rows() as rows, _:
+            yield loops.generate_rows(rows, target)
+        case Ranking() as ranking, _:
+            yield selection.generate(ranking, target)
         case Stencil() as window, _:
             yield stencil.generate(window, target, weights)
         case Product() as layer, winograd.Choice() as choice:

@@ -50,6 +50,7 @@ class TaskFunction(Function):
         self.tasks: Index = 1
         self.arguments: dict[Argument, int] = {}
         self.scratch_bytes = 0
+        self.changing: set[Storage] = set()  # written and maybe read back, so loads from them must stay in place
         self._origins: dict[Buffer, Pointer] = {}
         self._scratch_offsets: dict[Storage, int] = {}
 

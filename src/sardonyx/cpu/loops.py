@@ -6,9 +6,9 @@ import math
 from collections.abc import Iterator, Sequence
 
 from ..plan.expr import Expr, loads, walk
-from ..plan.index import Axis, Index, ceil_div, hint, hinted_stride, minimum, product, stride
-from ..plan.kernels import Nest, Reduction
-from ..plan.nests import expressions, simplified
+from ..plan.index import Axis, Index, ceil_div, hint, hinted_stride, minimum, product, stride, unflatten
+from ..plan.kernels import Nest, Reduction, Rows
+from ..plan.nests import expressions, fixed_at, simplified
 from ..plan.tensor import identity
 from .builder import ONE, Lanes, Variable
 from .elements import Elements, cost
@@ -17,44 +17,75 @@ from .target import Target
 from .values import Value, transposed
 
 Position = dict[Axis, Index]
+Ranges = dict[Axis, tuple[Index, Index]]
 
 _TASK_WORK = 1 << 16  # elements times instructions: a few microseconds
 _TRANSPOSED_SIDE = 64  # of a block whose lines, read and written, stay in the first-level cache
 _ACCUMULATORS = 4  # vectors summed at once, to hide the latency of each addition
 
 
+class _Loops:
+    """A nest in the order that it runs: `outer` axes, then maybe `across` a transposition, then vectors `along`."""
+
+    def __init__(self, nest: Nest, lanes: int) -> None:
+        self.nest = nest = simplified(nest)
+        self.along = _vector_axis(nest, lanes)
+        self.across = None if nest.reduction or nest.in_order else _transposing_axis(nest, self.along, lanes)
+        self.width = lanes * (_ACCUMULATORS if nest.reduction and cost(nest.reduction.term) < 16 else 1)
+        self.inner = [axis for axis in (self.across, self.along) if axis is not None and axis in nest.axes]
+        self.outer = [axis for axis in nest.axes if axis not in self.inner]
+        self.terms = product(axis.extent for axis in (nest.reduction.over if nest.reduction else nest.in_order))
+        self.points = product(axis.extent for axis in nest.axes)
+        self.point_cost = max(hint(self.terms), 1) * cost(*expressions(nest))
+
+    @property
+    def kind(self) -> str:
+        if self.nest.reduction or self.nest.in_order:
+            return "reduce" if self.nest.reduction else "update"
+        return "transpose" if self.across is not None else "copy" if self.nest.store.value.op == "load" else "map"
+
+    def emit(self, k: TaskFunction, ranges: Ranges) -> None:
+        nest, along = self.nest, self.along
+        ranges = {axis: (0, axis.extent) for axis in (*nest.axes, *nest.in_order)} | ranges
+        stored_along = along if along in nest.axes else None
+        # Ordered loops go outside a contiguous vector loop, and inside one that jumps.
+        contiguous = along is not None and stride(nest.store.indices[0], along) == 1
+        before, after = (nest.in_order, ()) if contiguous else ((), nest.in_order)
+        for position in _points(k, [*self.outer, *before], ranges):
+            if self.across is not None and along is not None:
+                _transpose(k, nest, position, self.across, along, ranges)
+                continue
+            for at, lanes in _vectors(k, position, stored_along, ranges, self.width):
+                total = _reduce(k, nest.reduction, at, along, lanes, self.width) if nest.reduction else None
+                for step in _points(k, after, ranges):
+                    Elements(k, at | step, stored_along, lanes, total).store(nest.store)
+
+
 def generate(nest: Nest, target: Target) -> TaskFunction:
-    nest = simplified(nest)
-    over = nest.reduction.over if nest.reduction else ()
-    along = _vector_axis(nest, target.lanes)
-    across = None if nest.reduction else _transposing_axis(nest, along, target.lanes)
-    terms = product(axis.extent for axis in over)
-    label = (
-        "reduce"
-        if nest.reduction
-        else "transpose"
-        if across is not None
-        else "copy"
-        if nest.store.value.op == "load"
-        else "map"
-    )
-    k = TaskFunction(target, label, product(axis.extent for axis in nest.axes) * terms * (label in ("map", "reduce")))
-    width = target.lanes * (_ACCUMULATORS if nest.reduction and cost(nest.reduction.term) < 16 else 1)
-
-    inner = [axis for axis in (across, along) if axis in nest.axes]
-    axes = [axis for axis in nest.axes if axis not in inner] + [axis for axis in inner if axis is not None]
-    budget = _TASK_WORK // (max(hint(terms), 1) * cost(*expressions(nest)))
-    blocks = _blocks(axes, budget, {axis: width for axis in axes if axis in inner}, across is not None)
+    loops = _Loops(nest, target.lanes)
+    k = TaskFunction(target, loops.kind, 0 if loops.kind in ("copy", "transpose") else loops.points * loops.terms)
+    k.changing.add(nest.store.target.storage)
+    axes = loops.outer + loops.inner
+    multiples = dict.fromkeys(loops.inner, loops.width * (4 if nest.in_order else 1))
+    blocks = _blocks(axes, _TASK_WORK // loops.point_cost, multiples, loops.across is not None)
     corner = k.task([ceil_div(axis.extent, blocks[axis]) for axis in axes])
-    ranges = {axis: _block_range(axis, blocks[axis], number) for axis, number in zip(axes, corner, strict=True)}
+    loops.emit(k, {axis: _block_range(axis, blocks[axis], n) for axis, n in zip(axes, corner, strict=True)})
+    return k
 
-    for position in _points(k, axes[: len(axes) - len(inner)], ranges):
-        if across is not None and along is not None:
-            _transpose(k, nest, position, across, along, ranges)
-            continue
-        for at, lanes in _vectors(k, position, along if along in axes else None, ranges, width):
-            total = _reduce(k, nest.reduction, at, along, lanes, width) if nest.reduction else None
-            Elements(k, at, along if along in axes else None, lanes, total).store(nest.store)
+
+def generate_rows(kernel: Rows, target: Target) -> TaskFunction:
+    shape = [axis.extent for axis in kernel.axes]
+    rows = Axis(product(shape))
+    wholes = [_Loops(nest, target.lanes) for nest in kernel.nests]
+    k = TaskFunction(target, f"rows of {len(wholes)} loops", sum(loops.points * loops.terms for loops in wholes))
+    k.changing.update(nest.store.target.storage for nest in kernel.nests)
+    row_cost = sum(hint(loops.points) * loops.point_cost for loops in wholes) // max(hint(rows.extent), 1)
+    block = _blocks([rows], _TASK_WORK // max(row_cost, 1), {}, False)[rows]
+    for row in k.loop(*_block_range(rows, block, *k.task([ceil_div(rows.extent, block)]))):
+        indices = unflatten(k.let(row, rows.extent), shape)
+        for nest in kernel.nests:
+            position = {nest.axes[n]: i for n, i in zip(kernel.shared, indices, strict=True)}
+            _Loops(fixed_at(nest, position), target.lanes).emit(k, {})
     return k
 
 
@@ -75,11 +106,7 @@ def _vector_axis(nest: Nest, lanes: int) -> Axis | None:
         folding = 2 * lanes if reduction and axis in reduction.over else 0
         return (steady * vectors + folding + 2) / extent + scattered + jump
 
-    return (
-        min(reversed((*nest.axes, *(reduction.over if reduction else ()))), key=price, default=None)
-        if addresses or nest.axes
-        else None
-    )
+    return min(reversed((*nest.axes, *(reduction.over if reduction else ()))), key=price, default=None)
 
 
 def _transposed_loads(nest: Nest, across: Axis, along: Axis) -> list[Expr]:
@@ -119,7 +146,7 @@ def _block_range(axis: Axis, block: int, number: Index) -> tuple[Index, Index]:
     return start, start + (1 if block == 1 else minimum(block, axis.extent - start))
 
 
-def _points(k: TaskFunction, axes: Sequence[Axis], ranges: dict[Axis, tuple[Index, Index]]) -> Iterator[Position]:
+def _points(k: TaskFunction, axes: Sequence[Axis], ranges: Ranges) -> Iterator[Position]:
     if not axes:
         yield {}
         return
@@ -129,7 +156,7 @@ def _points(k: TaskFunction, axes: Sequence[Axis], ranges: dict[Axis, tuple[Inde
 
 
 def _vectors(
-    k: TaskFunction, position: Position, axis: Axis | None, ranges: dict[Axis, tuple[Index, Index]], width: int
+    k: TaskFunction, position: Position, axis: Axis | None, ranges: Ranges, width: int
 ) -> Iterator[tuple[Position, Lanes]]:
     if axis is None:
         yield position, ONE
@@ -143,7 +170,7 @@ def _reduce(
     k: TaskFunction, reduction: Reduction, position: Position, along: Axis | None, lanes: Lanes, width: int
 ) -> Value:
     inner = along if along in reduction.over else None
-    ranges: dict[Axis, tuple[Index, Index]] = {axis: (0, axis.extent) for axis in reduction.over}
+    ranges: Ranges = {axis: (0, axis.extent) for axis in reduction.over}
     neutral = Elements(k, {})(identity(reduction.combine, reduction.term.dtype))
     start = Elements(k, position, along if inner is None else None, lanes)(reduction.start)
     if inner is not None and isinstance(inner.extent, int):
@@ -166,9 +193,7 @@ def _reduce(
     return total.get() if inner is None else start.apply(reduction.combine, total.get().fold(reduction.combine))
 
 
-def _transpose(
-    k: TaskFunction, nest: Nest, position: Position, across: Axis, along: Axis, ranges: dict[Axis, tuple[Index, Index]]
-) -> None:
+def _transpose(k: TaskFunction, nest: Nest, position: Position, across: Axis, along: Axis, ranges: Ranges) -> None:
     """Squares of vectors are turned in registers. The ragged edges go row by row."""
     side = k.target.lanes
     (top, bottom), (left, right) = ranges[across], ranges[along]

@@ -36,7 +36,7 @@ RowPointers = Callable[[Index], list[Pointer]]
 
 
 def pack(kernel: Product, tile: TileShape, weights: Weights) -> tuple[Buffer, Nest | None]:
-    """The weights as (*batch, panels, taps, depth, tile columns), and the loops that fill that unless it is constant."""
+    """The weights as (*batch, panels, taps, depth, tile columns), and loops to fill that unless it is constant."""
     source = kernel.weights
     shape = (*kernel.batch, ceil_div(kernel.columns, tile.columns), *source.shape[-3:-1], tile.columns)
     if isinstance(source, Buffer):

@@ -1,4 +1,4 @@
-"""Code for depthwise convolution and pooling: vectors run along channels, and a few neighbouring pixels share their loads."""
+"""Code for depthwise convolution and pooling: vectors run along channels, and neighbouring pixels share loads."""
 
 from __future__ import annotations
 

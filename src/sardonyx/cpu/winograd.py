@@ -1,4 +1,4 @@
-"""Code for 3x3 convolutions of stride 1 by Winograd's F(m x m, 3 x 3): transform, multiply plane by plane, transform back.
+"""Code for 3x3 convolutions of stride 1 by Winograd's F(m x m, 3 x 3): transform, multiply, transform back.
 
 With small weights one task takes a few tiles through all three stages inside the cache. With large ones each stage is a
 step, so that the weights are read once.
@@ -28,7 +28,7 @@ from .toom_cook import SIZES, Transforms
 from .values import Value
 from .weights import Weights
 
-# A tile is redone directly if its largest pixel is this many times its smallest. Rounding errors are relative to the largest.
+# A tile is redone directly if its largest pixel is this many times its smallest, since errors scale with that.
 _CONTRAST = 256
 _MIN_CHANNELS = 8  # with fewer, a pixel is too often small by chance
 
@@ -236,7 +236,7 @@ class _Layer:
             self._redo_directly(k, image, origin, sums)
 
     def _finish(self, k: TaskFunction, image: Index, origin: Sequence[Index], sums: Buffer) -> Value:
-        """Run the epilogue on a tile. Returns whether an outlier, an infinity or a NaN may have been smeared over it."""
+        """Run the epilogue on a tile. Returns whether an outlier, infinity or NaN may be smeared over it."""
         axes, width = self.kernel.axes, k.target.lanes
         extents = zip(self.window.output, origin, self.window.dilations, strict=True)
         height, breadth = (minimum(self.m, ceil_div(size - start, d)) for size, start, d in extents)

@@ -112,9 +112,8 @@ def convolve(x: Tensor, weights: Tensor, bias: Tensor | None, window: Window, gr
     weights = _settled(reshape(weights, [guards.fixed(size) for size in weights.shape]))
     filters, depth = map(hint, weights.shape[:2])
     if groups < 1 or filters % groups or not guards.equal(x.shape[1], depth * groups):
-        raise InvalidArgument(
-            f"weights of shape {guards.show(weights.shape)} in {groups} groups do not fit an input of shape {guards.show(x.shape)}"
-        )
+        subject = f"weights of shape {guards.show(weights.shape)} in {groups} groups"
+        raise InvalidArgument(f"{subject} do not fit an input of shape {guards.show(x.shape)}")
     require(bias is None or guards.same_shape(bias.shape, [filters]), f"the bias must have shape [{filters}]")
     x = reshape(x, (x.shape[0], depth * groups, *x.shape[2:]))
 

@@ -9,7 +9,9 @@ from collections.abc import Collection, Hashable, Sequence
 from . import guards
 from .expr import Expr, loads, walk
 from .index import Computed, atoms_of, hint
-from .tensor import Map, Reduce, Table, Tensor, work
+from .selection import Selection
+from .tensor import Constant, Map, Reduce, Table, Tensor, work
+from .updates import Update
 
 _MAX_DEPTH = 64  # of a fused expression, which is rebuilt recursively
 _MAX_COPIES = 32  # of a view, each inlined at other indices
@@ -23,24 +25,27 @@ _OPERAND = "operand"  # read by a contraction, which needs it in memory
 
 def is_given(tensor: Tensor) -> bool:
     """Whether it has its contents before any kernel runs."""
-    return tensor.slot is not None or not isinstance(tensor, Map)
+    return tensor.slot is not None or isinstance(tensor, Constant)
 
 
 def fuse(tensors: Sequence[Tensor], outputs: Collection[Tensor], enabled: bool = True) -> dict[Tensor, Reduce | None]:
     """Each of `tensors` that is to be stored, with the reduction whose epilogue it is, if any."""
-    maps = [tensor for tensor in tensors if isinstance(tensor, Map) and not is_given(tensor)]
+    computed = [tensor for tensor in tensors if not is_given(tensor)]
     in_epilogue: set[Tensor] = set()
-    for tensor in maps:
-        if (isinstance(tensor, Reduce) and tensor.pattern) or any(
-            x.detail in in_epilogue and _is_aligned(tensor, x) for x in tensor.loads
-        ):
+    for tensor in computed:
+        aligned = [x.detail for x in tensor.loads if _is_aligned(tensor, x)] if isinstance(tensor, Map) else []
+        if (isinstance(tensor, Reduce) and tensor.pattern) or not in_epilogue.isdisjoint(aligned):
             in_epilogue.add(tensor)
 
     stored: dict[Tensor, Reduce | None] = {}
     reads: dict[Tensor, dict[_Use, float]] = defaultdict(dict)
     depth: dict[Tensor, int] = defaultdict(int)
-    for tensor in reversed(maps):
+    for tensor in reversed(computed):
         uses = reads.pop(tensor, {})
+        if not isinstance(tensor, Map):
+            stored[tensor] = None
+            _count_routine(tensor, reads)
+            continue
         may_fuse = tensor not in outputs and depth[tensor] < _MAX_DEPTH and len(uses) <= _MAX_COPIES
         if isinstance(tensor, Reduce):
             root, path = next(iter(uses), (tensor, None))
@@ -53,12 +58,12 @@ def fuse(tensors: Sequence[Tensor], outputs: Collection[Tensor], enabled: bool =
             stored[tensor], depth[tensor] = None, 0
             uses = {(tensor, _ALIGNED): hint(tensor.size)}
         for node in tensor.loads:
-            source, aligned = node.detail, _is_aligned(tensor, node)
+            source, same = node.detail, _is_aligned(tensor, node)
             depth[source] = max(depth[source], depth[tensor] + tensor.body.depth)
             # Each side of a join is read for only its share of the elements.
             share = min(1, hint(source.size) / max(hint(tensor.size), 1)) if tensor.body.op == "branch" else 1
             for (root, path), count in uses.items():
-                reads[source][root, path if aligned or path == _OPERAND else (path, node)] = count * (share or 1)
+                reads[source][root, path if same or path == _OPERAND else (path, node)] = count * (share or 1)
     return stored
 
 
@@ -67,6 +72,16 @@ def _count_reduction(tensor: Reduce, root: Tensor, reads: dict[Tensor, dict[_Use
         reads[node.detail][root, _OPERAND if tensor.pattern else node] = math.inf if tensor.pattern else work(tensor)
     for node in loads(tensor.start):
         reads[node.detail][root, node] = hint(tensor.size)
+
+
+def _count_routine(tensor: Tensor, reads: dict[Tensor, dict[_Use, float]]) -> None:
+    if isinstance(tensor, Selection):
+        reads[tensor.sources[0]][tensor, tensor] = math.inf
+        return
+    assert isinstance(tensor, Update)
+    reads[tensor.base][tensor, tensor] = hint(tensor.size)
+    for node in tensor.loads:
+        reads[node.detail][tensor, node] = math.prod(hint(axis.extent) for axis in (*tensor.axes, *tensor.in_order))
 
 
 def _is_aligned(tensor: Map, node: Expr) -> bool:

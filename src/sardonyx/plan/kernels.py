@@ -45,12 +45,41 @@ class Kernel:
     store: Store
     origins: tuple[str, ...] = field(default=(), kw_only=True, compare=False)
 
+    @property
+    def targets(self) -> list[Buffer]:
+        return [self.store.target]
+
 
 @dataclass
 class Nest(Kernel):
-    """Plain loops."""
+    """Plain loops. Those `in_order` are besides `axes`, and then the store, done once, may read its own target."""
 
     reduction: Reduction | None = None
+    in_order: tuple[Axis, ...] = ()
+
+
+@dataclass
+class Rows(Kernel):
+    """`nests` one after another for each point of `axes`, which stand for the axes numbered `shared` in each."""
+
+    shared: tuple[int, ...]
+    nests: tuple[Nest, ...]
+
+    @property
+    def targets(self) -> list[Buffer]:
+        return [nest.store.target for nest in self.nests]
+
+
+@dataclass
+class Ranking(Kernel):
+    """Stores, along the last of `axes`, where on `over` the store's value is largest. `keys` is workspace."""
+
+    over: Axis
+    keys: Buffer
+
+    @property
+    def targets(self) -> list[Buffer]:
+        return [self.store.target, self.keys]
 
 
 @dataclass
@@ -88,7 +117,10 @@ class Product(Kernel):
 
 @dataclass
 class Stencil(Kernel):
-    """A depthwise convolution, or with no `weights` (taps, channels) a pooling. `axes` and `source` are (batch, *space, channels)."""
+    """A depthwise convolution, or with no `weights` (taps, channels) a pooling.
+
+    `axes` and `source` are (batch, *space, channels).
+    """
 
     source: Buffer
     window: Window

@@ -18,7 +18,7 @@ _serials = itertools.count()
 
 @dataclass(eq=False)
 class Storage:
-    """`size` elements: in the arena, in an array of the run's `slot`, in a constant `array`, or in a thread's scratch."""
+    """`size` elements: in the arena, the array in a run's `slot`, a constant `array`, or a thread's scratch."""
 
     place: Literal["arena", "slot", "constant", "scratch"]
     dtype: np.dtype
@@ -83,7 +83,7 @@ def allocate(
     spaced: bool = False,
     scratch: bool = False,
 ) -> Buffer:
-    """A new buffer with its axes in `order`, outermost first. `spaced` leaves gaps between rows where that is faster."""
+    """A new buffer with its axes in `order`, outermost first. `spaced` leaves gaps between rows, for speed."""
     order = range(len(shape)) if order is None else order
     extents = [shape[axis] for axis in order]
     if spaced and len(extents) > 1 and isinstance(extents[-1], int):

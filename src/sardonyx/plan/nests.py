@@ -33,6 +33,11 @@ def _changed(nest: Nest, new_axes: dict[Axis, Sequence[Axis]], change: Substitut
     return replace(nest, axes=renamed(nest.axes), store=nest.store.substituted(change), reduction=reduction)
 
 
+def fixed_at(nest: Nest, position: dict[Axis, Index]) -> Nest:
+    """What is left of a nest at one position of some of its axes."""
+    return _changed(nest, dict.fromkeys(position, ()), Substitution(position))
+
+
 def cut_at_branches(nest: Nest) -> list[Nest]:
     """Cut a join or a padding into one nest for each side."""
     if nest.reduction or hint(product(axis.extent for axis in nest.axes)) < _WORTH_CUTTING:
@@ -108,7 +113,7 @@ def _indices(nest: Nest) -> list[Index]:
 
 
 def _divisions(nest: Nest) -> Iterator[tuple[Axis, Index]]:
-    pending = _indices(nest)
+    pending, own = _indices(nest), {*nest.axes, *(nest.reduction.over if nest.reduction else ())}
     while pending:
         for atom in atoms_of(pending.pop()):
             if isinstance(atom, Compound) and atom.varies:
@@ -116,6 +121,7 @@ def _divisions(nest: Nest) -> Iterator[tuple[Axis, Index]]:
                 if (
                     atom.kind in ("//", "%")
                     and isinstance(atom.left, Axis)
+                    and atom.left in own
                     and not varies(atom.right)
                     and atom.left.extent % atom.right == 0
                 ):

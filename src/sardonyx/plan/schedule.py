@@ -9,12 +9,15 @@ from .contraction import Convolution, MatMul, Pooling
 from .expr import Expr, loads
 from .fusion import fuse, is_given
 from .index import Axis, Index, hinted_stride, product
-from .kernels import Kernel, Nest, Reduction, Store, total
+from .kernels import Kernel, Nest, Ranking, Reduction, Store, total
 from .memory import Buffer, Storage, allocate, channels_last, constant, dense
 from .nests import cut_at_branches
 from .operands import contraction_kernel
+from .rows import fuse_rows
+from .selection import Selection
 from .substitute import Substitution
 from .tensor import Constant, Map, Reduce, Tensor, ancestry
+from .updates import Update
 
 
 def schedule(outputs: Mapping[int, Tensor], fusing: bool = True) -> list[Kernel]:
@@ -33,10 +36,16 @@ def schedule(outputs: Mapping[int, Tensor], fusing: bool = True) -> list[Kernel]
         if tensor in stored:
             anchor = stored[tensor]
             own = not unfilled or (anchor is not None and anchor.pattern is not None)
-            plan.compute(tensor, anchor, None if own else unfilled.pop(), tensor in windowed)
+            target = None if own else unfilled.pop()
+            if isinstance(tensor, Update):
+                plan.update(tensor, target or allocate(tensor.shape, tensor.dtype))
+            elif isinstance(tensor, Selection):
+                plan.select(tensor, target or allocate(tensor.shape, tensor.dtype))
+            else:
+                plan.compute(tensor, anchor, target, tensor in windowed)
         for target in unfilled:
             plan.copy(tensor, target)
-    return plan.kernels
+    return fuse_rows(plan.kernels) if fusing else plan.kernels
 
 
 class Plan:
@@ -51,7 +60,7 @@ class Plan:
     def element(self, tensor: Tensor, indices: Sequence[Index]) -> Expr:
         """An element in terms of buffers, with every tensor that has none inlined."""
         indices = tuple(0 if size == 1 else i for i, size in zip(indices, tensor.shape, strict=True))
-        known = self._inlined.get((tensor, indices)) if (tensor, indices) in self._inlined else tensor.element(indices)
+        known = self._inlined[tensor, indices] if (tensor, indices) in self._inlined else tensor.element(indices)
         if known is not None:
             return known
         if is_given(tensor) and tensor not in self._buffers:
@@ -96,16 +105,34 @@ class Plan:
         self._buffers[tensor] = target
         self._inlined.clear()
 
-    def copy(self, tensor: Tensor, target: Buffer) -> Buffer:
+    def update(self, tensor: Update, target: Buffer) -> None:
+        self.copy(tensor.base, target, sharing=False)
+        self._buffers[tensor.current] = self._buffers[tensor] = target
+        self._origins[tensor] = None
+        inline = Substitution({}, self.element, origin=tensor.origin)
+        store = Store(target, inline(tensor.place).indices, inline(tensor.written))
+        self.kernels.append(Nest(tensor.axes, store, in_order=tensor.in_order, origins=self._take_origins()))
+
+    def select(self, tensor: Selection, target: Buffer) -> None:
+        self._origins[tensor], self._buffers[tensor], target.pinned = None, target, True
+        axes, key = (*tensor.axes, Axis(tensor.shape[-1])), Substitution({}, self.element)(tensor.key)
+        if tensor.size != 0:
+            keys = allocate(tensor.shape, key.dtype)
+            self.kernels.append(
+                Ranking(axes, Store(target, axes, key), tensor.over, keys, origins=self._take_origins())
+            )
+
+    def copy(self, tensor: Tensor, target: Buffer, sharing: bool = True) -> Buffer:
+        """Fill `target`. With `sharing`, it may become the very memory of what `tensor` is a view of."""
         axes = tuple(Axis(size) for size in tensor.shape)
         self._origins[tensor] = None
-        self.add(Nest(axes, Store(target, axes, self.element(tensor, axes))))
+        self.add(Nest(axes, Store(target, axes, self.element(tensor, axes))), sharing)
         return target
 
-    def add(self, nest: Nest) -> None:
+    def add(self, nest: Nest, sharing: bool = True) -> None:
         nest.origins = self._take_origins()
         if all(axis.extent != 0 for axis in nest.axes):
-            self.kernels += (piece for piece in cut_at_branches(nest) if not _place(piece))
+            self.kernels += (piece for piece in cut_at_branches(nest) if not (sharing and _place(piece)))
 
     def _take_origins(self) -> tuple[str, ...]:
         tensors, self._origins = sorted(self._origins, key=lambda tensor: tensor.serial), {}
@@ -142,7 +169,7 @@ def _place(nest: Nest) -> bool:
         return False
     if here.strides == there.strides and source.storage.size == product(source.shape):
         strides = source.strides
-    elif all(
+    elif set(axes) <= set(value.indices) and all(
         size == 1 or (isinstance(i, Axis) and i.extent == size)
         for i, size in zip(value.indices, source.shape, strict=True)
     ):

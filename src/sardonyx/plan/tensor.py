@@ -1,4 +1,4 @@
-"""Tensors as operators see them: a shape, and a function from index to value. Nothing is computed until it is planned."""
+"""Tensors as operators see them: a shape, and a function from index to value. Planning decides what is computed."""
 
 from __future__ import annotations
 
@@ -178,14 +178,15 @@ def piecewise(position: Index, starts: Sequence[Index], parts: Sequence[Callable
     return expr.branch(expr.below(position, starts[half]), before, after)
 
 
-def _points(axes: Sequence[Axis]) -> list[Index]:
+def points(axes: Sequence[Axis]) -> list[Index]:
+    """The axes as indices."""
     return [0 if axis.extent == 1 else axis for axis in axes]
 
 
 def tabulate(shape: Iterable[Index], element: Callable[..., Expr]) -> Tensor:
     """The tensor whose element at `indices` is `element(*indices)`."""
     axes = [Axis(size) for size in shape]
-    return _folded(Map(axes, element(*_points(axes))))
+    return _folded(Map(axes, element(*points(axes))))
 
 
 def reduce(
@@ -198,10 +199,10 @@ def reduce(
 ) -> Tensor:
     """The tensor whose element at `i` combines `term(i, r)` over all `r` within `extents`, by add, mul, min or max."""
     axes, over = [Axis(size) for size in shape], [Axis(size) for size in extents]
-    body = term(_points(axes), _points(over))
+    body = term(points(axes), points(over))
     dtype = body.dtype
     wide = F32 if dtype in HALVES else dtype
-    first = identity(combine, wide) if start is None else start(_points(axes)).cast(wide)
+    first = identity(combine, wide) if start is None else start(points(axes)).cast(wide)
     if any(axis.extent == 0 for axis in over):
         return _folded(Map(axes, first.cast(dtype)))
     return _folded(Reduce(axes, over, combine, first, body.cast(wide), pattern)).cast(dtype)
@@ -310,7 +311,7 @@ def broadcast_shapes(*shapes: Sequence[Index]) -> Shape:
 
 
 def stretchable(x: Tensor, shape: Sequence[Index]) -> Tensor:
-    """`x`, checked to broadcast to `shape` and with a plain 1 for each size that stretches, ready for `broadcast_at`."""
+    """`x`, checked to broadcast to `shape`, with a plain 1 for each size that stretches, as `broadcast_at` needs."""
     pairs = list(zip(x.shape, shape[len(shape) - x.rank :], strict=False))
     own = [size if hint(size) == hint(full) else 1 for size, full in pairs]
     if x.rank > len(shape) or not all(
