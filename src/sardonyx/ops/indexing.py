@@ -40,7 +40,7 @@ def has_empty_choice(position: Position, shape: Sequence[Index]) -> bool:
     return any(isinstance(place, Expr) and guards.equal(size, 0) for place, size in zip(position, shape, strict=True))
 
 
-def _read(x: Tensor, position: Position, message: str) -> Expr:
+def read_at(x: Tensor, position: Position, message: str) -> Expr:
     indices, valid = locate(position, x.shape)
     return check(const(0, x.dtype) if has_empty_choice(position, x.shape) else x[indices], valid, message)
 
@@ -51,7 +51,7 @@ def gather(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     end, message = axis + indices.rank, f"an index is out of range for axis {axis}"
     return tabulate(
         replaced(x.shape, axis, *indices.shape),
-        lambda *i: _read(x, (*i[:axis], indices[i[axis:end]], *i[end:]), message),
+        lambda *i: read_at(x, (*i[:axis], indices[i[axis:end]], *i[end:]), message),
     )
 
 
@@ -66,7 +66,7 @@ def gather_elements(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     axis = axis_of(axis, x.rank)
     check_element_indices(x, indices, axis)
     message = f"an index is out of range for axis {axis}"
-    return tabulate(indices.shape, lambda *i: _read(x, (*i[:axis], indices[i], *i[axis + 1 :]), message))
+    return tabulate(indices.shape, lambda *i: read_at(x, (*i[:axis], indices[i], *i[axis + 1 :]), message))
 
 
 @op("GatherND", since=11)
@@ -79,7 +79,7 @@ def gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
 
     def element(*i: Index) -> Expr:
         chosen = [indices[(*i[:lead], part)] for part in range(depth)]
-        return _read(x, (*i[:batch_dims], *chosen, *i[lead:]), "an index is out of range")
+        return read_at(x, (*i[:batch_dims], *chosen, *i[lead:]), "an index is out of range")
 
     return tabulate((*indices.shape[:-1], *x.shape[batch_dims + depth :]), element)
 

@@ -4,12 +4,14 @@ import itertools
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from ..errors import InvalidArgument
+import numpy as np
+
+from ..errors import InvalidArgument, InvalidGraph
 from ..plan import guards, views
 from ..plan.dtypes import I64, is_integer
 from ..plan.expr import Expr, require
 from ..plan.index import Index, ceil_div, product
-from ..plan.tensor import Tensor, tabulate
+from ..plan.tensor import Tensor, from_sizes, tabulate
 from ..plan.views import axes_of, axis_of
 from ..runtime.abi import LARGEST_SIZE
 from .registry import op
@@ -32,6 +34,12 @@ def single_size(x: Tensor, name: str) -> Index:
     return (x if is_integer(x.dtype) else x.cast(I64)).sizes()[0]
 
 
+def item(x: np.ndarray, name: str) -> Any:
+    """Like `scalar`, for a host function."""
+    require(x.size == 1, f"{name} must be a single value, not of shape {list(x.shape)}")
+    return x.item()
+
+
 @op("Identity")
 def identity(x: Any) -> Any:
     return x
@@ -52,6 +60,11 @@ def reshape(x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tensor:
             raise InvalidArgument(f"cannot reshape {guards.show(x.shape)} to {guards.show(sizes)}")
         sizes[unknown[0]] = x.size // known
     return views.reshape(x, sizes)
+
+
+@op("Reshape")
+def reshape_by_attribute(x: Tensor, *, shape: Sequence[int]) -> Tensor:
+    return reshape(x, from_sizes(shape))
 
 
 @op("Flatten")
@@ -114,6 +127,42 @@ def tile(x: Tensor, repeats: Tensor) -> Tensor:
     )
 
 
+def _check_blocks(x: Tensor, blocksize: int, mode: str) -> None:
+    if blocksize < 1 or mode not in ("DCR", "CRD"):
+        raise InvalidGraph(f"it needs a positive block size and the mode DCR or CRD, not {blocksize} and {mode!r}")
+    require(x.rank == 4, f"its input must have rank 4, not {x.rank}")
+
+
+@op("DepthToSpace")
+def depth_to_space(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
+    _check_blocks(x, blocksize, mode)
+    (batch, channels, height, width), area = x.shape, blocksize**2
+    require(guards.equal(channels % area, 0), f"the channels of {guards.show(x.shape)} are not a multiple of {area}")
+    depth = channels // area
+
+    def element(n: Index, c: Index, row: Index, column: Index) -> Expr:
+        corner = row % blocksize * blocksize + column % blocksize
+        return x[n, corner * depth + c if mode == "DCR" else c * area + corner, row // blocksize, column // blocksize]
+
+    return tabulate((batch, depth, height * blocksize, width * blocksize), element)
+
+
+@op("SpaceToDepth")
+def space_to_depth(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
+    _check_blocks(x, blocksize, mode)
+    (batch, depth, *sides), area = x.shape, blocksize**2
+    require(
+        all(guards.equal(side % blocksize, 0) for side in sides),
+        f"the height and width of {guards.show(x.shape)} are not multiples of {blocksize}",
+    )
+
+    def element(n: Index, channel: Index, row: Index, column: Index) -> Expr:
+        corner, c = (channel // depth, channel % depth) if mode == "DCR" else (channel % area, channel // area)
+        return x[n, c, row * blocksize + corner // blocksize, column * blocksize + corner % blocksize]
+
+    return tabulate((batch, depth * area, *(side // blocksize for side in sides)), element)
+
+
 @op("Concat")
 def concat(first: Tensor, *rest: Tensor, axis: int = 1) -> Tensor:
     return views.concat((first, *rest), axis)
@@ -122,6 +171,7 @@ def concat(first: Tensor, *rest: Tensor, axis: int = 1) -> Tensor:
 def _split(x: Tensor, axis: int, sizes: Sequence[Index] | None, count: int, uneven: bool = False) -> tuple[Tensor, ...]:
     axis = axis_of(axis, x.rank)
     whole = x.shape[axis]
+    require(count > 0, "it must have an output")
     if not sizes:
         each = ceil_div(whole, count)
         sizes = [each] * (count - 1) + [whole - each * (count - 1) if uneven else each]
@@ -135,7 +185,7 @@ def _split(x: Tensor, axis: int, sizes: Sequence[Index] | None, count: int, unev
     )
 
 
-@op("Split", since=2)
+@op("Split")
 def split_by_attribute(
     x: Tensor, *, outputs: int, axis: int = 0, split: Sequence[int] | None = None
 ) -> tuple[Tensor, ...]:
