@@ -1,22 +1,68 @@
 """Sardonyx: an ONNX inference runtime that compiles each model to machine code."""
 
-from .api.options import GraphOptimizationLevel, SessionOptions
-from .api.session import InferenceSession
-from .errors import Error, Fail, InvalidArgument, InvalidGraph, InvalidProtobuf, NoSuchFile, RuntimeException
+from . import custom, rewrites
+from .alias import alias_onnxruntime
+from .api.binding import IOBinding
+from .api.engine import Engine, EngineConfig, EngineError, EngineErrorCode, InferenceResult, TensorData, TensorShape
+from .api.environment import (
+    disable_telemetry_events,
+    enable_telemetry_events,
+    get_all_providers,
+    get_available_providers,
+    get_device,
+    preload_dlls,
+    set_default_logger_severity,
+    set_default_logger_verbosity,
+)
+from .api.models import evaluate, optimize
+from .api.options import ExecutionMode, ExecutionOrder, GraphOptimizationLevel, RunOptions, SessionOptions
+from .api.session import InferenceSession, ModelMetadata, NodeArg
+from .api.values import OrtValue
+from .errors import EPFail, Error, Fail, InvalidArgument, InvalidGraph, InvalidProtobuf, NoSuchFile, RuntimeException
 from .errors import Unsupported as NotImplemented  # noqa: A004
+from .runtime.randomness import set_seed
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "EPFail",
+    "Engine",
+    "EngineConfig",
+    "EngineError",
+    "EngineErrorCode",
     "Error",
+    "ExecutionMode",
+    "ExecutionOrder",
     "Fail",
     "GraphOptimizationLevel",
+    "IOBinding",
+    "InferenceResult",
     "InferenceSession",
     "InvalidArgument",
     "InvalidGraph",
     "InvalidProtobuf",
+    "ModelMetadata",
     "NoSuchFile",
+    "NodeArg",
     "NotImplemented",
+    "OrtValue",
+    "RunOptions",
     "RuntimeException",
     "SessionOptions",
+    "TensorData",
+    "TensorShape",
+    "alias_onnxruntime",
+    "custom",
+    "disable_telemetry_events",
+    "enable_telemetry_events",
+    "evaluate",
+    "get_all_providers",
+    "get_available_providers",
+    "get_device",
+    "optimize",
+    "preload_dlls",
+    "rewrites",
+    "set_default_logger_severity",
+    "set_default_logger_verbosity",
+    "set_seed",
 ]

@@ -11,6 +11,8 @@ from .api.options import SessionOptions
 from .api.session import InferenceSession
 from .errors import InvalidArgument
 
+__all__ = ["SardonyxBackend", "is_compatible", "prepare", "run", "run_model", "run_node", "supports_device"]
+
 
 class SardonyxRep(BackendRep):
     def __init__(self, session: InferenceSession) -> None:
@@ -67,6 +69,6 @@ class SardonyxBackend(Backend):
 
 is_compatible = SardonyxBackend.is_compatible
 prepare = SardonyxBackend.prepare
-run_model = SardonyxBackend.run_model
+run = run_model = SardonyxBackend.run_model
 run_node = SardonyxBackend.run_node
 supports_device = SardonyxBackend.supports_device

@@ -47,5 +47,16 @@ class Unsupported(Error):
     code, status = 9, "NOT_IMPLEMENTED"
 
 
+# Tracebacks and pickles show it by its public name.
+Unsupported.__name__ = Unsupported.__qualname__ = "NotImplemented"
+Unsupported.__module__ = "sardonyx"
+
+
 class InvalidGraph(Error):
     code, status = 10, "INVALID_GRAPH"
+
+
+class EPFail(Error):
+    """An execution provider failed. The CPU provider never raises it."""
+
+    code, status = 11, "EP_FAIL"

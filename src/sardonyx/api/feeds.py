@@ -1,5 +1,6 @@
 """Check what a run is given against what the model declares."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -7,13 +8,33 @@ import numpy as np
 from ..errors import InvalidArgument
 from ..ports import Port
 from ..runtime.interpreter import for_native_code
+from .values import OrtValue
+
+
+def plain_arrays(names: Sequence[str], feed: Mapping[str, Any]) -> list[np.ndarray] | None:
+    """The feed in the order of `names`, if it holds a NumPy array for each and nothing else. They are not checked."""
+    if type(feed) is not dict or len(feed) != len(names):
+        return None
+    arrays = []
+    for name in names:
+        value = feed.get(name)
+        if type(value) is not np.ndarray:
+            return None
+        arrays.append(for_native_code(value))
+    return arrays
 
 
 def checked(port: Port, value: Any) -> Any:
     """`value` in the form that programs take."""
-    if value is None and port.type.startswith("optional"):
-        return None
+    if isinstance(value, OrtValue):
+        value = value.contents
+    if value is None:
+        if port.type.startswith("optional"):
+            return None
+        raise InvalidArgument(f"the input {port.name!r} is not optional, so it cannot be None")
     if "map(" in port.type:
+        if not isinstance(value, dict | list):
+            raise InvalidArgument(f"the input {port.name!r} is {port.type}, not {type(value).__name__}")
         return value
     if "seq(" in port.type:
         if not isinstance(value, list | tuple):
@@ -38,7 +59,9 @@ def _tensor(port: Port, value: Any) -> np.ndarray:
             value = np.asarray(value, port.dtype if isinstance(value, list) else None)
         except (ValueError, TypeError, OverflowError) as error:
             raise InvalidArgument(f"the input {port.name!r} cannot be read as {port.type}: {error}") from error
-    if value.dtype != port.dtype and port.dtype is not None:
+    if not value.dtype.isnative:
+        value = value.astype(value.dtype.newbyteorder("="))
+    if port.dtype is not None and value.dtype != port.dtype:
         if (port.dtype.kind, value.dtype.kind) not in (("O", "U"), ("O", "S")):
             raise InvalidArgument(
                 f"the input {port.name!r} is {port.type}, so it needs {port.dtype}, not {value.dtype}"

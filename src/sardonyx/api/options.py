@@ -1,7 +1,21 @@
-"""Options for sessions, named as in ONNX Runtime."""
+"""Options for sessions and runs, named as in ONNX Runtime."""
 
-from dataclasses import dataclass, field
+from __future__ import annotations
+
+import copy
+import operator
+import os
+from dataclasses import dataclass, field, fields
 from enum import IntEnum
+from typing import Any, Self
+
+import numpy as np
+
+from ..errors import InvalidArgument, Unsupported
+from ..ops.registry import CustomOperator
+from ..rewrites import Transformer
+from ..runtime.cancellation import Cancellation
+from .values import OrtValue
 
 
 class GraphOptimizationLevel(IntEnum):
@@ -12,19 +26,137 @@ class GraphOptimizationLevel(IntEnum):
     ORT_ENABLE_ALL = 99
 
 
-@dataclass(slots=True)
-class SessionOptions:
+class ExecutionMode(IntEnum):
+    ORT_SEQUENTIAL = 0
+    ORT_PARALLEL = 1
+
+
+class ExecutionOrder(IntEnum):
+    DEFAULT = 0
+    PRIORITY_BASED = 1
+    MEMORY_EFFICIENT = 2
+
+
+class _Checked:
+    """Each option keeps the type of its default, so that a mistake shows where it is made."""
+
+    __slots__ = ()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        default = getattr(getattr(self, "__dataclass_fields__", {}).get(name), "default", None)
+        try:
+            if isinstance(default, int):
+                value = type(default)(value if isinstance(value, np.bool_) else operator.index(value))
+            elif isinstance(default, str):
+                value = os.fsdecode(value)
+        except (TypeError, ValueError):
+            raise TypeError(f"{name} must be of type {type(default).__name__}, not {value!r}") from None
+        object.__setattr__(self, name, value)
+
+
+def _add_entry(config: dict[str, str], key: str, value: str) -> None:
+    if not isinstance(key, str) or not isinstance(value, str):
+        raise TypeError(f"a configuration entry is a pair of strings, not {key!r} and {value!r}")
+    if not key:
+        raise RuntimeError("a configuration key cannot be empty")
+    config[key] = value
+
+
+def _entry(config: dict[str, str], key: str) -> str:
+    if key not in config:
+        raise RuntimeError(f"there is no configuration entry with the key {key!r}")
+    return config[key]
+
+
+@dataclass(slots=True, eq=False)
+class SessionOptions(_Checked):
+    """A session takes a copy: later changes do not reach it."""
+
     intra_op_num_threads: int = 0  # 0 is every processor that the process may use
+    inter_op_num_threads: int = 0
+    execution_mode: ExecutionMode = ExecutionMode.ORT_SEQUENTIAL
+    execution_order: ExecutionOrder = ExecutionOrder.DEFAULT
     graph_optimization_level: GraphOptimizationLevel = GraphOptimizationLevel.ORT_ENABLE_ALL
+    optimized_model_filepath: str = ""
+    enable_cpu_mem_arena: bool = True
+    enable_mem_pattern: bool = True
+    enable_mem_reuse: bool = True
+    enable_profiling: bool = False
+    profile_file_prefix: str = "onnxruntime_profile_"
+    logid: str = ""
+    log_severity_level: int = -1
+    log_verbosity_level: int = 0
+    use_deterministic_compute: bool = False
+    use_per_session_threads: bool = True
     config: dict[str, str] = field(default_factory=dict)
     sizes_by_name: dict[str, int] = field(default_factory=dict)
     sizes_by_denotation: dict[str, int] = field(default_factory=dict)
+    initializers: dict[str, np.ndarray] = field(default_factory=dict)
+    transformers: list[Transformer] = field(default_factory=list)
+    custom_operators: list[CustomOperator] = field(default_factory=list)
 
     def add_session_config_entry(self, key: str, value: str) -> None:
-        self.config[key] = value
+        _add_entry(self.config, key, value)
+
+    def get_session_config_entry(self, key: str) -> str:
+        return _entry(self.config, key)
 
     def add_free_dimension_override_by_name(self, name: str, size: int) -> None:
-        self.sizes_by_name[name] = size
+        self.sizes_by_name[name] = operator.index(size)
 
     def add_free_dimension_override_by_denotation(self, denotation: str, size: int) -> None:
-        self.sizes_by_denotation[denotation.lower()] = size
+        self.sizes_by_denotation[denotation.lower()] = operator.index(size)
+
+    def add_initializer(self, name: str, ort_value: OrtValue) -> None:
+        """Use this tensor for the model's initialiser of that name. It must not change while a session has it."""
+        self.initializers[name] = ort_value.numpy()
+
+    def register_graph_transformer(self, transformer: Transformer) -> None:
+        """A rule, or any function that changes an `onnx_ir.Model` in place. These run before the built-in rules."""
+        if not callable(transformer) or isinstance(transformer, type):
+            raise TypeError(f"a transformer is a rule's instance or a function of a model, not {transformer!r}")
+        self.transformers.append(transformer)
+
+    def register_custom_operator(self, custom_operator: CustomOperator) -> None:
+        """One of the kinds in `sardonyx.custom`."""
+        if not hasattr(custom_operator, "bind"):
+            raise TypeError(f"{custom_operator!r} is not one of the operator classes in sardonyx.custom")
+        self.custom_operators.append(custom_operator)
+
+    def register_custom_ops_library(self, library: str) -> None:
+        raise Unsupported(f"native operator libraries such as {library!r} cannot be used: see register_custom_operator")
+
+    def copy(self) -> Self:
+        return type(self)(*(copy.copy(getattr(self, option.name)) for option in fields(self)))
+
+
+@dataclass(slots=True, eq=False)
+class RunOptions(_Checked):
+    logid: str = ""
+    log_severity_level: int = -1
+    log_verbosity_level: int = 0
+    only_execute_path_to_fetches: bool = False
+    config: dict[str, str] = field(default_factory=dict)
+    cancellation: Cancellation = field(default_factory=Cancellation, repr=False)
+
+    @property
+    def terminate(self) -> bool:
+        """Set it, from any thread, to make the runs that have these options fail soon."""
+        return self.cancellation.is_set
+
+    @terminate.setter
+    def terminate(self, value: bool) -> None:
+        self.cancellation.set(bool(value))
+
+    def add_run_config_entry(self, key: str, value: str) -> None:
+        _add_entry(self.config, key, value)
+
+    def get_run_config_entry(self, key: str) -> str:
+        return _entry(self.config, key)
+
+    def shrinks_arena(self) -> bool:
+        devices = list(filter(None, self.config.get("memory.enable_memory_arena_shrinkage", "").split(";")))
+        for device in devices:
+            if device not in ("cpu", "cpu:0"):
+                raise InvalidArgument(f"there is no arena to shrink on the device {device!r}")
+        return bool(devices)

@@ -1,24 +1,30 @@
-"""The session: a loaded model that runs."""
+"""The session: ONNX Runtime's interface to a loaded model."""
 
+from __future__ import annotations
+
+import contextlib
+import functools
 import os
-import threading
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+import time
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from typing import Any
 
-from ..compiler.executable import Executable
-from ..compiler.lowering import graph_body
-from ..cpu import target
-from ..cpu.assemble import Backend
-from ..errors import InvalidArgument
-from ..graph.load import load
-from ..ops.registry import bind
+import numpy as np
+
+from ..errors import Error, InvalidArgument
 from ..ports import Port
-from ..rewrites import basic_transformer
-from ..runtime.native import Settings, Timing
-from ..runtime.pool import MAX_THREADS, default_threads
-from .feeds import checked
-from .options import GraphOptimizationLevel, SessionOptions
+from ..runtime.interpreter import HOST_LABEL, detach
+from ..runtime.native import Timing
+from .binding import IOBinding
+from .environment import ERROR, INFO, VERBOSE, choose_providers, log
+from .options import RunOptions, SessionOptions
+from .profiling import Trace
+from .runner import Runner
+from .values import OrtValue
+
+_NO_VERSION = 2**63 - 1  # what ONNX Runtime reports for a model that has none
 
 
 @dataclass(frozen=True)
@@ -28,109 +34,229 @@ class NodeArg:
     shape: list[int | str | None]
 
 
+@dataclass(frozen=True)
+class ModelMetadata:
+    producer_name: str
+    graph_name: str
+    domain: str
+    description: str
+    graph_description: str
+    version: int
+    custom_metadata_map: dict[str, str]
+
+
 class InferenceSession:
-    """Loads a model from a path or bytes. Any number of threads may call `run` at once."""
+    """Loads a model from a path or bytes. Any number of threads may run it at once.
+
+    Packages subclass it and read `_model_path`, `_providers` and `_provider_options`, so other state is name-mangled.
+    """
 
     def __init__(
         self,
         path_or_bytes: str | os.PathLike[str] | bytes,
         sess_options: SessionOptions | None = None,
-        providers: Sequence[Any] | None = None,
+        providers: Sequence[str | tuple[str, dict[Any, Any]]] | None = None,
+        provider_options: Sequence[dict[Any, Any]] | None = None,
+        **_: Any,
     ) -> None:
-        options = sess_options or SessionOptions()
-        loaded = load(path_or_bytes)
-        self._model = loaded.model
-        for node in self._model.graph.all_nodes():
-            bind(node, self._model.opset_imports)
-        self._inputs = {port.name: _overridden(port, options) for port in loaded.inputs}
-        self._overridable = {port.name: port for port in loaded.overridable}
-        self._outputs = loaded.outputs
-        self._positions = {port.name: position for position, port in enumerate(loaded.outputs)}
-        self._backend = Backend(
-            target.current_target(), options.graph_optimization_level != GraphOptimizationLevel.ORT_DISABLE_ALL
-        )
-        self._settings = _settings(options)
-        self._lock = threading.Lock()
-        self._usual = self._build(list(self._inputs.values()))
-        self._overriding: dict[tuple[str, ...], Executable] = {}
-        self._usual.compile_ahead()
+        if not isinstance(path_or_bytes, str | os.PathLike | bytes):
+            raise TypeError(f"a model is given as a path or as bytes, not as {type(path_or_bytes).__name__}")
+        if not isinstance(sess_options, SessionOptions | None):
+            raise TypeError(f"sess_options must be a SessionOptions, not {type(sess_options).__name__}")
+        self._model_path = None if isinstance(path_or_bytes, bytes) else os.fspath(path_or_bytes)
+        self._model_bytes = path_or_bytes if isinstance(path_or_bytes, bytes) else None
+        self._sess_options = (sess_options or SessionOptions()).copy()
+        self.__use(choose_providers(providers, provider_options))
+        self.__load()
 
-    def _build(self, ports: Sequence[Port]) -> Executable:
-        """The model with these inputs. Weights that are listed as inputs but not fed are constants."""
-        model = self._model.clone() if self._overridable else self._model
-        graph = model.graph
-        by_name = {value.name: value for value in graph.inputs}
-        graph.inputs.clear()
-        for port in ports:
-            graph.initializers.pop(port.name, None)
-            by_name[port.name].const_value = None
-            graph.inputs.append(by_name[port.name])
-        if self._backend.optimizing:
-            basic_transformer()(model)
-        return Executable(graph_body(graph, model.opset_imports), ports, self._backend, self._settings)
+    def __load(self) -> None:
+        options, source = self._sess_options, self._model_bytes if self._model_path is None else self._model_path
+        assert source is not None
+        self.__trace = Trace(options.profile_file_prefix) if options.enable_profiling else None
+        start = time.monotonic()
+        self.__runner = Runner(source, options.copy())
+        self.__positions = {port.name: position for position, port in enumerate(self.__runner.outputs)}
+        self.__keeps_memory = options.enable_cpu_mem_arena
+        if self.__trace:
+            self.__trace.add_phase("session_initialization", start)
+        log(INFO, options.log_severity_level, options.logid, f"session created in {time.monotonic() - start:.3f} s")
 
-    def get_inputs(self) -> list[NodeArg]:
-        return [_node_arg(port) for port in self._inputs.values()]
+    def __getstate__(self) -> dict[str, Any]:
+        """The model's path or bytes and the options, from which the copy compiles again."""
+        return {name: value for name, value in vars(self).items() if not name.startswith("_InferenceSession__")}
 
-    def get_outputs(self) -> list[NodeArg]:
-        return [_node_arg(port) for port in self._outputs]
+    def __setstate__(self, state: Mapping[str, Any]) -> None:
+        vars(self).update(state)
+        self._sess_options = self._sess_options.copy()
+        self._sess_options.optimized_model_filepath = ""
+        self.__load()
 
-    def get_overridable_initializers(self) -> list[NodeArg]:
-        return [_node_arg(port) for port in self._overridable.values()]
-
-    def run(self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any]) -> list[Any]:
+    def run(
+        self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: RunOptions | None = None
+    ) -> list[Any]:
         """The named outputs, or all of them. They are new arrays, which belong to the caller."""
-        for name in output_names or ():
-            if name not in self._positions:
-                raise InvalidArgument(f"the model has no output {name!r}: its outputs are {list(self._positions)}")
-        outputs = self._run(input_feed, None)
-        return [outputs[self._positions[name]] for name in output_names] if output_names else outputs
+        if run_options is not None or self.__trace is not None or not self.__keeps_memory:
+            return self.__run(output_names, input_feed, {}, run_options)
+        if not output_names:
+            return self.__runner.run(input_feed)
+        positions = self.__find(output_names)
+        return _select(self.__runner.run(input_feed), positions)
+
+    def __find(self, names: Sequence[str]) -> list[int]:
+        positions = []
+        for name in names:
+            if not isinstance(name, str) or isinstance(names, str):
+                raise TypeError(f"output_names must be a list of strings, not {names!r}")
+            if name not in self.__positions:
+                raise InvalidArgument(f"the model has no output {name!r}: its outputs are {list(self.__positions)}")
+            positions.append(self.__positions[name])
+        return positions
+
+    def __run(
+        self,
+        names: Sequence[str] | None,
+        feed: Mapping[str, Any],
+        into: Mapping[str, np.ndarray],
+        options: RunOptions | None,
+    ) -> list[Any]:
+        if not isinstance(options, RunOptions | None):
+            raise TypeError(f"run_options must be a RunOptions, not {type(options).__name__}")
+        runner, trace, start = self.__runner, self.__trace, time.monotonic()
+        positions = self.__find(names) if names else None
+        releases = (options is not None and options.shrinks_arena()) or not self.__keeps_memory
+        targets = [into.get(port.name) for port in runner.outputs] if into else None
+        profile: list[Timing] | None = [] if trace else None
+        try:
+            with options.cancellation.governing() if options else contextlib.nullcontext():
+                outputs = runner.run(feed, profile, targets)
+        finally:
+            if releases:
+                runner.settings.memory.release()
+        if trace:
+            trace.add_kernels(profile or ())
+            trace.add_phase("model_run", start)
+        if options and options.log_severity_level == VERBOSE:
+            log(VERBOSE, VERBOSE, options.logid, f"run took {(time.monotonic() - start) * 1e3:.3f} ms")
+        return outputs if positions is None else _select(outputs, positions)
+
+    def run_async(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        callback: Callable[[list[Any], Any, str], object],
+        user_data: Any,
+        run_options: RunOptions | None = None,
+    ) -> None:
+        """Return at once. Another thread then calls `callback(outputs, user_data, error_message_or_empty)`."""
+        self.__runner.require_inputs(input_feed)
+        names, feed, options = list(output_names or ()), dict(input_feed), self._sess_options
+
+        def work() -> None:
+            try:
+                outputs, message = self.__run(names, feed, {}, run_options), ""
+            except Exception as error:
+                outputs, message = [], str(error) or repr(error)
+            try:
+                callback(outputs, user_data, message)
+            except Exception as error:
+                log(ERROR, options.log_severity_level, options.logid, f"the callback of run_async raised {error!r}")
+
+        _background(os.getpid()).submit(work)
+
+    def run_with_ort_values(
+        self,
+        output_names: Sequence[str] | None,
+        input_dict_ort_values: Mapping[str, OrtValue],
+        run_options: RunOptions | None = None,
+    ) -> list[OrtValue]:
+        feed = {name: value.contents for name, value in input_dict_ort_values.items()}
+        return list(map(OrtValue, self.__run(output_names, feed, {}, run_options)))
+
+    def io_binding(self) -> IOBinding:
+        return IOBinding(self)
+
+    def run_with_iobinding(self, iobinding: IOBinding, run_options: RunOptions | None = None) -> None:
+        if iobinding.session is not self:
+            raise ValueError("an IOBinding can only be used with the session that made it")
+        try:
+            iobinding.fill(functools.partial(self.__run, options=run_options))
+        except (Error, ValueError) as error:
+            raise RuntimeError(f"Error in execution: {error}") from error
 
     def profile_kernels(self, input_feed: Mapping[str, Any]) -> list[Timing]:
         """Run once, and time each generated kernel."""
         timings: list[Timing] = []
-        self._run(input_feed, timings)
-        return timings
+        self.__runner.run(input_feed, timings)
+        return [timing for timing in timings if timing.label != HOST_LABEL]
 
-    def _run(self, feed: Mapping[str, Any], profile: list[Timing] | None) -> list[Any]:
-        if feed.keys() == self._inputs.keys():
-            return self._usual.run([checked(port, feed[name]) for name, port in self._inputs.items()], profile)
-        for name in feed:
-            if name not in self._inputs and name not in self._overridable:
-                raise InvalidArgument(f"the model has no input {name!r}: its inputs are {list(self._inputs)}")
-        missing = [
-            name for name, port in self._inputs.items() if name not in feed and not port.type.startswith("optional")
-        ]
-        if missing:
-            raise InvalidArgument(f"the inputs {missing} are missing")
-        fed = tuple(name for name in self._overridable if name in feed)
-        ports = [*self._inputs.values(), *(self._overridable[name] for name in fed)]
-        with self._lock:
-            if fed and fed not in self._overriding:
-                self._overriding[fed] = self._build(ports)
-        return self._overriding.get(fed, self._usual).run(
-            [checked(port, feed.get(port.name)) for port in ports], profile
+    def end_profiling(self) -> str:
+        """Write the Chrome trace and return its path, or "" if none is being taken."""
+        trace, self.__trace = self.__trace, None
+        return trace.save() if trace else ""
+
+    def get_profiling_start_time_ns(self) -> int:
+        return self.__trace.start_time_ns if self.__trace else 0
+
+    def get_inputs(self) -> list[NodeArg]:
+        return list(map(_node_arg, self.__runner.inputs.values()))
+
+    def get_outputs(self) -> list[NodeArg]:
+        return list(map(_node_arg, self.__runner.outputs))
+
+    def get_overridable_initializers(self) -> list[NodeArg]:
+        return list(map(_node_arg, self.__runner.overridable.values()))
+
+    def get_modelmeta(self) -> ModelMetadata:
+        model = self.__runner.model
+        return ModelMetadata(
+            producer_name=model.producer_name or "",
+            graph_name=model.graph.name or "",
+            domain=model.domain or "",
+            description=model.doc_string or "",
+            graph_description=model.graph.doc_string or "",
+            version=_NO_VERSION if model.model_version is None else model.model_version,
+            custom_metadata_map=dict(model.metadata_props),
         )
+
+    def get_session_options(self) -> SessionOptions:
+        return self._sess_options
+
+    def get_providers(self) -> list[str]:
+        return self._providers
+
+    def get_provider_options(self) -> dict[str, dict[str, str]]:
+        return self._provider_options
+
+    def set_providers(
+        self, providers: Sequence[Any] | None = None, provider_options: Sequence[dict[Any, Any]] | None = None
+    ) -> None:
+        self.__use(choose_providers(providers, provider_options))
+
+    def __use(self, providers: list[str]) -> None:
+        self._providers = providers
+        self._provider_options: dict[str, dict[str, str]] = {name: {} for name in providers}
+
+    def disable_fallback(self) -> None:
+        """A run never moves to another provider."""
+
+    def enable_fallback(self) -> None:
+        """There is no provider below the CPU."""
+
+
+def _select(outputs: list[Any], positions: list[int]) -> list[Any]:
+    """An output that is asked for again is a copy."""
+    chosen, taken = [], set()
+    for position in positions:
+        chosen.append(detach(outputs[position]) if position in taken else outputs[position])
+        taken.add(position)
+    return chosen
 
 
 def _node_arg(port: Port) -> NodeArg:
     return NodeArg(port.name, port.type, list(port.shape or ()))
 
 
-def _overridden(port: Port, options: SessionOptions) -> Port:
-    def size(declared: int | str | None, denotation: str) -> int | str | None:
-        if isinstance(declared, int):
-            return declared
-        return options.sizes_by_name.get(declared or "", options.sizes_by_denotation.get(denotation.lower(), declared))
-
-    return port if port.shape is None else replace(port, shape=tuple(map(size, port.shape, port.denotations)))
-
-
-def _settings(options: SessionOptions) -> Settings:
-    if options.intra_op_num_threads < 0:
-        raise InvalidArgument(f"intra_op_num_threads cannot be {options.intra_op_num_threads}")
-    return Settings(
-        threads=min(options.intra_op_num_threads, MAX_THREADS) or default_threads(),
-        flush_denormals=options.config.get("session.set_denormal_as_zero") == "1",
-        spinning=options.config.get("session.intra_op.allow_spinning") != "0",
-    )
+@functools.cache
+def _background(process: int) -> ThreadPoolExecutor:
+    """One for each process, since a forked child has none of its parent's threads."""
+    return ThreadPoolExecutor(thread_name_prefix="sardonyx-async")

@@ -12,7 +12,7 @@ from ..errors import Error, InvalidGraph
 from ..graph.load import describe
 from ..graph.scopes import needed_nodes, outer_values, reads
 from ..graph.tensors import array_of
-from ..ops.registry import Call, bind, evaluate_by_name, given_inputs
+from ..ops.registry import Call, CustomOperator, bind, given_inputs
 from ..ops.tracer import Subprogram
 from ..plan.dtypes import is_native
 from ..plan.tensor import Constant, NeedsValue, Tensor, ancestry
@@ -37,8 +37,10 @@ class Lowering:
 
     recorder: Recorder
 
-    def __init__(self, nest: Callable[[Body, Sequence[Port]], Subprogram]) -> None:
-        self._nest = nest
+    def __init__(
+        self, nest: Callable[[Body, Sequence[Port]], Subprogram], custom: Sequence[CustomOperator] = ()
+    ) -> None:
+        self._nest, self._custom = nest, custom
         self._frames: list[tuple[Scope, Mapping[str, int]]] = []
         self._origin = ""
         self._contents: dict[tuple[Tensor, bool], Tensor] = {}
@@ -53,7 +55,8 @@ class Lowering:
         self._frames.append((scope, opsets))
         for node in nodes:
             inputs = [None if value is None else self._lookup(value) for value in given_inputs(node)]
-            results = self._node(node, bind(node, opsets), inputs, [uses[value] > 0 for value in node.outputs])
+            call = bind(node, opsets, self._custom).packed(node, inputs)
+            results = self._node(node, call, inputs, [uses[value] > 0 for value in node.outputs])
             scope.update((value, result) for value, result in zip(node.outputs, results, strict=False) if uses[value])
             for value in reads(node):
                 uses[value] -= 1
@@ -73,7 +76,7 @@ class Lowering:
     def _node(self, node: ir.Node, call: Call, inputs: list[Any], wanted: Sequence[bool]) -> list[Any]:
         origin, operator = describe(node), call.operator
         if operator.host:
-            return self.recorder.call(operator.function, call.attributes, inputs, wanted, origin)
+            return self.recorder.call(*call.on_host(), inputs, wanted, origin)
         settled = operator.traces or all(x is None or (isinstance(x, Tensor) and x.is_constant) for x in inputs)
         if settled or not any(map(_stays_in_python, inputs)):
             results = self._lower(call, inputs, origin)
@@ -81,8 +84,7 @@ class Lowering:
                 raise InvalidGraph(f"{origin}: it has more outputs than the operator gives")
             if settled or not any(map(_stays_in_python, results)):
                 return results
-        arguments = {"operator": (operator.domain, operator.name, operator.since), "attributes": call.attributes}
-        return self.recorder.call(evaluate_by_name, arguments, inputs, wanted, origin)
+        return self.recorder.call(*call.on_host(), inputs, wanted, origin)
 
     def _lower(self, call: Call, inputs: list[Any], origin: str) -> list[Any]:
         first, results = Constant(0).serial, None
@@ -93,7 +95,7 @@ class Lowering:
             except NeedsValue as need:
                 inputs = self._supply(need, inputs, first)
             except Error as error:
-                raise error.at(origin) from None
+                raise error.at(origin) from error.__cause__
         self._origin = outer_origin
         for tensor in ancestry((y for y in results if isinstance(y, Tensor)), stop=lambda x: x.serial < first):
             if tensor.serial > first and not tensor.origin:

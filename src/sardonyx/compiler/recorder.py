@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..cpu.assemble import Backend
+from ..ops.tracer import NeedsData
 from ..plan import guards
 from ..plan.dtypes import is_native
 from ..plan.fusion import is_given
@@ -17,12 +18,8 @@ from ..plan.schedule import schedule
 from ..plan.tensor import Constant, Input, Tensor, ancestry, from_sizes
 from ..runtime.abi import LARGEST_SIZE
 from ..runtime.interpreter import Action, LoadedProgram, for_native_code, is_tensor, load_step
-from ..runtime.native import Settings
+from ..runtime.native import Settings, Timing
 from ..runtime.program import Drop, Expect, HostCall, Match, Number, Program, Put, Ref, Step, Stretch
-
-
-class NeedsData(Exception):
-    """A trace without inputs reached something that depends on them."""
 
 
 @dataclass(frozen=True)
@@ -42,8 +39,9 @@ class Recorder:
         input_count: int,
         inputs: Sequence[Any] | None,
         live: Callable[[], Iterable[Any]],
+        profile: list[Timing] | None = None,
     ) -> None:
-        self._backend, self._settings, self._live = backend, settings, live
+        self._backend, self._settings, self._live, self._profile = backend, settings, live, profile
         self._guards = guards.Guards()
         self._steps: list[tuple[Step, Action]] = []
         self._input_count = self._slot_count = input_count
@@ -56,7 +54,7 @@ class Recorder:
         action = load_step(step, self._settings)
         self._steps.append((step, action))
         if self._slots is not None:
-            action(self._slots, self._sizes, None)
+            action(self._slots, self._sizes, self._profile)
 
     def _new_slot(self) -> int:
         self._slot_count += 1

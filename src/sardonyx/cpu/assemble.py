@@ -33,6 +33,7 @@ class Backend:
     target: Target
     optimizing: bool = True
     weights: Weights = field(default_factory=Weights)
+    overlapping: bool = False
 
     def assemble(self, kernels: Sequence[Kernel], outputs: Mapping[int, Tensor], guards: Sequence[Guard]) -> Stretch:
         steps = generate_steps(kernels, self.target, self.weights, self.optimizing)

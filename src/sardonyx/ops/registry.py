@@ -3,28 +3,34 @@
 from __future__ import annotations
 
 import functools
+import hashlib
 import inspect
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 
-from ..errors import Error, InvalidGraph, Unsupported
+from ..errors import Error, Fail, InvalidGraph, Unsupported
 from ..graph.load import describe
 from ..graph.tensors import array_of
 from ..plan.dtypes import F32, HALVES
-from ..plan.tensor import Constant, Tensor
+from ..plan.tensor import Constant, NeedsValue, Tensor
 from ..runtime.interpreter import call_host
 from .expansion import expansion
-from .tracer import Tracer
+from .tracer import NeedsData, Tracer
 
 Definition = TypeVar("Definition", bound=Callable[..., Any])
 
 _OUTPUT_COUNT = "outputs"  # a definition with this keyword is told how many outputs its node has
 _IGNORED_ATTRIBUTES = {"consumed_inputs"}
+_PACKED = "packed"  # the keyword that takes what an operator's `pack` made
+_SUPPLIED = {_OUTPUT_COUNT, _PACKED, "tracer"}  # keywords that no node may set
+_WIDER = {ir.AttributeType.INT: ir.AttributeType.FLOAT, ir.AttributeType.INTS: ir.AttributeType.FLOATS}
 
 
 @dataclass(frozen=True)
@@ -33,9 +39,10 @@ class Operator:
     name: str
     since: int
     function: Callable[..., Any]
-    host: bool
-    widen: bool
-    random: bool
+    host: bool = False
+    widen: bool = False
+    random: bool = False
+    pack: Callable[..., Any] | None = None
 
     @functools.cached_property
     def signature(self) -> inspect.Signature:
@@ -45,6 +52,13 @@ class Operator:
     def traces(self) -> bool:
         """Whether it needs a `Tracer`. Then it is given every kind of value as it is, and is never folded."""
         return "tracer" in self.signature.parameters
+
+
+class CustomOperator(Protocol):
+    """A user's operator, which only the sessions that are given it know."""
+
+    def bind(self, node: ir.Node, opset: int) -> Call | None:
+        """None unless it is this node's operator at this version of its domain."""
 
 
 OPERATORS: dict[tuple[str, str], dict[int, Operator]] = defaultdict(dict)
@@ -68,6 +82,17 @@ def op(
     return register
 
 
+@contextmanager
+def _explained() -> Iterator[None]:
+    """What a definition did not foresee is still an error about its node."""
+    try:
+        yield
+    except (Error, NeedsValue, NeedsData):
+        raise
+    except Exception as error:
+        raise Fail(f"it cannot take these inputs and attributes ({type(error).__name__}: {error})") from error
+
+
 @dataclass(frozen=True)
 class Call:
     """An operator with a node's attributes."""
@@ -80,9 +105,10 @@ class Call:
         if self.operator.widen:
             half = next((x.dtype for x in inputs if isinstance(x, Tensor) and x.dtype in HALVES), None)
             inputs = [x.cast(F32) if isinstance(x, Tensor) and x.dtype in HALVES else x for x in inputs]
-        results = self.operator.function(
-            *inputs, **self.attributes, **({"tracer": tracer} if self.operator.traces else {})
-        )
+        with _explained():
+            results = self.operator.function(
+                *inputs, **self.attributes, **({"tracer": tracer} if self.operator.traces else {})
+            )
         results = list(results) if isinstance(results, tuple) else [results]
         return (
             results
@@ -97,6 +123,51 @@ class Call:
         results = self.lower([Constant(x) if isinstance(x, np.ndarray) else x for x in inputs])
         return [y.value() if isinstance(y, Tensor) else y for y in results]
 
+    def on_host(self) -> tuple[Callable[..., Any], Mapping[str, Any]]:
+        """A module-level function that evaluates this call, and its keywords: plain data, for a built-in operator."""
+        operator = self.operator
+        if OPERATORS.get((operator.domain, operator.name), {}).get(operator.since) is not operator:
+            return evaluate_call, {"call": self}
+        if operator.host:
+            return operator.function, self.attributes
+        name = operator.domain, operator.name, operator.since
+        return evaluate_by_name, {"operator": name, "attributes": self.attributes}
+
+    def packed(self, node: ir.Node, inputs: Sequence[Any]) -> Call:
+        """With what the operator's `pack` makes of the constant inputs. The node keeps that for later compilations."""
+        if self.operator.pack is None:
+            return self
+        constants = [x.value() if isinstance(x, Tensor) and x.is_constant else None for x in inputs]
+        made, key = node.meta.setdefault(_PACKED, {}), tuple(map(_contents, constants))
+        if key not in made:
+            attributes = {name: value for name, value in self.attributes.items() if name not in _SUPPLIED}
+            try:
+                with _explained():
+                    made[key] = self.operator.pack(*map(read_only, constants), **attributes)
+            except Error as error:
+                raise error.at(describe(node)) from error.__cause__
+        return replace(self, attributes={**self.attributes, _PACKED: made[key]})
+
+
+def _contents(array: np.ndarray | None) -> Hashable:
+    if array is None:
+        return None
+    data = repr(array.tolist()).encode() if array.dtype == object else array.tobytes()
+    return array.shape, array.dtype, hashlib.sha256(data).digest()
+
+
+def read_only(value: Any) -> Any:
+    """A view for users' code, which must change neither a feed nor a weight."""
+    if not isinstance(value, np.ndarray):
+        return list(map(read_only, value)) if isinstance(value, list) else value
+    view = value.view()
+    view.flags.writeable = False
+    return view
+
+
+def evaluate_call(*inputs: Any, call: Call) -> tuple[Any, ...]:
+    return tuple(call.evaluate(list(map(read_only, inputs))))
+
 
 def evaluate_by_name(*inputs: Any, operator: tuple[str, str, int], attributes: Mapping[str, Any]) -> tuple[Any, ...]:
     """`Call.evaluate` as a host function, for values that generated code cannot hold, such as strings."""
@@ -104,42 +175,89 @@ def evaluate_by_name(*inputs: Any, operator: tuple[str, str, int], attributes: M
     return tuple(Call(OPERATORS[domain, name][since], attributes).evaluate(inputs))
 
 
-def bind(node: ir.Node, opsets: Mapping[str, int]) -> Call:
+def bind(node: ir.Node, opsets: Mapping[str, int], custom: Sequence[CustomOperator] = ()) -> Call:
+    """A node's operator, with its attributes checked. Of the `custom` ones, the last that fits wins."""
+    opset = opsets.get(node.domain, 1)
     try:
-        return _bind(node, opsets)
+        for candidate in reversed(custom):
+            if call := candidate.bind(node, opset):
+                return call
+        _check_attributes(node, opset)
+        return fit(node, _operator(node, opset))
     except Error as error:
-        raise error.at(describe(node)) from None
+        raise error.at(describe(node)) from error.__cause__
 
 
-def _bind(node: ir.Node, opsets: Mapping[str, int]) -> Call:
-    versions, opset = OPERATORS.get((node.domain, node.op_type), {}), opsets.get(node.domain, 1)
-    if not versions and (definition := expansion(node, opset)):
-        versions = {1: Operator(node.domain, node.op_type, 1, definition, host=False, widen=False, random=False)}
-    if not versions:
-        raise Unsupported("this operator is not supported")
-    if min(versions) > opset:
-        raise Unsupported(f"this operator is supported from opset {min(versions)}, but the model uses opset {opset}")
-    operator = versions[max(since for since in versions if since <= opset)]
+def defined_operator(domain: str, name: str, opset: int) -> Operator | None:
+    versions = OPERATORS.get((domain, name), {})
+    return versions.get(max((since for since in versions if since <= opset), default=0))
+
+
+def _operator(node: ir.Node, opset: int) -> Operator:
+    """Errors have ONNX Runtime's classes, which tell a missing definition from an operator that does not exist."""
+    if operator := defined_operator(node.domain, node.op_type, opset):
+        return operator
+    if definition := expansion(node, opset):
+        return Operator(node.domain, node.op_type, 1, definition)
+    versions = OPERATORS.get((node.domain, node.op_type))
+    reason = "this operator is not supported"
+    if versions:
+        reason = f"this operator is supported from opset {min(versions)}, but the model uses opset {opset}"
+    if onnx.defs.has(node.op_type, opset, node.domain) or node.domain.startswith("com.microsoft"):
+        raise Unsupported(reason)
+    if node.domain in ("", "ai.onnx.ml"):
+        raise InvalidGraph(reason if versions else f"{reason}, nor does ONNX define it at opset {opset}")
+    raise Fail(f"{reason}: see SessionOptions.register_custom_operator for opset {opset} of {node.domain!r}")
+
+
+@functools.lru_cache(maxsize=1024)
+def _attribute_types(domain: str, name: str, opset: int) -> dict[str, int] | None:
+    if not onnx.defs.has(name, opset, domain):
+        return None
+    return {key: int(value.type) for key, value in onnx.defs.get_schema(name, opset, domain).attributes.items()}
+
+
+def _check_attributes(node: ir.Node, opset: int) -> None:
+    """Against the schema. An attribute that it lacks is let through if the definition knows it."""
+    types = _attribute_types(node.domain, node.op_type, opset)
+    if types is None:
+        return
+    for name, attribute in node.attributes.items():
+        if name in types and types[name] not in (attribute.type, _WIDER.get(attribute.type)):
+            wanted = ir.AttributeType(types[name]).name
+            raise InvalidGraph(f"its attribute {name!r} must be of type {wanted}, not {attribute.type.name}")
+        if name not in types and name not in _IGNORED_ATTRIBUTES:
+            operator = defined_operator(node.domain, node.op_type, opset)
+            if operator is None or not _takes(operator, name):
+                raise InvalidGraph(f"the attribute {name!r} is not supported: the operator has none of that name")
+
+
+def _takes(operator: Operator, attribute: str) -> bool:
+    return attribute not in _SUPPLIED and any(
+        parameter.kind is parameter.VAR_KEYWORD or (name == attribute and parameter.kind is parameter.KEYWORD_ONLY)
+        for name, parameter in operator.signature.parameters.items()
+    )
+
+
+def fit(node: ir.Node, operator: Operator) -> Call:
+    """Check a node's inputs and attributes against a definition's signature."""
     parameters = operator.signature.parameters
-    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
     attributes = {
         name: _python_value(value) for name, value in node.attributes.items() if name not in _IGNORED_ATTRIBUTES
     }
     for name in attributes:
-        if not takes_any and (name not in parameters or parameters[name].kind is not inspect.Parameter.KEYWORD_ONLY):
+        if not _takes(operator, name):
             raise Unsupported(f"the attribute {name!r} is not supported")
     if _OUTPUT_COUNT in parameters:
         attributes[_OUTPUT_COUNT] = len(node.outputs)
+    later = {name: () for name, is_given in (("tracer", operator.traces), (_PACKED, operator.pack)) if is_given}
     try:
-        bound = operator.signature.bind(
-            *given_inputs(node), **attributes, **({"tracer": None} if operator.traces else {})
-        )
+        bound = operator.signature.bind(*given_inputs(node), **attributes, **later)
     except TypeError as error:
         raise InvalidGraph(f"its inputs or attributes do not fit the operator: {error}") from None
     for name, value in bound.arguments.items():
         if (
             value is None
-            and name != "tracer"
             and parameters[name].default is inspect.Parameter.empty
             and "None" not in str(parameters[name].annotation)
         ):

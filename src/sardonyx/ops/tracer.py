@@ -8,6 +8,10 @@ import onnx_ir as ir
 Subprogram = Callable[[Sequence[Any]], list[Any]]  # from NumPy values to NumPy values
 
 
+class NeedsData(Exception):
+    """A trace without inputs reached something that depends on them."""
+
+
 class Tracer(Protocol):
     """Values are tensors, None, or handles to what only Python holds. Ask for `value()` or `sizes()` before using it."""
 

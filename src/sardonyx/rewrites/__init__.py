@@ -3,7 +3,8 @@
 from .conv_fusion import ConvAddFusion, ConvBatchNormalizationFusion, ConvMulFusion
 from .elimination import IdentityElimination, UnsqueezeElimination
 from .folding import ConstantFolding
-from .rules import Declined, Rule, RuleBasedTransformer
+from .rules import ANY_OPERATOR, Outcome, Rule, RuleBasedTransformer, Transformer
+from .site import Declined, Site
 
 
 def basic_transformer() -> RuleBasedTransformer:
@@ -19,14 +20,18 @@ def basic_transformer() -> RuleBasedTransformer:
 
 
 __all__ = [
+    "ANY_OPERATOR",
     "ConstantFolding",
     "ConvAddFusion",
     "ConvBatchNormalizationFusion",
     "ConvMulFusion",
     "Declined",
     "IdentityElimination",
+    "Outcome",
     "Rule",
     "RuleBasedTransformer",
+    "Site",
+    "Transformer",
     "UnsqueezeElimination",
     "basic_transformer",
 ]

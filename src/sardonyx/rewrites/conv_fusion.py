@@ -3,8 +3,8 @@
 import numpy as np
 import onnx_ir as ir
 
-from .elimination import bypass
-from .rules import Declined, Rule, Site
+from .rules import Rule
+from .site import Declined, Site, is_constant
 
 
 class _Conv:
@@ -51,13 +51,13 @@ class _Conv:
                 position, self._site.add_constant(node, array, old.name if old is not None else "bias")
             )
             self._site.release(old)
-        bypass(self._user, node.outputs[0], self._site)
+        self._site.bypass(self._user, node.outputs[0])
 
 
 def _conv_and_operand(node: ir.Node, site: Site) -> tuple[_Conv, np.ndarray]:
     if node.attributes:
         raise Declined("it broadcasts in the manner of an old opset")
-    first, second = sorted(node.inputs, key=lambda value: value is not None and value.is_initializer())
+    first, second = sorted(node.inputs, key=is_constant)
     conv = _Conv(first, node, site)
     return conv, conv.per_channel(site.constant(second))
 

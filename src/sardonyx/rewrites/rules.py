@@ -1,97 +1,78 @@
 """Rules, and the transformer that applies them."""
 
-import contextlib
-from collections import defaultdict
-from collections.abc import Iterable
+from __future__ import annotations
 
-import numpy as np
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
 import onnx_ir as ir
 
-from ..graph.tensors import array_of, tensor_of
+from ..errors import Fail
+from ..graph.load import describe
+from .site import Declined, Site
 
 ANY_OPERATOR = "*"
 
-
-class Declined(Exception):
-    """Why a rule left a node alone."""
+Transformer = Callable[[ir.Model], object]  # changes the model in place
 
 
-class Site:
-    """What a rule may know of the model around a node, and the edits that it may make."""
+class Outcome(NamedTuple):
+    """What came of offering a node to a rule. `declined` is the reason, or None if the rule was applied."""
 
-    def __init__(self, model: ir.Model) -> None:
-        self.opsets = model.opset_imports
-        graphs = list(model.graphs())
-        values = [value for graph in graphs for value in (*graph.inputs, *graph.initializers.values())]
-        self._names = {value.name for value in values} | {
-            value.name for graph in graphs for node in graph for value in node.outputs
-        }
+    rule: str
+    node: str
+    declined: str | None
 
-    def constant(self, value: ir.Value | None) -> np.ndarray:
-        """Declines unless no run can change the value. The array may be shared: do not write to it."""
-        if value is None or value.const_value is None or not value.is_initializer() or value.is_graph_input():
-            raise Declined(f"{value and value.name!r} is not a constant")
-        return array_of(value.const_value)
-
-    def add_constant(self, node: ir.Node, array: np.ndarray, stem: str | None) -> ir.Value:
-        """A new initialiser in the node's graph."""
-        name = stem or "constant"
-        while name in self._names:
-            name = f"{stem}_{len(self._names)}" if name == stem else name + "_"
-        self._names.add(name)
-        value = ir.Value(name=name, const_value=tensor_of(array, name))
-        assert node.graph is not None
-        node.graph.register_initializer(value)
-        return value
-
-    def remove(self, node: ir.Node) -> None:
-        inputs = node.inputs
-        assert node.graph is not None
-        node.graph.remove(node, safe=True)
-        for value in inputs:
-            self.release(value)
-
-    def release(self, value: ir.Value | None) -> None:
-        """Drop an initialiser that has lost its last user."""
-        if (
-            value is not None
-            and value.is_initializer()
-            and not (value.uses() or value.is_graph_input() or value.is_graph_output())
-        ):
-            assert value.graph is not None
-            assert value.name is not None
-            del value.graph.initializers[value.name]
+    def __str__(self) -> str:
+        verb = "rewrote" if self.declined is None else "declined"
+        return f"{self.rule} {verb} {self.node}" + ("" if self.declined is None else f": {self.declined}")
 
 
 class Rule:
-    """Rewrites nodes of the default domain whose type is in `op_types`."""
+    """Rewrites the nodes of `domain` whose type is in `op_types`. On its own, it is also a transformer."""
 
-    op_types: tuple[str, ...]
+    op_types: tuple[str, ...] = ()
+    domain = ""
 
     def apply(self, node: ir.Node, site: Site) -> None:
         """Change the graph, or raise `Declined` and leave it as it was."""
         raise NotImplementedError
 
+    def __call__(self, model: ir.Model) -> list[Outcome]:
+        return RuleBasedTransformer([self])(model)
+
 
 class RuleBasedTransformer:
-    """Offers each node, in order, to the rules for its type."""
+    """Offers each node once, from the top down and in subgraphs too, to the rules for its type and then for any."""
 
     def __init__(self, rules: Iterable[Rule] = ()) -> None:
-        self._rules: dict[str, list[Rule]] = defaultdict(list)
+        self._rules: dict[tuple[str, str], list[Rule]] = defaultdict(list)
         for rule in rules:
             self.register(rule)
 
-    def register(self, rule: Rule) -> None:
-        for op_type in rule.op_types:
-            self._rules[op_type].append(rule)
+    def register(self, rule: Rule, *op_types: str) -> None:
+        """For `op_types`, or else for those that the rule names."""
+        if not (op_types or rule.op_types):
+            raise ValueError(f"{type(rule).__name__} names no operator type")
+        for op_type in op_types or rule.op_types:
+            self._rules["" if op_type == ANY_OPERATOR else rule.domain, op_type].append(rule)
 
-    def __call__(self, model: ir.Model) -> None:
-        site = Site(model)
+    def __call__(self, model: ir.Model) -> list[Outcome]:
+        site, outcomes = Site(model), []
         for node in list(model.graph.all_nodes()):
-            for rule in (
-                *self._rules.get(node.op_type if node.domain == "" else "", ()),
-                *self._rules.get(ANY_OPERATOR, ()),
-            ):
+            for rule in (*self._rules.get((node.domain, node.op_type), ()), *self._rules.get(("", ANY_OPERATOR), ())):
                 if node.graph is not None:
-                    with contextlib.suppress(Declined):
-                        rule.apply(node, site)
+                    outcomes.append(_offer(rule, node, site))
+        return outcomes
+
+
+def _offer(rule: Rule, node: ir.Node, site: Site) -> Outcome:
+    name, subject = type(rule).__name__, describe(node)
+    try:
+        rule.apply(node, site)
+    except Declined as reason:
+        return Outcome(name, subject, str(reason))
+    except Exception as error:
+        raise Fail(f"{subject}: the rule {name} failed ({type(error).__name__}: {error})") from error
+    return Outcome(name, subject, None)

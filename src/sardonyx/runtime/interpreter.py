@@ -2,37 +2,69 @@
 
 import functools
 import pkgutil
+import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from ..errors import Error, RuntimeException
+from ..errors import Error, InvalidGraph, RuntimeException
+from . import cancellation
 from .abi import LARGEST_SIZE
-from .native import Mismatch, NativeStretch, Settings, Timing
+from .native import Launch, Mismatch, NativeStretch, Settings, Timing
 from .program import Drop, Expect, HostCall, Match, Program, Put, Ref, Step, Stretch
 
 Action = Callable[[dict[int, Any], list[int], list[Timing] | None], None]
 
+HOST_LABEL = "host"  # of a host call's timing
+
 
 class LoadedProgram:
-    """A program that is ready to run, from any number of threads at once."""
+    """A program that is ready to run, from any number of threads at once. Tensors must be aligned and in C order."""
 
     def __init__(self, program: Program, settings: Settings, actions: Sequence[Action] | None = None) -> None:
         self.program = program
         self._actions = actions or [load_step(step, settings) for step in program.steps]
+        self._only_stretch = self._actions[-1] if _is_one_stretch(program) else None
 
-    def run(self, inputs: Sequence[Any], profile: list[Timing] | None = None) -> list[Any]:
-        """The outputs, or `Mismatch`. Tensors must be aligned and in C order."""
-        slots, sizes = dict(enumerate(inputs)), list[int]()
+    def run(
+        self,
+        inputs: Sequence[Any],
+        profile: list[Timing] | None = None,
+        into: Sequence[np.ndarray | None] | None = None,
+    ) -> list[Any]:
+        """The outputs, or `Mismatch`. Kernels write straight to the arrays `into`, where they fit."""
+        slots, sizes, flag = dict(enumerate(inputs)), list[int](), cancellation.current.get()
+        if into:
+            slots.update(zip(self.program.outputs, into, strict=True))
         for action in self._actions:
+            if flag is not None:
+                flag.check()
             action(slots, sizes, profile)
         return [slots[slot] for slot in self.program.outputs]
+
+    def prepare(self, inputs: Sequence[Any]) -> Launch | None:
+        """One launch that does all that `run` does for inputs of these shapes and types, if any can, or `Mismatch`."""
+        if not isinstance(self._only_stretch, NativeStretch):
+            return None
+        slots, sizes = dict(enumerate(inputs)), list[int]()
+        for action in self._actions[:-1]:
+            action(slots, sizes, None)
+        return self._only_stretch.prepare(sizes)
+
+
+def _is_one_stretch(program: Program) -> bool:
+    *checks, last = program.steps or [None]
+    return (
+        isinstance(last, Stretch)
+        and all(isinstance(step, Match) and not step.contents for step in checks)
+        and program.outputs == tuple(output.slot for output in last.outputs)
+    )
 
 
 def load_step(step: Step, settings: Settings) -> Action:
     if isinstance(step, Stretch):
-        return NativeStretch(step, settings).run
+        return NativeStretch(step, settings)
     return functools.partial(_ACTIONS[type(step)], step)
 
 
@@ -47,14 +79,10 @@ def for_native_code(array: np.ndarray) -> np.ndarray:
 
 
 def detach(value: Any) -> Any:
-    """A value whose arrays share no memory with inputs or constants."""
-    return (
-        value.copy()
-        if isinstance(value, np.ndarray)
-        else list(map(detach, value))
-        if isinstance(value, list)
-        else value
-    )
+    """A value that shares nothing changeable with inputs or constants."""
+    if isinstance(value, list):
+        return list(map(detach, value))
+    return value.copy() if isinstance(value, np.ndarray | dict) else value
 
 
 def call_host(function: Callable[..., Any], inputs: Sequence[Any], attributes: Mapping[str, Any]) -> list[Any]:
@@ -62,8 +90,10 @@ def call_host(function: Callable[..., Any], inputs: Sequence[Any], attributes: M
     try:
         with np.errstate(all="ignore"):
             results = function(*inputs, **attributes)
-    except (ValueError, IndexError, MemoryError) as error:
-        raise RuntimeException(str(error)) from error
+    except Error:
+        raise
+    except Exception as error:
+        raise RuntimeException(f"{type(error).__name__}: {error}") from error
     results = results if isinstance(results, tuple) else (results,)
     return [for_native_code(np.asarray(x)) if isinstance(x, np.ndarray | np.generic) else x for x in results]
 
@@ -105,14 +135,17 @@ def _drop(step: Drop, slots: dict[int, Any], *_: object) -> None:
 _resolve = functools.cache(pkgutil.resolve_name)
 
 
-def _host_call(step: HostCall, slots: dict[int, Any], *_: object) -> None:
+def _host_call(step: HostCall, slots: dict[int, Any], _: object, profile: list[Timing] | None) -> None:
+    inputs, start = [None if slot is None else slots[slot] for slot in step.inputs], time.monotonic()
     try:
-        results = call_host(
-            _resolve(step.function), [None if slot is None else slots[slot] for slot in step.inputs], step.attributes
-        )
+        results = call_host(_resolve(step.function), inputs, step.attributes)
     except Error as error:
-        raise error.at(step.origin) from error
+        raise error.at(step.origin) from error.__cause__
+    if any(slot is not None for slot in step.outputs[len(results) :]):
+        raise InvalidGraph(f"{step.origin}: it has more outputs than the operator gives")
     slots.update((slot, result) for slot, result in zip(step.outputs, results, strict=False) if slot is not None)
+    if profile is not None:
+        profile.append(Timing(HOST_LABEL, (step.origin,), time.monotonic() - start, 0, 0, 1, start))
 
 
 _ACTIONS: dict[type, Callable[..., None]] = {

@@ -1,26 +1,53 @@
 """Run a stretch of kernels: size it for the run, give it memory, and launch it."""
 
+from __future__ import annotations
+
 import ctypes
 import functools
 import itertools
-from dataclasses import dataclass
+import threading
+import weakref
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..errors import Fail, InvalidArgument, RuntimeException
-from . import pages
+from ..errors import InvalidArgument, RuntimeException
+from . import cancellation, pages
 from .abi import CANCELLED, Context, Step
 from .library import Library
 from .pool import shared_pool
 from .program import Number, Ref, Stretch
 
-_REMEMBERED_SHAPES = 64
+REMEMBERED_SHAPES = 64
 _SPINS = 10_000  # some tenths of a millisecond: enough to bridge back-to-back runs
+_WORTH_RELEASING = 1 << 16  # bytes of arena
+
+Slots = Mapping[int, Any] | Sequence[Any]
+_current_cancellation = cancellation.current.get
 
 
 class Mismatch(Exception):
     """The run is outside what the program was compiled for."""
+
+
+class IdleMemory:
+    """The working memory that one session's stretches keep between runs."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._holders: weakref.WeakSet[_Code] = weakref.WeakSet()
+
+    def add(self, holder: _Code) -> None:
+        with self._lock:
+            self._holders.add(holder)
+
+    def release(self) -> None:
+        with self._lock:
+            for holder in self._holders:
+                if any(len(context.arena) >= _WORTH_RELEASING for context in holder.idle):
+                    holder.idle.clear()
 
 
 @dataclass(frozen=True)
@@ -28,10 +55,11 @@ class Settings:
     threads: int = 1
     flush_denormals: bool = False
     spinning: bool = True
+    memory: IdleMemory = field(default_factory=IdleMemory, compare=False)
 
 
 class Timing(NamedTuple):
-    """One kernel of a profiled run."""
+    """One kernel or host call of a profiled run. `start` is on the clock of `time.monotonic`."""
 
     label: str
     origins: tuple[str, ...]
@@ -39,22 +67,32 @@ class Timing(NamedTuple):
     flops: int
     bytes: int
     tasks: int
+    start: float = 0.0
 
 
-class _Sized:
-    """A stretch's table and shapes for one set of sizes."""
+class _Code:
+    """A stretch loaded into this process, and the contexts that no run is using."""
 
-    def __init__(self, stretch: Stretch, table: np.ndarray, derived: np.ndarray, settings: Settings) -> None:
-        self.derived = derived.tolist()
-        self.table = table.copy()
-        self.table[stretch.patches[0]] = derived[stretch.patches[1]]
-        self.tasks = self.table[Step.TASKS : len(stretch.steps) * Step.WORDS : Step.WORDS]
-        self.threads = min(settings.threads, int(self.tasks.max(initial=1)))
-        self.outputs = [(tuple(map(self.number, output.shape)), output.dtype) for output in stretch.outputs]
-        self.arena_bytes = self.number(stretch.arena_bytes)
+    def __init__(self, stretch: Stretch, settings: Settings) -> None:
+        self.stretch, self.settings = stretch, settings
+        self.pool = shared_pool(stretch.scheduler)
+        self.table = stretch.table.copy()
+        self.idle: list[_Context] = []
+        self._library = Library(stretch.code.values(), stretch.code) if stretch.code else None
+        self._sizer: Any = None
+        if self._library:
+            kernels = self.table[Step.KERNEL : len(stretch.steps) * Step.WORDS : Step.WORDS]
+            kernels[:] = [self._library.address(stretch.kernels[kernel]) for kernel in kernels]
+            if stretch.sizer:
+                prototype = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p)
+                self._sizer = prototype(self._library.address(stretch.sizer))
+        settings.memory.add(self)
 
-    def number(self, number: Number) -> int:
-        return self.derived[number.position] if isinstance(number, Ref) else number
+    def sized(self, *sizes: int) -> Launch | None:
+        given, derived = np.array(sizes, np.int64), np.empty(self.stretch.derived, np.int64)
+        if self._sizer and not self._sizer(given.ctypes.data, derived.ctypes.data):
+            return None
+        return Launch(self, derived)
 
 
 class _Context:
@@ -66,11 +104,11 @@ class _Context:
         self.words = pages.allocate(8 * (Context.BASES + 1 + arrays + len(stretch.constants))).view(np.int64)
         self._counters = pages.allocate(8 * row * (settings.threads + 1))
         self._scratch = pages.allocate(stretch.scratch_bytes * settings.threads)
-        self._arena = pages.allocate(0)
+        self.arena = pages.allocate(0)
         self.address = self.words.ctypes.data
-        self.sized: _Sized | None = None
+        self.table: np.ndarray | None = None
         self.words[Context.BASES + 1 + arrays :] = [constant.ctypes.data for constant in stretch.constants]
-        for field, value in {
+        for word, value in {
             Context.STEPS: len(stretch.steps),
             Context.ARRAYS: arrays,
             Context.SCRATCH: self._scratch.ctypes.data,
@@ -81,90 +119,98 @@ class _Context:
             Context.SPINS: _SPINS if settings.spinning else 0,
             Context.POOL: pool,
         }.items():
-            self.words[field] = value
+            self.words[word] = value
 
-    def fit(self, sized: _Sized) -> None:
-        if len(self._arena) < sized.arena_bytes:
-            self._arena = pages.allocate(sized.arena_bytes)
-            self.words[Context.BASES] = self._arena.ctypes.data
-        self.words[Context.TABLE], self.words[Context.THREADS] = sized.table.ctypes.data, sized.threads
-        self.sized = sized
+    def fit(self, table: np.ndarray, threads: int, arena_bytes: int) -> None:
+        if len(self.arena) < arena_bytes:
+            self.arena = pages.allocate(arena_bytes)
+            self.words[Context.BASES] = self.arena.ctypes.data
+        self.words[Context.TABLE], self.words[Context.THREADS] = table.ctypes.data, threads
+        self.table = table
 
 
-class NativeStretch:
-    """A loaded stretch. Any number of threads may run it at once."""
+class Launch:
+    """A stretch made ready for one set of sizes. Any number of threads may run it at once."""
 
-    def __init__(self, stretch: Stretch, settings: Settings) -> None:
-        self._stretch, self._settings = stretch, settings
-        self._pool = shared_pool(stretch.scheduler)
-        self._library = Library(stretch.code.values(), stretch.code) if stretch.code else None
-        self._table = stretch.table.copy()
-        self._sizer: Any = None
-        if self._library:
-            kernels = self._table[Step.KERNEL : len(stretch.steps) * Step.WORDS : Step.WORDS]
-            kernels[:] = [self._library.address(stretch.kernels[kernel]) for kernel in kernels]
-            if stretch.sizer:
-                self._sizer = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p)(
-                    self._library.address(stretch.sizer)
-                )
-        self._idle: list[_Context] = []
-        self._sized = functools.lru_cache(_REMEMBERED_SHAPES)(
-            functools.partial(_size, stretch, self._table, self._sizer, settings)
-        )
+    def __init__(self, code: _Code, derived: np.ndarray) -> None:
+        stretch = code.stretch
+        self._code, self._derived, self._inputs = code, derived.tolist(), stretch.inputs
+        self._table = code.table.copy()
+        self._table[stretch.patches[0]] = derived[stretch.patches[1]]
+        self._tasks = self._table[Step.TASKS : len(stretch.steps) * Step.WORDS : Step.WORDS]
+        self._threads = min(code.settings.threads, int(self._tasks.max(initial=1)))
+        self._outputs = [(tuple(map(self._number, output.shape)), output.dtype) for output in stretch.outputs]
+        self._arena_bytes = self._number(stretch.arena_bytes)
 
-    def run(self, slots: dict[int, Any], sizes: list[int], profile: list[Timing] | None = None) -> None:
-        stretch = self._stretch
-        sized = self._sized(*sizes)
-        if sized is None:
-            raise Mismatch
+    def _number(self, number: Number) -> int:
+        return self._derived[number.position] if isinstance(number, Ref) else number
+
+    def run(
+        self, slots: Slots, profile: list[Timing] | None = None, into: Sequence[np.ndarray | None] | None = None
+    ) -> list[np.ndarray]:
+        """The outputs, for which the arrays `into` are used where they fit. Every small model's call pays for this."""
+        code, arrays, outputs = self._code, [], []
+        pool = code.pool
+        for slot in self._inputs:
+            arrays.append(slots[slot])
         try:
-            outputs = [pages.new_array(shape, dtype) for shape, dtype in sized.outputs]
+            for position, (shape, dtype) in enumerate(self._outputs):
+                offered = into[position] if into else None
+                fits = offered is not None and offered.shape == shape and offered.dtype == dtype
+                outputs.append(offered if offered is not None and fits else pages.new_array(shape, dtype))
         except (MemoryError, ValueError) as error:
             raise RuntimeException(f"cannot allocate the outputs: {error}") from error
-        if self._pool.threads < sized.threads:
-            self._pool.grow(sized.threads)
+        if pool.threads < self._threads:
+            pool.grow(self._threads)
         try:
-            context = self._idle.pop()
+            context = code.idle.pop()
         except IndexError:
-            context = _Context(stretch, self._settings, self._pool.address)
-        if context.sized is not sized:
-            context.fit(sized)
-        arrays = (*[slots[slot] for slot in stretch.inputs], *outputs)
-        stop = (
-            self._pool.launch(context.address, arrays)
-            if profile is None
-            else self._timed(context, sized, arrays, profile)
-        )
-        self._idle.append(context)
+            context = _Context(code.stretch, code.settings, pool.address)
+        if context.table is not self._table:
+            context.fit(self._table, self._threads, self._arena_bytes)
+        flag = _current_cancellation()
+        if flag is None and profile is None:
+            stop = pool.launch(context.address, (*arrays, *outputs))
+        elif flag is None:
+            stop = self._timed(context, (*arrays, *outputs), profile)
+        else:
+            with flag.watching(context.words):
+                stop = self._timed(context, (*arrays, *outputs), profile)
+        code.idle.append(context)
         if stop:
-            raise Fail("the run was cancelled") if stop == CANCELLED else InvalidArgument(stretch.failures[stop - 1])
-        for output, array in zip(stretch.outputs, outputs, strict=True):
-            slots[output.slot] = array
+            raise cancellation.cancelled() if stop == CANCELLED else InvalidArgument(code.stretch.failures[stop - 1])
+        return outputs
 
-    def _timed(self, context: _Context, sized: _Sized, arrays: tuple[np.ndarray, ...], profile: list[Timing]) -> int:
-        clocks = np.zeros((len(self._stretch.steps) + 1, 2), np.int64)
+    def _timed(self, context: _Context, arrays: tuple[np.ndarray, ...], profile: list[Timing] | None) -> int:
+        launch, steps = self._code.pool.launch, self._code.stretch.steps
+        if profile is None:
+            return int(launch(context.address, arrays))
+        clocks = np.zeros((len(steps) + 1, 2), np.int64)
         context.words[Context.CLOCKS] = clocks.ctypes.data
         try:
-            stop: int = self._pool.launch(context.address, arrays)
+            stop: int = launch(context.address, arrays)
         finally:
             context.words[Context.CLOCKS] = 0
         spans = itertools.pairwise((clocks @ [10**9, 1]).tolist())
-        for step, (start, end), tasks in zip(self._stretch.steps, spans, sized.tasks.tolist(), strict=True):
-            profile.append(
-                Timing(
-                    step.label,
-                    step.origins,
-                    (end - start) / 1e9,
-                    sized.number(step.flops),
-                    sized.number(step.bytes),
-                    tasks,
-                )
-            )
+        for step, (start, end), tasks in zip(steps, spans, self._tasks.tolist(), strict=True):
+            flops, moved = self._number(step.flops), self._number(step.bytes)
+            profile.append(Timing(step.label, step.origins, (end - start) / 1e9, flops, moved, tasks, start / 1e9))
         return stop
 
 
-def _size(stretch: Stretch, table: np.ndarray, sizer: Any, settings: Settings, *sizes: int) -> _Sized | None:
-    given, derived = np.array(sizes, np.int64), np.empty(stretch.derived, np.int64)
-    if sizer and not sizer(given.ctypes.data, derived.ctypes.data):
-        return None
-    return _Sized(stretch, table, derived, settings)
+class NativeStretch:
+    """A stretch as a step of a program. An array that is already in an output's slot is offered to hold it."""
+
+    def __init__(self, stretch: Stretch, settings: Settings) -> None:
+        self._slots = [output.slot for output in stretch.outputs]
+        self._sized = functools.lru_cache(REMEMBERED_SHAPES)(_Code(stretch, settings).sized)
+
+    def prepare(self, sizes: Sequence[int]) -> Launch:
+        launch = self._sized(*sizes)
+        if launch is None:
+            raise Mismatch
+        return launch
+
+    def __call__(self, slots: dict[int, Any], sizes: list[int], profile: list[Timing] | None) -> None:
+        outputs = self.prepare(sizes).run(slots, profile, list(map(slots.get, self._slots)))
+        slots.update(zip(self._slots, outputs, strict=True))
