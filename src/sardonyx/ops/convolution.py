@@ -1,13 +1,14 @@
 """Convolution."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-from ..plan import guards
+from ..errors import Unsupported
 from ..plan.contraction import convolve
 from ..plan.expr import require
-from ..plan.tensor import Tensor
+from ..plan.tensor import Tensor, stretchable
+from .activations import clip_by_attributes, hard_sigmoid, hard_swish, leaky_relu, relu, sigmoid
 from .registry import op
-from .windows import sliding_window
+from .windows import kernel_of, sliding_window
 
 
 @op("Conv")
@@ -23,10 +24,44 @@ def conv(
     pads: Sequence[int] | None = None,
     strides: Sequence[int] | None = None,
 ) -> Tensor:
-    kernel = [guards.fixed(size) for size in weights.shape[2:]]
-    require(
-        list(kernel_shape or kernel) == kernel,
-        f"kernel_shape {kernel_shape} disagrees with weights of shape {guards.show(weights.shape)}",
-    )
-    window, _ = sliding_window(x.shape[2:], kernel, auto_pad, pads, strides, dilations)
+    window, _ = sliding_window(x.shape[2:], kernel_of(weights, kernel_shape), auto_pad, pads, strides, dilations)
     return convolve(x, weights, bias, window, group)
+
+
+# Each with the names of its parameters, in order.
+_ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[str, ...]]] = {
+    "": (lambda y: y, ()),
+    "Relu": (relu, ()),
+    "Tanh": (lambda y: y.apply("tanh"), ()),
+    "Sigmoid": (sigmoid, ()),
+    "LeakyRelu": (leaky_relu, ("alpha",)),
+    "Clip": (clip_by_attributes, ("min", "max")),
+    "HardSigmoid": (hard_sigmoid, ("alpha", "beta")),
+    "HardSwish": (hard_swish, ()),
+}
+
+
+@op("FusedConv", domain="com.microsoft", widen=True)
+def fused_conv(
+    x: Tensor,
+    weights: Tensor,
+    bias: Tensor | None = None,
+    residual: Tensor | None = None,
+    *,
+    activation: str = "",
+    activation_params: Sequence[float] = (),
+    auto_pad: str = "NOTSET",
+    dilations: Sequence[int] | None = None,
+    group: int = 1,
+    kernel_shape: Sequence[int] | None = None,
+    pads: Sequence[int] | None = None,
+    strides: Sequence[int] | None = None,
+) -> Tensor:
+    if activation not in _ACTIVATIONS:
+        raise Unsupported(f"the activation {activation!r} is not supported")
+    function, names = _ACTIVATIONS[activation]
+    require(len(activation_params) >= len(names), f"{activation} needs {len(names)} activation_params")
+    window, _ = sliding_window(x.shape[2:], kernel_of(weights, kernel_shape), auto_pad, pads, strides, dilations)
+    y = convolve(x, weights, bias, window, group)
+    y = y if residual is None else y + stretchable(residual, y.shape)
+    return function(y, **dict(zip(names, activation_params, strict=False)))

@@ -55,7 +55,7 @@ def _fitted(parameter: Tensor, x: Tensor) -> Tensor:
     return stretchable(parameter, x.shape).cast(x.dtype)
 
 
-@op("LayerNormalization")
+@op("LayerNormalization", since=17)
 def layer_normalization(
     x: Tensor, scale: Tensor, bias: Tensor | None = None, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -68,9 +68,24 @@ def layer_normalization(
     return (y if bias is None else y + _fitted(bias, wide)).cast(x.dtype), mean.cast(stash), inverse.cast(stash)
 
 
+@op("LayerNormalization")
+def layer_normalization_1(
+    x: Tensor,
+    scale: Tensor,
+    bias: Tensor | None = None,
+    *,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+    **_: object,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """ONNX Runtime's operator from before the standard's. Its schema lets unknown attributes pass."""
+    return layer_normalization(x, scale, bias, axis=axis, epsilon=epsilon, stash_type=stash_type)
+
+
 @op("SimplifiedLayerNormalization")
 def simplified_layer_normalization(
-    x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+    x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1, **_: object
 ) -> tuple[Tensor, Tensor]:
     """The result, in the type of `scale`, and the inverse of the root mean square."""
     stash = _stash(stash_type)
@@ -243,7 +258,10 @@ def _softmax(x: Tensor, axes: Sequence[int]) -> Tensor:
 
 def _log_softmax(x: Tensor, axes: Sequence[int]) -> Tensor:
     largest = reduce_axes(x, "max", axes)
-    return x - largest - reduce_axes((x - largest).apply("exp"), "add", axes).apply("log")
+    # The largest element's power is 1. Left in the sum, it would round away the logarithm of a near certainty.
+    smaller = elementwise(lambda v, top: select((v - top).equals(0), 0, (v - top).apply("exp")), x, largest)
+    ties = reduce_axes(x.equals(largest).cast(x.dtype), "add", axes)
+    return x - largest - (reduce_axes(smaller, "add", axes) + (ties - 1)).apply("log1p")
 
 
 def _row_axes(axis: int, rank: int) -> range:

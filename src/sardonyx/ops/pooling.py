@@ -2,14 +2,17 @@
 
 from collections.abc import Sequence
 
-from ..errors import Unsupported
+from ..plan import guards
 from ..plan.contraction import Window, pool
-from ..plan.expr import Expr, from_index
-from ..plan.index import Index, ceil_div, maximum, minimum, product
+from ..plan.dtypes import I32
+from ..plan.expr import Expr, as_index, branch, check, checked_index, from_index, require, select, within
+from ..plan.index import Index, ceil_div, dense_strides, flatten, maximum, minimum, product, unflatten
 from ..plan.reductions import reduce_axes
-from ..plan.tensor import Tensor, tabulate
+from ..plan.tensor import Tensor, reduce, tabulate
+from ..plan.updates import update
+from ..plan.views import full, reshape
 from .registry import op
-from .windows import sliding_window
+from .windows import sides_of, sliding_window
 
 
 @op("MaxPool")
@@ -24,10 +27,60 @@ def max_pool(
     pads: Sequence[int] | None = None,
     storage_order: int = 0,
     strides: Sequence[int] | None = None,
+) -> Tensor | tuple[Tensor, Tensor]:
+    window, _ = sliding_window(x.shape[2:], kernel_shape, auto_pad, pads, strides, dilations, ceil_mode, pooling=True)
+    y = pool(x, "max", window)
+    return (y, _places_of(y, x, window, storage_order)) if outputs > 1 else y
+
+
+def _places_of(largest: Tensor, x: Tensor, window: Window, column_major: int) -> Tensor:
+    """The flat index in `x` of each window's first largest element, or -1 for a window of padding alone."""
+    space, last = x.shape[2:], window.taps - 1
+
+    def candidate(i: list[Index], tap: list[Index]) -> Expr:
+        source = window.source(i[2:], tap)
+        value, number = x[*i[:2], *source], from_index(flatten(tap, dense_strides(window.kernel)), I32)
+        return branch(within(source, space), select(value.equals(largest[i]) | value.is_nan(), number, last), last)
+
+    winners = reduce(largest.shape, window.kernel, "min", candidate)
+    steps = dense_strides(space[::-1])[::-1] if column_major else dense_strides(space)
+
+    def place(n: Index, c: Index, *position: Index) -> Expr:
+        winner = as_index(winners[n, c, *position], window.taps)
+        source = window.source(position, unflatten(winner, window.kernel))
+        flat = (n * x.shape[1] + c) * product(space) + flatten(source, steps)
+        return select(within(source, space), from_index(flat), -1)
+
+    return tabulate(largest.shape, place)
+
+
+def forward_index(x: Expr, extent: Index, message: str) -> Index:
+    """A `checked_index` that may not count from the end."""
+    return checked_index(check(x, x >= 0, message), extent, message)
+
+
+@op("MaxUnpool", since=9)
+def max_unpool(
+    x: Tensor,
+    indices: Tensor,
+    output_shape: Tensor | None = None,
+    *,
+    kernel_shape: Sequence[int],
+    pads: Sequence[int] | None = None,
+    strides: Sequence[int] | None = None,
 ) -> Tensor:
-    if outputs > 1:
-        raise Unsupported("the Indices output is not supported")
-    return pool(x, "max", sliding_window(x.shape[2:], kernel_shape, auto_pad, pads, strides, dilations, ceil_mode)[0])
+    sides = sides_of(x.rank - 2, kernel_shape, "NOTSET", pads, strides, None)
+    space = [(size - 1) * s.stride + s.taps - s.before - s.after for size, s in zip(x.shape[2:], sides, strict=True)]
+    zeros = full([*x.shape[:2], *space] if output_shape is None else output_shape.sizes(), 0, x.dtype)
+    message = "an index is out of range for the output"
+    require(zeros.rank == x.rank, f"output_shape must have {x.rank} sizes")
+    require(guards.same_shape(indices.shape, x.shape), f"the indices must have shape {guards.show(x.shape)}")
+    require(guards.less(0, zeros.size) or guards.equal(x.size, 0), message)
+
+    def step(_: Tensor, i: list[Index]) -> tuple[list[Index], Expr]:
+        return [forward_index(indices[i], zeros.size, message)], x[i]
+
+    return reshape(update(full([zeros.size], 0, x.dtype), x.shape, range(x.rank), step), zeros.shape)
 
 
 @op("AveragePool", widen=True)
@@ -42,13 +95,15 @@ def average_pool(
     pads: Sequence[int] | None = None,
     strides: Sequence[int] | None = None,
 ) -> Tensor:
-    window, after = sliding_window(x.shape[2:], kernel_shape, auto_pad, pads, strides, dilations, ceil_mode)
+    window, after = sliding_window(
+        x.shape[2:], kernel_shape, auto_pad, pads, strides, dilations, ceil_mode, pooling=True
+    )
     limits = [
         (-a, size + b) if count_include_pad else (0, size)
         for a, size, b in zip(window.before, x.shape[2:], after, strict=True)
     ]
     sums = pool(x, "add", window)
-    return tabulate(sums.shape, lambda *i: sums[i] / _taps_within(window, i[2:], limits).cast(x.dtype))
+    return tabulate(sums.shape, lambda *i: sums[i] / _taps_within(window, i[2:], limits).max(1).cast(x.dtype))
 
 
 def _taps_within(window: Window, position: Sequence[Index], limits: Sequence[tuple[Index, Index]]) -> Expr:
@@ -56,10 +111,40 @@ def _taps_within(window: Window, position: Sequence[Index], limits: Sequence[tup
     axes = zip(firsts, limits, window.kernel, window.dilations, strict=True)
     return from_index(
         product(
-            minimum(taps, ceil_div(high - first, d)) - maximum(0, ceil_div(low - first, d))
+            maximum(minimum(taps, ceil_div(high - first, d)) - maximum(0, ceil_div(low - first, d)), 0)
             for first, (low, high), taps, d in axes
         )
     )
+
+
+def _powers(x: Tensor, p: float) -> Tensor:
+    require(p > 0, f"p must be positive, not {p}")
+    return abs(x) if p == 1 else x * x if p == 2 else abs(x).apply("pow", p)
+
+
+def _root(x: Tensor, p: float) -> Tensor:
+    return x if p == 1 else x.apply("sqrt") if p == 2 else x.apply("pow", 1 / p)
+
+
+@op("LpPool", widen=True)
+def lp_pool(
+    x: Tensor,
+    *,
+    kernel_shape: Sequence[int],
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    dilations: Sequence[int] | None = None,
+    p: float = 2,
+    pads: Sequence[int] | None = None,
+    strides: Sequence[int] | None = None,
+) -> Tensor:
+    window, _ = sliding_window(x.shape[2:], kernel_shape, auto_pad, pads, strides, dilations, ceil_mode, pooling=True)
+    return _root(pool(_powers(x, p), "add", window), p)
+
+
+@op("GlobalLpPool", widen=True)
+def global_lp_pool(x: Tensor, *, p: float = 2) -> Tensor:
+    return _root(reduce_axes(_powers(x, p), "add", range(2, x.rank)), p)
 
 
 @op("GlobalAveragePool", widen=True)
