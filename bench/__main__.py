@@ -1,0 +1,135 @@
+"""Race Sardonyx against its peers. Nothing else should run meanwhile."""
+
+import statistics
+import sys
+from collections import defaultdict
+from pathlib import Path
+
+import click
+
+from . import operators
+from .cases import ZOO, Case, archive_cases, zoo_cases
+from .race import race, started
+
+_TOLERANCE = 1e-4
+
+threads_option = click.option("--threads", default=2, show_default=True)
+
+
+@click.group(help=__doc__)
+def main() -> None:
+    pass
+
+
+def _cases(names: tuple[str, ...]) -> list[Case]:
+    for name in names:
+        if name not in ZOO and not any(Path(name).rglob("*.onnx")):
+            raise click.BadParameter(f"{name!r} is neither a folder with a model nor one of {list(ZOO)}")
+    return [case for name in names or ZOO for case in (zoo_cases(name) if name in ZOO else archive_cases(Path(name)))]
+
+
+def _finish(errors: list[float]) -> None:
+    if not all(error <= _TOLERANCE for error in errors):
+        sys.exit(f"An output differs from ONNX Runtime's by more than {_TOLERANCE}.")
+
+
+@main.command()
+@click.argument("names", nargs=-1)
+@threads_option
+@click.option("--rounds", default=7, show_default=True)
+def models(names: tuple[str, ...], threads: int, rounds: int) -> None:
+    """Whole networks. NAMES are benchmark models, or folders of unpacked zoo archives."""
+    peers, results = ("onnxruntime", "openvino"), {}
+    print("| Model | Sardonyx ms | ONNX Runtime ms | OpenVINO ms | x ORT | x OpenVINO | Error | Cold s | ORT cold s |")
+    print("| --- " * 9 + "|")
+    for case in _cases(names):
+        with started(("sardonyx", *peers), threads) as engines:
+            result = results[case] = race(case, engines, rounds, 0.6)
+        cells = [f"{seconds * 1e3:.2f}" for seconds in result.seconds.values()]
+        cells += [*(f"{result.speedup(peer):.2f}" for peer in peers), f"{result.error:.0e}"]
+        cells += [f"{result.first_result[name]:.1f}" for name in ("sardonyx", "onnxruntime")]
+        print(f"| {case.name} | {' | '.join(cells)} |", flush=True)
+    counted = [result for case, result in results.items() if case.counted]
+    means = (statistics.geometric_mean(result.speedup(peer) for result in counted) for peer in peers)
+    print("| Geometric mean | | | | {:.2f} | {:.2f} | | | |".format(*means))
+    _finish([result.error for result in results.values()])
+
+
+@main.command("operators")
+@click.argument("patterns", nargs=-1)
+@threads_option
+def sweep(patterns: tuple[str, ...], threads: int) -> None:
+    """Single operators, small and large. PATTERNS pick families by part of their name."""
+    names = [name for name in operators.FAMILIES if not patterns or any(pattern in name for pattern in patterns)]
+    errors = []
+    print("| Operator | Small µs | x ORT | Large µs | x ORT | Error |\n" + "| --- " * 6 + "|")
+    with started(("sardonyx", "onnxruntime"), threads) as engines:
+        for name, cases in operators.sweep(names):
+            results = [race(case, engines, 5, 0.04) for case in cases.values()]
+            errors.append(max(result.error for result in results))
+            cells = (
+                f"{result.seconds['sardonyx'] * 1e6:.0f} | {result.speedup('onnxruntime'):.2f}" for result in results
+            )
+            print(f"| {name} | {' | '.join(cells)} | {errors[-1]:.0e} |", flush=True)
+    _finish(errors)
+
+
+@main.command()
+@threads_option
+def memory(threads: int) -> None:
+    """Large Transpose, Concat and Add, beside a plain copy of their inputs. GB/s count bytes read and written."""
+    errors = []
+    print("| Operator | Sardonyx GB/s | ONNX Runtime GB/s | Copy GB/s |\n" + "| --- " * 4 + "|")
+    with started(("sardonyx", "onnxruntime", "copy"), threads) as engines:
+        for name, make in operators.MOVEMENTS.items():
+            node = make()
+            result = race(operators.case_of(name, node), engines, 5, 0.1)
+            errors.append(result.error)
+            gigabytes = 2 * sum(x.nbytes for x in node.fed) / 1e9
+            print(f"| {name} | {' | '.join(f'{gigabytes / s:.1f}' for s in result.seconds.values())} |", flush=True)
+    _finish(errors)
+
+
+@main.command()
+@threads_option
+def call(threads: int) -> None:
+    """What `run` itself costs, on a model of one node."""
+    with started(("sardonyx", "onnxruntime"), threads) as engines:
+        result = race(operators.one_node(), engines, 9, 0.1)
+    for name, seconds in result.seconds.items():
+        print(f"{name}: {seconds * 1e6:.2f} µs")
+    _finish([result.error])
+
+
+@main.command()
+@click.argument("name")
+@threads_option
+@click.option("--runs", default=9, show_default=True)
+def profile(name: str, threads: int, runs: int) -> None:
+    """Time, GFLOP/s and GB/s of each kernel of a model, or of an operator family's large case.
+
+    Equal kernels share a row. A convolution's operations are counted as if it were direct, and bytes are the sizes of
+    the buffers that a kernel touches.
+    """
+    import sardonyx
+
+    case = next(operators.sweep([name]))[1]["large"] if name in operators.FAMILIES else _cases((name,))[0]
+    options = sardonyx.SessionOptions()
+    options.intra_op_num_threads = threads
+    session = sardonyx.InferenceSession(case.path, options)
+    feed = {port.name: array for port, array in zip(session.get_inputs(), case.inputs(), strict=True)}
+    groups = defaultdict(list)
+    for timings in zip(*(session.profile_kernels(feed) for _ in range(runs)), strict=True):
+        kinds = "+".join(dict.fromkeys(origin.split()[0] for origin in timings[0].origins))
+        groups[timings[0].label, kinds].append(
+            timings[0]._replace(seconds=statistics.median(t.seconds for t in timings))
+        )
+    print(f"{'kernel':40} {'count':>5} {'ms':>9} {'GFLOP/s':>8} {'GB/s':>6} {'tasks':>6}  nodes")
+    for (label, kinds), group in sorted(groups.items(), key=lambda item: -sum(t.seconds for t in item[1])):
+        seconds, flops, moved = (sum(getattr(t, name) for t in group) for name in ("seconds", "flops", "bytes"))
+        rates = f"{flops / seconds / 1e9:8.0f} {moved / seconds / 1e9:6.0f}"
+        print(f"{label:40} {len(group):5} {seconds * 1e3:9.3f} {rates} {group[0].tasks:6}  {kinds}")
+
+
+if __name__ == "__main__":
+    main()

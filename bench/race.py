@@ -1,0 +1,49 @@
+"""Time engines in interleaved rounds, and check their outputs in the same run."""
+
+import statistics
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+
+from .cases import Case
+from .engines import Engine
+
+
+@dataclass(frozen=True)
+class Result:
+    seconds: dict[str, float]  # the median run
+    first_result: dict[str, float]
+    error: float  # the largest relative L2 error of Sardonyx's outputs against ONNX Runtime's
+
+    def speedup(self, peer: str) -> float:
+        return self.seconds[peer] / self.seconds["sardonyx"]
+
+
+@contextmanager
+def started(names: Sequence[str], threads: int) -> Iterator[dict[str, Engine]]:
+    with ExitStack() as stack:
+        yield {name: stack.enter_context(Engine(name, threads)) for name in names}
+
+
+def relative_error(actual: np.ndarray, expected: np.ndarray) -> float:
+    if actual.shape != expected.shape:
+        return np.inf
+    actual, expected = actual.astype(np.float64), expected.astype(np.float64)
+    return float(np.linalg.norm(actual - expected) / (np.linalg.norm(expected) or 1))
+
+
+def race(case: Case, engines: dict[str, Engine], rounds: int, seconds: float) -> Result:
+    inputs = case.inputs()
+    loaded = {name: engine.load(case.path, inputs) for name, engine in engines.items()}
+    times = {name: [] for name in engines}
+    for _ in range(rounds):
+        for name, engine in engines.items():
+            times[name] += engine.time(seconds)
+    pairs = zip(loaded["sardonyx"][1], loaded["onnxruntime"][1], strict=True)
+    return Result(
+        {name: statistics.median(runs) for name, runs in times.items()},
+        {name: first for name, (first, _) in loaded.items()},
+        float(np.max([relative_error(*pair) for pair in pairs])),
+    )

@@ -1,0 +1,180 @@
+"""`sardonyx perf`: onnxruntime_perf_test's flags and result lines."""
+
+import csv
+import itertools
+import resource
+import sys
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import click
+
+from .. import ExecutionMode, GraphOptimizationLevel, InferenceSession, SessionOptions, get_available_providers
+from ..runtime.pool import default_threads
+from .inputs import Feed, generated_inputs, stored_inputs
+
+_PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider"}
+_PERCENTILES = {"P50": 0.5, "P90": 0.9, "P95": 0.95, "P99": 0.99, "P999": 0.999}
+_MODE = "perf.mode"
+
+
+def _selecting(mode: str | None) -> Callable[[click.Context, click.Parameter, Any], Any]:
+    """Of -m, -t and -r, the last one given sets the mode."""
+
+    def callback(context: click.Context, _: click.Parameter, value: Any) -> Any:
+        if value is not None:
+            context.meta[_MODE] = mode or value
+        return value
+
+    return callback
+
+
+def _sizes(_: click.Context, __: click.Parameter, texts: Sequence[str]) -> dict[str, int]:
+    pairs = [text.rpartition(":") for text in texts]
+    if not all(name and size.isdecimal() for name, _colon, size in pairs):
+        raise click.BadParameter("it takes NAME:SIZE")
+    return {name: int(size) for name, _colon, size in pairs}
+
+
+def _entries(_: click.Context, __: click.Parameter, text: str) -> dict[str, str]:
+    pairs = [entry.partition("|") for entry in text.split()]
+    if not all(key and value for key, _bar, value in pairs):
+        raise click.BadParameter('it takes "KEY|VALUE KEY|VALUE"')
+    return {key: value for key, _bar, value in pairs}
+
+
+_count, _positive = click.IntRange(min=0), click.IntRange(min=1)
+
+
+@click.command("perf")
+@click.argument("model", type=click.Path(path_type=Path))
+@click.argument("result_file", type=click.File("a", lazy=False), required=False)
+@click.option("-m", type=click.Choice(["duration", "times"]), callback=_selecting(None), help="When to stop.")
+@click.option(
+    "-t",
+    "seconds",
+    type=click.FloatRange(0, min_open=True),
+    callback=_selecting("duration"),
+    help="Seconds to run for.  [default: 600]",
+)
+@click.option("-r", "repeats", type=_positive, callback=_selecting("times"), help="Runs to make.  [default: 1000]")
+@click.option("-e", "provider", type=click.Choice(list(_PROVIDERS)), default="cpu", help="Execution provider.")
+@click.option("-c", "concurrency", type=_positive, default=1, help="Simultaneous runs.")
+@click.option("-x", "intra", type=_count, default=0, help="Threads for each run; 0 is every processor.")
+@click.option("-y", "inter", type=_count, default=0, help="Inter-op threads.")
+@click.option("-P", "parallel", is_flag=True, help="Use the parallel executor.")
+@click.option("-o", "level", type=click.Choice([0, 1, 2, 3, 99]), default=99, help="Optimisation level.")
+@click.option("-u", "optimized", default="", metavar="PATH", help="Save the optimised model.")
+@click.option("-p", "profile", default="", metavar="PREFIX", help="Write a profile.")
+@click.option("-I", "generate", is_flag=True, help="Generate inputs; free dimensions are 1.")
+@click.option("-S", "seed", type=click.IntRange(min=-1), default=-1, help="Seed for generated inputs.")
+@click.option("-f", "by_name", multiple=True, callback=_sizes, metavar="NAME:SIZE", help="Fix a free dimension.")
+@click.option(
+    "-F", "by_denotation", multiple=True, callback=_sizes, metavar="NAME:SIZE", help="The same by denotation."
+)
+@click.option("-A", "no_arena", is_flag=True, help="Disable the memory arena.")
+@click.option("-M", "no_pattern", is_flag=True, help="Disable the memory pattern.")
+@click.option("-z", "flush", is_flag=True, help="Treat denormals as zero.")
+@click.option("-D", "no_spinning", is_flag=True, help="Let idle threads sleep at once.")
+@click.option("-C", "config", default="", callback=_entries, metavar="ENTRIES", help='Config entries: "k|v k|v".')
+@click.option("-s", "statistics", is_flag=True, help="Print latency percentiles even with a result file.")
+@click.option("-n", "only_create", is_flag=True, help="Stop once the session exists.")
+@click.option("-v", "verbose", is_flag=True, help="Print each run's time.")
+def perf_command(model: Path, result_file: Any, **flags: Any) -> None:
+    """Time MODEL as onnxruntime_perf_test does.
+
+    Inputs are the input_N.pb files in the folders beside it. RESULT_FILE gains a line for each run.
+    """
+    provider = _PROVIDERS[flags["provider"]]
+    if provider not in get_available_providers():
+        raise click.ClickException(f"{provider} is not available")
+    began = time.perf_counter()
+    session = InferenceSession(model, _options(flags), [provider])
+    click.echo(f"Session creation time cost: {time.perf_counter() - began:g} s")
+    if flags["only_create"]:
+        return
+    ports, seed = session.get_inputs(), None if flags["seed"] < 0 else flags["seed"]
+    feeds = [generated_inputs(ports, seed)] if flags["generate"] else stored_inputs(model, ports)
+    click.echo(f"First inference time cost: {_timed(session, feeds[0]) * 1e3:.0f} ms")
+
+    began, busy_before = time.perf_counter(), time.process_time()
+    latencies = _measure(session, feeds, flags, click.get_current_context().meta.get(_MODE, "duration"))
+    elapsed = time.perf_counter() - began
+    usage = round(100 * (time.process_time() - busy_before) / elapsed / default_threads())
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    if flags["profile"]:
+        session.end_profiling()
+    _report(latencies, elapsed, usage, peak, flags["statistics"] or result_file is None)
+    if result_file:
+        name = model.resolve().parent.name
+        csv.writer(result_file, lineterminator="\n").writerows(
+            (name, f"{t:g}", peak, usage, n) for n, t in enumerate(latencies)
+        )
+
+
+def _options(flags: dict[str, Any]) -> SessionOptions:
+    options = SessionOptions()
+    options.intra_op_num_threads, options.inter_op_num_threads = flags["intra"], flags["inter"]
+    options.execution_mode = ExecutionMode.ORT_PARALLEL if flags["parallel"] else ExecutionMode.ORT_SEQUENTIAL
+    options.graph_optimization_level = GraphOptimizationLevel(flags["level"])
+    options.optimized_model_filepath = flags["optimized"]
+    options.enable_profiling, options.profile_file_prefix = bool(flags["profile"]), flags["profile"]
+    options.enable_cpu_mem_arena, options.enable_mem_pattern = not flags["no_arena"], not flags["no_pattern"]
+    for name, size in flags["by_name"].items():
+        options.add_free_dimension_override_by_name(name, size)
+    for denotation, size in flags["by_denotation"].items():
+        options.add_free_dimension_override_by_denotation(denotation, size)
+    if flags["flush"]:
+        options.add_session_config_entry("session.set_denormal_as_zero", "1")
+    if flags["no_spinning"]:
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    for key, value in flags["config"].items():
+        options.add_session_config_entry(key, value)
+    return options
+
+
+def _timed(session: InferenceSession, feed: Feed) -> float:
+    began = time.perf_counter()
+    session.run(None, feed)
+    return time.perf_counter() - began
+
+
+def _measure(session: InferenceSession, feeds: Sequence[Feed], flags: dict[str, Any], mode: str) -> list[float]:
+    latencies: list[float] = []
+    numbers, stopped, deadline = itertools.count(), threading.Event(), time.perf_counter() + (flags["seconds"] or 600)
+
+    def keep_running() -> None:
+        for number in numbers:
+            finished = number >= (flags["repeats"] or 1000) if mode == "times" else time.perf_counter() > deadline
+            if stopped.is_set() or (finished and number > 0):
+                return
+            latencies.append(latency := _timed(session, feeds[number % len(feeds)]))
+            if flags["verbose"]:
+                click.echo(f"iteration:{number + 1},time_cost:{latency:g}")
+
+    with ThreadPoolExecutor(flags["concurrency"]) as pool:
+        try:
+            for runner in [pool.submit(keep_running) for _ in range(flags["concurrency"])]:
+                runner.result()
+        finally:
+            stopped.set()
+    return latencies
+
+
+def _report(latencies: list[float], elapsed: float, usage: int, peak: int, percentiles: bool) -> None:
+    total, count, ordered = sum(latencies), len(latencies), sorted(latencies)
+    click.echo(f"Total inference time cost: {total:g} s")
+    click.echo(f"Total inference requests: {count}")
+    click.echo(f"Average inference time cost: {total / count * 1e3:g} ms")
+    click.echo(f"Total inference run time: {elapsed:g} s")
+    click.echo(f"Number of inferences per second: {count / elapsed:g}")
+    click.echo(f"Avg CPU usage: {usage} %")
+    click.echo(f"Peak working set size: {peak} bytes")
+    if percentiles:
+        shares = {name: ordered[int(count * share)] for name, share in _PERCENTILES.items()}
+        for name, latency in {"Min": ordered[0], "Max": ordered[-1], **shares}.items():
+            click.echo(f"{name} Latency: {latency:g} s")

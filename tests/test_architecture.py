@@ -1,0 +1,39 @@
+import ast
+from pathlib import Path
+
+import pytest
+
+import sardonyx
+
+ROOT = Path(sardonyx.__file__).parent
+LAYERS = ["errors", "ports", "runtime", "plan", "graph", "cpu", "ops", "rewrites", "compiler", "api"]
+
+
+def imports(path):
+    package = ["sardonyx", *path.relative_to(ROOT).parts[:-1]]
+    for statement in ast.walk(ast.parse(path.read_text())):
+        if isinstance(statement, ast.Import):
+            yield from (alias.name for alias in statement.names)
+        elif isinstance(statement, ast.ImportFrom):
+            parents = package[: len(package) + 1 - statement.level] if statement.level else []
+            yield from (".".join(filter(None, [*parents, statement.module, alias.name])) for alias in statement.names)
+
+
+def imported_by(layer):
+    return {name for path in [*ROOT.glob(f"{layer}.py"), *ROOT.glob(f"{layer}/**/*.py")] for name in imports(path)}
+
+
+@pytest.mark.parametrize("layer", LAYERS[2:])
+def test_imports_point_one_way(layer):
+    used = {name.split(".")[1] for name in imported_by(layer) if name.startswith("sardonyx.")}
+    assert used - {"__version__"} <= set(LAYERS[: LAYERS.index(layer) + 1])
+
+
+@pytest.mark.parametrize("layer", ["runtime", "plan", "cpu"])
+def test_the_machine_side_knows_nothing_of_onnx(layer):
+    assert not {name.split(".")[0] for name in imported_by(layer)} & {"onnx", "onnx_ir"}
+
+
+def test_no_other_engine_computes():
+    names = {name for path in ROOT.rglob("*.py") for name in imports(path)}
+    assert not [name for name in names if name.startswith(("onnxruntime", "openvino", "torch", "onnx.reference"))]
