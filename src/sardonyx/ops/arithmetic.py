@@ -5,8 +5,8 @@ import math
 from collections.abc import Callable
 
 from ..plan.conversions import widened
-from ..plan.dtypes import F64, is_integer
-from ..plan.expr import Expr, check, require, select
+from ..plan.dtypes import F32, F64, HALVES, I32, is_integer
+from ..plan.expr import Expr, check, const, require, select
 from ..plan.tensor import Tensor, elementwise
 from ..plan.views import reshape
 from .registry import op
@@ -16,7 +16,7 @@ def _unary(name: str, function: str) -> None:
     op(name)(lambda x: x.apply(function))
 
 
-for _name in ("Abs", "Neg", "Not", "Sqrt", "Floor", "Ceil", "Round", "Exp", "Log", "Erf", "Sin", "Cos", "Tan", "Tanh"):
+for _name in ("Abs", "Neg", "Not", "Sqrt", "Floor", "Ceil", "Round", "Exp", "Log", "Sin", "Cos", "Tan", "Tanh"):
     _unary(_name, _name.lower())
 for _name in ("Asin", "Acos", "Atan", "Sinh", "Cosh", "Asinh", "Acosh", "Atanh", "Log1p", "Expm1"):
     _unary(_name, _name.lower())
@@ -35,12 +35,45 @@ def nonzero(divisor: Expr) -> Expr:
     return check(divisor, ~divisor.equals(0), "integer division by zero") if is_integer(divisor.dtype) else divisor
 
 
+def _integer_power(base: Expr, exponent: Expr) -> Expr:
+    """Exact, by squaring. A negative exponent divides, which leaves nothing unless the base is 1 or -1."""
+    inverse = exponent < 0
+    base = check(base, ~inverse | ~base.equals(0), "integer division by zero")
+    # Past 63 only the parity matters, since all bases but 0, 1 and -1 overflow.
+    bits = select(inverse | (exponent > 63), (exponent & 1) + 62, exponent)
+    result, square = const(1, base.dtype), base
+    for bit in range(6):
+        result, square = select(((bits >> bit) & 1).equals(1), result * square, result), square * square
+    return select(inverse, select(abs(base).equals(1), result, 0), result)
+
+
+def _float_power(base: Expr, exponent: Expr) -> Expr:
+    known = float(exponent.detail) if exponent.op == "const" else math.nan
+    if abs(known) == 0.5:
+        root = select(base.equals(-math.inf), math.inf, abs(base.apply("sqrt")))
+        return root if known > 0 else 1 / root
+    if abs(known) in (0, 1, 2, 3, 4):
+        factors = [base if known > 0 else 1 / base] * int(abs(known))
+        return functools.reduce(Expr.__mul__, factors) if factors else const(1, base.dtype)
+    narrowed = exponent.cast(base.dtype)
+    if (
+        exponent.dtype.itemsize < 4
+        or exponent.dtype == F32
+        or (narrowed.op == "const" and float(narrowed.detail) == known)
+    ):
+        return base.apply("pow", narrowed)
+    return base.cast(F64).apply("pow", exponent.cast(F64)).cast(base.dtype)
+
+
 def _power(base: Expr, exponent: Expr) -> Expr:
-    if is_integer(base.dtype):
-        return base.cast(F64).apply("pow", exponent.cast(F64)).cast(base.dtype)
-    if exponent.op == "const" and float(exponent.detail) in (1, 2, 3, 4):
-        return functools.reduce(Expr.__mul__, [base] * int(exponent.detail))
-    return base.apply("pow", exponent.cast(base.dtype))
+    if not is_integer(base.dtype):
+        return _float_power(base.cast(F32) if base.dtype in HALVES else base, exponent).cast(base.dtype)
+    if is_integer(exponent.dtype):
+        return _integer_power(base, exponent)
+    real = exponent.cast(F64)
+    whole = real.equals(real.apply("floor")) & (abs(real) < 64)
+    exact = _integer_power(base, select(whole, real, 0).cast(I32))
+    return select(whole, exact, base.cast(F64).apply("pow", real).cast(base.dtype))
 
 
 _binary("Add", lambda a, b: a + b)
@@ -98,6 +131,11 @@ def is_inf(x: Tensor, *, detect_negative: int = 1, detect_positive: int = 1) -> 
         return (v.equals(-math.inf) & bool(detect_negative)) | (v.equals(math.inf) & bool(detect_positive))
 
     return elementwise(test, x)
+
+
+@op("Erf")
+def erf(x: Tensor) -> Tensor:
+    return x.cast(F64).apply("erf").cast(x.dtype) if is_integer(x.dtype) else x.apply("erf")
 
 
 @op("Reciprocal")

@@ -9,6 +9,7 @@ from .dtypes import (
     BF16,
     E5M2,
     E8M0,
+    F16,
     F32,
     F64,
     FLOAT8,
@@ -19,6 +20,7 @@ from .dtypes import (
     U8,
     bit_width,
     integer_range,
+    is_float,
     is_integer,
 )
 from .expr import Expr, as_index, select
@@ -33,12 +35,15 @@ def converted(x: Expr, dtype: np.dtype, saturate: bool = True, round_mode: str =
         return x
     x = widened(x)
     if dtype in SMALL_INTEGERS:
+        if is_float(x.dtype):  # out of range is undefined, and zero in the standard's tests
+            low, high = integer_range(dtype)
+            x = select((x > low - 1) & (x < high + 1), x, 0)
         return from_bits(x.cast(U8) & ((1 << bit_width(dtype)) - 1), dtype)
     if dtype == E8M0:
         return from_bits(_exponent_code(_rounded_to_odd(x), saturate, round_mode), dtype)
     if dtype in SMALL_FLOATS:
         return from_bits(_float_code(_rounded_to_odd(x), dtype, saturate), dtype)
-    rounds_twice = dtype == BF16 or (dtype.kind == "f" and dtype.itemsize == 2 and x.dtype == F64)
+    rounds_twice = dtype == BF16 or (x.dtype, dtype) == (F64, F16)
     return (_rounded_to_odd(x) if rounds_twice else x).cast(dtype)
 
 

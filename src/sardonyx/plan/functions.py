@@ -23,6 +23,17 @@ def _erf(x: np.ndarray) -> np.ndarray:
     return np.clip(2 / math.sqrt(math.pi) * z * np.exp(-z * z) * total, -1, 1).astype(x.dtype)
 
 
+def _normal_cdf(x: np.ndarray) -> np.ndarray:
+    """In the lower tail, where 1 + erf cancels, Laplace's continued fraction takes over."""
+    z = x.astype(F64)
+    a = np.clip(-z, 2, 40)
+    fraction = a
+    for n in range(100, 0, -1):
+        fraction = a + n / fraction
+    tail = np.exp(-a * a / 2) / (math.sqrt(2 * math.pi) * fraction)
+    return np.where(z < -2, tail, (1 + _erf(z / math.sqrt(2))) / 2).astype(x.dtype)
+
+
 COMPARISONS: dict[str, Callable[..., Any]] = {"less": np.less, "less_equal": np.less_equal, "equal": np.equal}
 
 FLOAT_FUNCTIONS: dict[str, Callable[..., Any]] = {
@@ -37,6 +48,7 @@ FLOAT_FUNCTIONS: dict[str, Callable[..., Any]] = {
     "expm1": np.expm1,
     "softplus": lambda x: np.logaddexp(x, np.zeros_like(x)),
     "erf": _erf,
+    "normal_cdf": _normal_cdf,
     "sin": np.sin,
     "cos": np.cos,
     "tan": np.tan,

@@ -1,0 +1,201 @@
+"""Matrix products and convolutions of quantised tensors. Integer sums are exact in int32."""
+
+from typing import Any
+
+from ..errors import Unsupported
+from ..plan import guards
+from ..plan.contraction import matmul
+from ..plan.dtypes import F32, U8
+from ..plan.expr import Expr, checked_index, from_index, require
+from ..plan.index import Index, ceil_div
+from ..plan.tensor import Constant, Tensor, stretchable, tabulate
+from ..plan.views import full, reshape, section, transpose
+from .convolution import conv
+from .quantization import centred, dynamic_quantize, encoded, scalar, spread
+from .registry import op
+
+
+def _by_row(parameter: Tensor, a: Tensor) -> Tensor:
+    """A scale or zero point of a product's left operand, ready to broadcast against it and against the product."""
+    if guards.equal(parameter.size, 1):
+        return scalar(parameter)
+    return stretchable(
+        reshape(parameter, (*parameter.shape, 1)) if parameter.rank == 1 else parameter, (*a.shape[:-1], 1)
+    )
+
+
+def _by_column(parameter: Tensor, b: Tensor) -> Tensor:
+    if guards.equal(parameter.size, 1):
+        return scalar(parameter)
+    require(b.rank > 1, "a vector takes one scale and one zero point")
+    if parameter.rank == 2 and guards.equal(parameter.shape[0], 1):
+        parameter = reshape(parameter, parameter.shape[1:])
+    return stretchable(parameter, (*b.shape[:-2], 1, b.shape[-1]))
+
+
+@op("MatMulInteger")
+def matmul_integer(a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None) -> Tensor:
+    a = centred(a, None if a_zero is None else _by_row(a_zero, a))
+    b = centred(b, None if b_zero is None else _by_column(b_zero, b))
+    return matmul(a, b) if a.dtype == b.dtype else matmul(a.cast(F32), b.cast(F32))  # one may hold 8-bit floats
+
+
+def _product_scale(a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor) -> Tensor:
+    """What one step of the sums is worth."""
+    scale = _by_row(a_scale, a).cast(F32) * _by_column(b_scale, b).cast(F32)
+    if b.rank == 1 and scale.rank:  # the product has no axis of columns
+        return reshape(scale, scale.shape[:-1])
+    return reshape(scale, (*scale.shape[:-2], scale.shape[-1])) if a.rank == 1 and scale.rank > 1 else scale
+
+
+def requantized(sums: Tensor, scale: Tensor, y_scale: Tensor, y_zero: Tensor) -> Tensor:
+    """One float32 multiplication, as in ONNX Runtime, so that ties fall the same way."""
+    return encoded(sums.cast(F32) * (scale / scalar(y_scale).cast(F32)), scalar(y_zero))
+
+
+@op("QLinearMatMul")
+def qlinear_matmul(
+    a: Tensor,
+    a_scale: Tensor,
+    a_zero: Tensor,
+    b: Tensor,
+    b_scale: Tensor,
+    b_zero: Tensor,
+    y_scale: Tensor,
+    y_zero: Tensor,
+) -> Tensor:
+    return requantized(matmul_integer(a, b, a_zero, b_zero), _product_scale(a, a_scale, b, b_scale), y_scale, y_zero)
+
+
+def _convolved(
+    x: Tensor, weights: Tensor, x_zero: Tensor | None, w_zero: Tensor | None, bias: Tensor | None, **window: Any
+) -> Tensor:
+    unknown = set(window) - {"auto_pad", "dilations", "group", "kernel_shape", "pads", "strides"}
+    if unknown:
+        raise Unsupported(f"the attribute {min(unknown)!r} is not supported")
+    x = centred(x, None if x_zero is None else scalar(x_zero))
+    return conv(x, centred(weights, None if w_zero is None else spread(w_zero, weights, 0)), bias, **window)
+
+
+@op("ConvInteger")
+def conv_integer(
+    x: Tensor, weights: Tensor, x_zero: Tensor | None = None, w_zero: Tensor | None = None, **window: Any
+) -> Tensor:
+    return _convolved(x, weights, x_zero, w_zero, None, **window)
+
+
+@op("QLinearConv")
+def qlinear_conv(
+    x: Tensor,
+    x_scale: Tensor,
+    x_zero: Tensor,
+    weights: Tensor,
+    w_scale: Tensor,
+    w_zero: Tensor,
+    y_scale: Tensor,
+    y_zero: Tensor,
+    bias: Tensor | None = None,
+    **window: Any,
+) -> Tensor:
+    sums = _convolved(x, weights, x_zero, w_zero, bias, **window)
+    return requantized(sums, scalar(x_scale) * spread(w_scale, sums, 1), y_scale, y_zero)
+
+
+@op("MatMulIntegerToFloat", domain="com.microsoft", widen=True)
+def matmul_integer_to_float(
+    a: Tensor,
+    b: Tensor,
+    a_scale: Tensor,
+    b_scale: Tensor,
+    a_zero: Tensor | None = None,
+    b_zero: Tensor | None = None,
+    bias: Tensor | None = None,
+) -> Tensor:
+    sums = matmul_integer(a, b, a_zero, b_zero).cast(F32)
+    # The fusion that makes this node may take any factor of the product for a's scale, which then broadcasts as in Mul.
+    y = sums * (a_scale * _product_scale(a, Constant(1, F32), b, b_scale))
+    return y if bias is None else y + stretchable(bias, y.shape)
+
+
+@op("DynamicQuantizeMatMul", domain="com.microsoft")
+def dynamic_quantize_matmul(
+    a: Tensor, b: Tensor, b_scale: Tensor, b_zero: Tensor | None = None, bias: Tensor | None = None
+) -> Tensor:
+    codes, a_scale, a_zero = dynamic_quantize(a)
+    return matmul_integer_to_float(codes, b, a_scale, b_scale, a_zero, b_zero, bias)
+
+
+@op("QGemm", domain="com.microsoft")
+def qgemm(
+    a: Tensor,
+    a_scale: Tensor,
+    a_zero: Tensor,
+    b: Tensor,
+    b_scale: Tensor,
+    b_zero: Tensor,
+    c: Tensor | None = None,
+    y_scale: Tensor | None = None,
+    y_zero: Tensor | None = None,
+    *,
+    alpha: float = 1,
+    transA: int = 0,
+    transB: int = 0,
+) -> Tensor:
+    require(a.rank == b.rank == 2, f"its operands must be matrices, not of ranks {a.rank} and {b.rank}")
+    a, b = transpose(a, (1, 0)) if transA else a, transpose(b, (1, 0)) if transB else b
+    sums = matmul_integer(a, b, a_zero, b_zero)
+    sums = sums if c is None else sums + stretchable(c, sums.shape)
+    scale = _product_scale(a, a_scale * alpha, b, b_scale)
+    if y_scale is None:
+        return sums.cast(F32) * scale
+    return requantized(sums, scale, y_scale, Constant(0, a.dtype) if y_zero is None else y_zero)
+
+
+def _fields(packed: Tensor, bits: int, count: int) -> Tensor:
+    """The first `count` fields of each row of bytes, the lowest bits of a byte first."""
+    rows, width = packed.shape
+    fields = tabulate(
+        (rows, width, 8 // bits), lambda n, j, part: (packed[n, j] >> from_index(part * bits, U8)) & ((1 << bits) - 1)
+    )
+    return section(reshape(fields, (rows, width * (8 // bits))), 1, 0, count)
+
+
+@op("MatMulNBits", domain="com.microsoft", widen=True)
+def matmul_n_bits(
+    a: Tensor,
+    packed: Tensor,
+    scales: Tensor,
+    zero_points: Tensor | None = None,
+    groups: Tensor | None = None,
+    bias: Tensor | None = None,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    bits: int = 4,
+    accuracy_level: int = 0,  # only permits a lower precision
+    weight_prepacked: int = 0,
+) -> Tensor:
+    if bits not in (2, 4, 8) or weight_prepacked:
+        raise Unsupported("only weights of 2, 4 or 8 bits that are not prepacked are supported")
+    require(block_size > 0 and block_size * bits % 8 == 0, f"a block of {block_size} weights does not fill whole bytes")
+    require(packed.dtype == U8, f"its weights must be packed in uint8, not {packed.dtype}")
+    if guards.equal(packed.size, 0):  # an omitted projection
+        y = full((*a.shape[:-1], N), 0, a.dtype)
+    else:
+        blocks = -(-K // block_size)
+        codes = _fields(reshape(packed, (N, blocks * block_size * bits // 8)), bits, K)
+        scales = reshape(scales, (N, blocks))
+        if zero_points is None:
+            zero_points = full((N, blocks), 1 << (bits - 1), U8)
+        elif zero_points.dtype == U8:
+            zero_points = _fields(reshape(zero_points, (N, ceil_div(blocks * bits, 8))), bits, blocks)
+        zeros = reshape(zero_points, (N, blocks))
+        require(groups is None or (groups.rank == 1 and not guards.less(groups.size, K)), f"g_idx needs {K} elements")
+
+        def weight(k: Index, n: Index) -> Expr:
+            block = k // block_size if groups is None else checked_index(groups[k], blocks, "a g_idx is out of range")
+            return (codes[n, k].cast(a.dtype) - zeros[n, block].cast(a.dtype)) * scales[n, block]
+
+        y = matmul(a, tabulate((K, N), weight))
+    return y if bias is None else y + stretchable(bias, y.shape)
