@@ -1,4 +1,4 @@
-"""From a file or bytes to a checked onnx-ir model. Accepts what ONNX Runtime accepts, which is more than `onnx.checker`."""
+"""From a file or bytes to a checked onnx-ir model. Like ONNX Runtime, it accepts more than `onnx.checker` does."""
 
 import os
 from collections.abc import Iterator
@@ -9,10 +9,10 @@ import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 from onnx import AttributeProto, numpy_helper
-from onnx_ir.passes.common import InlinePass
 
 from ..errors import InvalidArgument, InvalidGraph, InvalidProtobuf, NoSuchFile
 from ..ports import Port
+from .functions import inline_functions
 from .tensors import array_of, densify, dtype_of, read_tensor, tensor_of
 
 
@@ -31,6 +31,7 @@ def load(source: str | os.PathLike[str] | bytes) -> LoadedModel:
     _prepare(proto.graph, folder)
     for function in proto.functions:
         _prepare(function, folder)
+    inline_functions(proto)
     defaults = {tensor.name for tensor in proto.graph.initializer}
     ports = [_port(value) for value in proto.graph.input]
     outputs = tuple(map(_port, proto.graph.output))
@@ -40,10 +41,8 @@ def load(source: str | os.PathLike[str] | bytes) -> LoadedModel:
         model = ir.serde.deserialize_model(proto)
         if "ai.onnx" in model.opset_imports:
             model.opset_imports.setdefault("", model.opset_imports.pop("ai.onnx"))
-        if model.functions:
-            InlinePass()(model)
         model.graph.sort()
-    except (ir.serde.SerdeError, ir.passes.PassError, ir.passes.InvariantError, ValueError) as error:
+    except (ir.serde.SerdeError, ValueError) as error:
         cause: BaseException = error
         while cause.__cause__:
             cause = cause.__cause__
@@ -95,7 +94,8 @@ def _prepare(body: onnx.GraphProto | onnx.FunctionProto, folder: Path | None) ->
             del part.sparse_initializer[:]
         for attribute in (attribute for node in part.node for attribute in node.attribute):
             if attribute.type == AttributeProto.SPARSE_TENSOR:
-                attribute.CopyFrom(onnx.helper.make_attribute("value", densify(attribute.sparse_tensor, folder)))
+                name = attribute.name.removeprefix("sparse_")
+                attribute.CopyFrom(onnx.helper.make_attribute(name, densify(attribute.sparse_tensor, folder)))
             elif attribute.t.data_location == onnx.TensorProto.EXTERNAL:
                 attribute.t.CopyFrom(numpy_helper.from_array(read_tensor(attribute.t, folder)))
 
@@ -163,8 +163,9 @@ def _port(value: onnx.ValueInfoProto) -> Port:
     kind = value.type
     while (wrapper := kind.WhichOneof("value")) in ("sequence_type", "optional_type"):
         kind = getattr(kind, wrapper).elem_type
-    tensor = kind.tensor_type
-    dims = tensor.shape.dim if tensor.HasField("shape") and not value.type.HasField("sequence_type") else None
+    tensor = (kind.map_type.value_type if kind.HasField("map_type") else kind).tensor_type
+    has_shape = kind.tensor_type.HasField("shape") and "seq(" not in _type_name(value.type)
+    dims = tensor.shape.dim if has_shape else None
     return Port(
         value.name,
         _type_name(value.type),

@@ -93,6 +93,8 @@ def _mapped(path: Path) -> np.memmap:
 def densify(sparse: onnx.SparseTensorProto, folder: Path | None) -> TensorProto:
     values, places = read_tensor(sparse.values, folder), read_tensor(sparse.indices, folder)
     try:
+        if values.shape != places.shape[:1]:
+            raise ValueError(f"it has {values.size} values but indices of shape {list(places.shape)}")
         array = np.full(sparse.dims, "" if values.dtype == object else 0, values.dtype)
         coordinates = (places,) if places.ndim == 1 else tuple(places.T)
         array.flat[np.ravel_multi_index(coordinates, (array.size,) if places.ndim == 1 else array.shape)] = values

@@ -31,18 +31,14 @@ def expansion(node: ir.Node, opset: int) -> Callable[..., Any] | None:
         call.attribute.extend(
             a.default_value for name, a in schema.attributes.items() if name not in given and a.default_value.name
         )
-        wanted = [bool(name) for name in call.output]
         model = _inlined(_body(schema, opset, call, inputs), call)
         results = iter(tracer.inline(model.graph, [x for x in inputs if x is not None], model.opset_imports))
-        return tuple(next(results) if is_wanted else None for is_wanted in wanted)
+        return tuple(next(results) if name else None for name in call.output)
 
     return definition
 
 
 def _check_against(schema: Any, node: ir.Node) -> None:
-    for name in node.attributes:
-        if name not in schema.attributes and name != "consumed_inputs":
-            raise Unsupported(f"the attribute {name!r} is not supported")
     for name, attribute in schema.attributes.items():
         if attribute.required and name not in node.attributes:
             raise InvalidGraph(f"its attribute {name!r} is required")
@@ -75,9 +71,8 @@ def _body(schema: Any, opset: int, call: onnx.NodeProto, inputs: Sequence[Any]) 
 
 
 def _inlined(body: onnx.FunctionProto, call: onnx.NodeProto) -> ir.Model:
-    """A model of `call` alone. Omitted inputs and outputs are left out of it: a body need not compute the latter."""
-    body.output[:] = [formal for formal, name in zip(body.output, call.output, strict=False) if name]
-    call.output[:] = [f"output{n}" for n in range(len(body.output))]
+    """A model of `call` alone, without its omitted inputs and outputs."""
+    call.output[:] = [name and f"output{n}" for n, name in enumerate(call.output)]
     body.domain = call.domain = _DOMAIN
     inputs, outputs = ([onnx.ValueInfoProto(name=name) for name in side if name] for side in (call.input, call.output))
     opsets = [*body.opset_import, helper.make_opsetid(_DOMAIN, 1)]

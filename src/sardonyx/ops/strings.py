@@ -73,7 +73,9 @@ def string_concat(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 
 @op("StringSplit", host=True)
 def string_split(x: np.ndarray, *, delimiter: str = "", maxsplit: int = -1) -> tuple[np.ndarray, np.ndarray]:
-    return _padded([text.split(delimiter or None, maxsplit) for text in _texts(x)], x.shape, "")
+    """An empty string has no parts."""
+    texts = _texts(x) if delimiter else map(str.strip, _texts(x))
+    return _padded([text.split(delimiter or None, maxsplit) if text else [] for text in texts], x.shape, "")
 
 
 @op("RegexFullMatch", host=True)
@@ -146,8 +148,9 @@ def tf_idf_vectorizer(
             grams[length] = lookup_table(_as_keys(group.reshape(count, length)), columns[:count], -1)
         columns = columns[count:]
     scale = np.ones(max(ngram_indexes) + 1, F32)
-    if mode != "TF":  # by output column, as in other runtimes
-        scale[: len(weights)] = weights[: len(scale)]
+    if weights and mode != "TF":
+        require(len(weights) == len(ngram_indexes), "it needs one weight for each n-gram")
+        scale[list(ngram_indexes)] = weights
     settings = {"grams": grams, "skips": max_skip_count, "scale": scale, "once": mode == "IDF"}
     return tracer.call(count_grams, [x], 1, words=positions_table(words), **settings)[0]
 
