@@ -93,7 +93,8 @@ def _survivors(groups: np.ndarray, boxes: np.ndarray, corners: np.ndarray, limit
 
 def _greedy(groups: np.ndarray, corners: np.ndarray, limit: int, overlap: float) -> np.ndarray:
     """In each round, every group keeps its best box and drops those that overlap it."""
-    left, kept = np.arange(groups.size), []
+    left = np.arange(groups.size)
+    kept: list[np.ndarray] = []
     table = np.vstack([corners, math.prod(corners[2:] - corners[:2])])
     while left.size and len(kept) < limit:
         is_best = np.concatenate([[True], groups[1:] != groups[:-1]])

@@ -22,6 +22,10 @@ def locate(position: Position, shape: Sequence[Index]) -> tuple[list[Index], Exp
     indices: list[Index] = []
     valid = const(True, BOOL)
     for place, extent in zip(position, shape, strict=True):
+        if isinstance(place, Expr) and place.op == "const" and is_integer(place.dtype):
+            known = int(place.detail) + (extent if place.detail < 0 else 0)
+            if guards.less(-1, known) and guards.less(known, extent):
+                place = known  # a plain view, even of a free axis
         if not isinstance(place, Expr):
             indices.append(place)
             continue

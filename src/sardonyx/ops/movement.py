@@ -10,7 +10,7 @@ from ..errors import InvalidArgument, InvalidGraph
 from ..plan import guards, views
 from ..plan.dtypes import I64, is_integer
 from ..plan.expr import Expr, require
-from ..plan.index import Index, ceil_div, product
+from ..plan.index import Index, ceil_div, hint, product
 from ..plan.tensor import Tensor, from_sizes, tabulate
 from ..plan.views import axes_of, axis_of
 from ..runtime.abi import LARGEST_SIZE
@@ -165,7 +165,11 @@ def space_to_depth(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
 
 @op("Concat")
 def concat(first: Tensor, *rest: Tensor, axis: int = 1) -> Tensor:
-    return views.concat((first, *rest), axis)
+    axis, parts = axis_of(axis, first.rank), [first, *rest]
+    if len({tuple(map(hint, views.replaced(part.shape, axis))) for part in parts}) > 1:
+        # As in ONNX Runtime, a part that adds nothing need not match the others: models start a list with one.
+        parts = [part for part in parts if part.rank != first.rank or not guards.equal(part.shape[axis], 0)] or parts
+    return views.concat(parts, axis)
 
 
 def _split(x: Tensor, axis: int, sizes: Sequence[Index] | None, count: int, uneven: bool = False) -> tuple[Tensor, ...]:
