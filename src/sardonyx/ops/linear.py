@@ -10,12 +10,13 @@ from ..plan.index import Index, hint
 from ..plan.tensor import Tensor, reduce, stretchable, tabulate
 from ..plan.views import move_axis
 from .indexing import read_at
-from .registry import OPERATORS, Call, op
+from .registry import Call, defined_operator, op
 
 _FUSED_ACTIVATIONS = (
     *("Elu", "HardSigmoid", "LeakyRelu", "ParametricSoftplus", "Relu", "ScaledTanh", "Selu", "Sigmoid"),
     *("Softplus", "Softsign", "Tanh", "ThresholdedRelu"),
 )
+_ACTIVATION_OPSET = 22
 _DENSE_ADVANTAGE = 8  # how much more arithmetic a tiled product does in the time that a plain reduction takes
 
 
@@ -71,10 +72,9 @@ def fused_gemm(
     y = gemm(a, b, c, alpha=alpha, beta=beta, transA=transA, transB=transB)
     if not activation:
         return y
-    versions = OPERATORS.get(("", activation))
-    if activation not in _FUSED_ACTIVATIONS or not versions:
+    operator = defined_operator("", activation, _ACTIVATION_OPSET)
+    if activation not in _FUSED_ACTIVATIONS or operator is None:
         raise Unsupported(f"the activation {activation!r} is not supported")
-    operator = versions[max(versions)]
     given = {"alpha": activation_alpha, "beta": activation_beta, "gamma": activation_gamma}
     attributes = {name: x for name, x in given.items() if x is not None and name in operator.signature.parameters}
     return Call(operator, attributes).lower([y])[0]
