@@ -59,11 +59,11 @@ class SardonyxBackend(Backend):
         """One node, at the opset `opset_version` or else the newest."""
         names = [name for name in node.input if name]
         feed = inputs if isinstance(inputs, Mapping) else dict(zip(names, inputs, strict=True))
-        ports = (
+        sources, results = (
             [onnx.ValueInfoProto(name=name) for name in dict.fromkeys(side) if name] for side in (names, node.output)
         )
         opset = helper.make_opsetid(node.domain, kwargs.pop("opset_version", onnx.defs.onnx_opset_version()))
-        model = helper.make_model(helper.make_graph([node], node.op_type, *ports), opset_imports=[opset])
+        model = helper.make_model(helper.make_graph([node], node.op_type, sources, results), opset_imports=[opset])
         return cls.prepare(model, device, **kwargs).run(feed)
 
 

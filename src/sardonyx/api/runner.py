@@ -111,7 +111,8 @@ class Runner:
     def _overriding_executable(self, ports: Sequence[Port]) -> Executable:
         names = tuple(port.name for port in ports)
         with self._lock:
-            executable = self._overriding[names] = self._overriding.pop(names, None) or self._build(ports)
+            executable = self._overriding.pop(names) if names in self._overriding else self._build(ports)
+            self._overriding[names] = executable
             if len(self._overriding) > MAX_OVERRIDING:
                 del self._overriding[next(iter(self._overriding))]  # the one unused for longest
         return executable

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import os
 import time
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -79,6 +80,7 @@ class InferenceSession:
         self.__keeps_memory = options.enable_cpu_mem_arena
         if self.__trace:
             self.__trace.add_phase("session_initialization", start)
+            self.__save_trace = weakref.finalize(self, self.__trace.save)  # at most once, and at the latest then
         log(INFO, options.log_severity_level, options.logid, f"session created in {time.monotonic() - start:.3f} s")
 
     def __getstate__(self) -> dict[str, Any]:
@@ -192,7 +194,7 @@ class InferenceSession:
     def end_profiling(self) -> str:
         """Write the Chrome trace and return its path, or "" if none is being taken."""
         trace, self.__trace = self.__trace, None
-        return trace.save() if trace else ""
+        return (self.__save_trace() or "") if trace else ""
 
     def get_profiling_start_time_ns(self) -> int:
         return self.__trace.start_time_ns if self.__trace else 0

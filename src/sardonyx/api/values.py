@@ -40,7 +40,7 @@ def array_at(pointer: int, shape: Sequence[int], element_type: Any) -> np.ndarra
     if not pointer:
         raise RuntimeError(f"a tensor of shape {list(sizes)} cannot lie at a null pointer")
     memory = (ctypes.c_ubyte * (math.prod(sizes) * dtype.itemsize)).from_address(pointer)
-    return np.frombuffer(memory, dtype).reshape(sizes)
+    return np.frombuffer(memoryview(memory), dtype).reshape(sizes)
 
 
 def element_code(dtype: np.dtype) -> int:

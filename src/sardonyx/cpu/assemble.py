@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import itertools
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -13,7 +13,7 @@ import numpy as np
 from ..plan.guards import Guard
 from ..plan.index import Index, Poly, hint
 from ..plan.kernels import Kernel
-from ..plan.memory import share_arena
+from ..plan.memory import Storage, share_arena
 from ..plan.tensor import Tensor
 from ..runtime.abi import Step
 from ..runtime.program import KernelInfo, Number, Output, Ref, Stretch
@@ -28,7 +28,10 @@ from .weights import Weights
 
 @dataclass(frozen=True)
 class Backend:
-    """What the programs of one session share. Without `optimizing`, every convolution is direct."""
+    """What the programs of one session share. Without `optimizing`, every convolution is direct.
+
+    With `overlapping`, threads do not wait between steps that are independent.
+    """
 
     target: Target
     optimizing: bool = True
@@ -37,12 +40,32 @@ class Backend:
 
     def assemble(self, kernels: Sequence[Kernel], outputs: Mapping[int, Tensor], guards: Sequence[Guard]) -> Stretch:
         steps = generate_steps(kernels, self.target, self.weights, self.optimizing)
-        return _Linker(self.target).link(steps, outputs, guards, self.weights)
+        return _Linker(self.target, self.overlapping).link(steps, outputs, guards, self.weights)
+
+
+def _overlaps(steps: Sequence[GeneratedStep], regions: Mapping[Storage, int]) -> list[bool]:
+    """For each step, whether the next may begin before it ends.
+
+    In a run of such steps, none writes memory that another uses. The arena is planned as for sequential steps, so
+    overlapping only ever removes waits.
+    """
+
+    def places(storages: Iterable[Storage]) -> set[Hashable]:
+        return {(x.place, regions[x] if x in regions else x.slot) for x in storages if x.place in ("arena", "slot")}
+
+    joins: list[bool] = []
+    used: set[Hashable] = set()
+    written: set[Hashable] = set()
+    for step in steps:
+        uses, writes = places(step.storages), places(step.written.intersection(step.storages) or step.storages)
+        joins.append(uses.isdisjoint(written) and writes.isdisjoint(used))
+        used, written = (used | uses, written | writes) if joins[-1] else (uses, writes)
+    return [*joins[1:], False][: len(steps)]
 
 
 class _Linker:
-    def __init__(self, target: Target) -> None:
-        self._target = target
+    def __init__(self, target: Target, overlapping: bool) -> None:
+        self._target, self._overlapping = target, overlapping
         self._code: dict[str, bytes] = {}
         self._derived: dict[Index, int] = {}
 
@@ -102,8 +125,9 @@ class _Linker:
         kernels = {name: number for number, name in enumerate(self._code)}
         rows: list[Index] = []
         arguments: list[Index] = []
-        for name, step in zip(names, steps, strict=True):
-            rows += kernels[name], step.tasks, len(steps) * Step.WORDS + len(arguments)
+        overlaps = _overlaps(steps, regions) if self._overlapping else [False] * len(steps)
+        for name, step, overlap in zip(names, steps, overlaps, strict=True):
+            rows += kernels[name], step.tasks, len(steps) * Step.WORDS + len(arguments), int(overlap)
             arguments += map(word, step.arguments)
         words = [self._number(size) for size in rows + arguments]
         patches = [(place, number.position) for place, number in enumerate(words) if isinstance(number, Ref)]

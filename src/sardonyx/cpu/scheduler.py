@@ -85,7 +85,9 @@ def _work(target: Target) -> Function:
     scratch = ((context + Context.SCRATCH).load() + (context + Context.SCRATCH_BYTES).load() * k.index(me)).convert(
         "inttoptr", POINTER
     )
-    timing = ~(context + Context.CLOCKS).load().equals(0) & k.index(me).equals(0)
+    profiled = ~(context + Context.CLOCKS).load().equals(0)
+    timing = profiled & k.index(me).equals(0)
+    done, due = Variable(k.const(0)), Variable(k.const(0))  # tasks since the last wait: this thread's, and all
 
     def read_clock(number: Index) -> None:
         with k.when(timing):
@@ -106,7 +108,7 @@ def _work(target: Target) -> Function:
                 _number(step + Step.TASKS),
                 table + _number(step + Step.ARGUMENTS),
             )
-            done = Variable(k.const(0))
+            due.set(due.get() + k.index(tasks))
             # A lone task is left to the caller, whose cache has what came before it.
             for turn in k.loop(0, k.bind((k.index(tasks) > 1).choose(k.index(threads), 1))):
                 owner = (me + turn) % threads
@@ -119,11 +121,14 @@ def _work(target: Target) -> Function:
                     with k.when((context + Context.STOP).atomic("load").equals(0)):
                         k.call(kernel.base, None, 1, arguments.address(), context.base, scratch, task)
                     done.set(done.get() + 1)
-            finished = counters + number
-            with k.when(done.get() > 0):
-                finished.atomic("add", done.get())
-            _wait_while(k, lambda: finished.atomic("load") < k.index(tasks))  # noqa: B023
-            read_clock(number + 1)
+            with k.when((step + Step.OVERLAPS).load().equals(0) | profiled):
+                finished = counters + number
+                with k.when(done.get() > 0):
+                    finished.atomic("add", done.get())
+                _wait_while(k, lambda: finished.atomic("load") < due.get())  # noqa: B023
+                done.set(k.const(0))
+                due.set(k.const(0))
+                read_clock(number + 1)
     return k
 
 

@@ -1,12 +1,16 @@
 """Users' operators. They are given to a session, and never enter the registry."""
 
+import functools
+import inspect
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
-from ..errors import InvalidArgument
+from ..errors import Fail, InvalidArgument
+from ..plan.tensor import Tensor
 from .registry import Call, Operator, defined_operator, fit
 from .tracer import Tracer
 
@@ -27,8 +31,7 @@ class _Custom:
             raise InvalidArgument(f"the custom operator {self.name!r} needs a domain of its own")
         if self.until is not None and self.until < self.since:
             raise InvalidArgument(f"the opsets {self.since} to {self.until} of {self.name!r} are an empty range")
-        if not callable(self.function) or not (self.pack is None or callable(self.pack)):
-            raise TypeError(f"the function and the pack hook of {self.name!r} must be callable")
+        inspect.signature(self.function)  # nodes are checked against it, so it must have one
 
     def bind(self, node: ir.Node, opset: int) -> Call | None:
         in_range = self.since <= opset and (self.until is None or opset <= self.until)
@@ -41,6 +44,20 @@ class _Custom:
         return Operator(self.domain, self.name, self.since, self.function, random=self.random, pack=self.pack)
 
 
+def _returning(function: Callable[..., Any], *kinds: type) -> Callable[..., Any]:
+    """`function`, with its signature, checked to give values of these kinds."""
+
+    @functools.wraps(function)
+    def checked(*inputs: Any, **keywords: Any) -> Any:
+        results = function(*inputs, **keywords)
+        for result in results if isinstance(results, tuple) else [results]:
+            if not isinstance(result, kinds):
+                raise Fail(f"its function returned {type(result).__name__}, not {kinds[0].__name__}")
+        return results
+
+    return checked
+
+
 class NumpyOperator(_Custom):
     """`function(*arrays, **attributes)` returns an array or a tuple of them. Python calls it in each run.
 
@@ -49,14 +66,15 @@ class NumpyOperator(_Custom):
     """
 
     def _call(self, node: ir.Node) -> Call:
-        return fit(node, replace(self._operator(), host=True))
+        function = _returning(self.function, np.ndarray, np.generic, list, dict)
+        return fit(node, replace(self._operator(), function=function, host=True))
 
 
 class CompiledOperator(_Custom):
     """Like `NumpyOperator`, but `function` maps symbolic tensors to tensors, which are compiled and fused."""
 
     def _call(self, node: ir.Node) -> Call:
-        return fit(node, self._operator())
+        return fit(node, replace(self._operator(), function=_returning(self.function, Tensor)))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -211,22 +211,23 @@ def _operator(node: ir.Node, opset: int) -> Operator:
 
 
 @functools.lru_cache(maxsize=1024)
-def _attribute_types(domain: str, name: str, opset: int) -> dict[str, int] | None:
-    if not onnx.defs.has(name, opset, domain):
-        return None
-    return {key: int(value.type) for key, value in onnx.defs.get_schema(name, opset, domain).attributes.items()}
+def _schema_attributes(domain: str, name: str, opset: int) -> Mapping[str, Any] | None:
+    return onnx.defs.get_schema(name, opset, domain).attributes if onnx.defs.has(name, opset, domain) else None
 
 
 def _check_attributes(node: ir.Node, opset: int) -> None:
     """Against the schema. An attribute that it lacks is let through if the definition knows it."""
-    types = _attribute_types(node.domain, node.op_type, opset)
-    if types is None:
+    declared = _schema_attributes(node.domain, node.op_type, opset)
+    if declared is None:
         return
-    for name, attribute in node.attributes.items():
-        if name in types and types[name] not in (attribute.type, _WIDER.get(attribute.type)):
-            wanted = ir.AttributeType(types[name]).name
-            raise InvalidGraph(f"its attribute {name!r} must be of type {wanted}, not {attribute.type.name}")
-        if name not in types and name not in _IGNORED_ATTRIBUTES:
+    for name, formal in declared.items():
+        given = node.attributes.get(name)
+        if given is None and formal.required:
+            raise InvalidGraph(f"its attribute {name!r} is required")
+        if given is not None and formal.type.value not in (given.type, _WIDER.get(given.type)):
+            raise InvalidGraph(f"its attribute {name!r} must be of type {formal.type.name}, not {given.type.name}")
+    for name in node.attributes:
+        if name not in declared and name not in _IGNORED_ATTRIBUTES:
             operator = defined_operator(node.domain, node.op_type, opset)
             if operator is None or not _takes(operator, name):
                 raise InvalidGraph(f"the attribute {name!r} is not supported: the operator has none of that name")

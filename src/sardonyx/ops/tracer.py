@@ -13,7 +13,7 @@ class NeedsData(Exception):
 
 
 class Tracer(Protocol):
-    """Values are tensors, None, or handles to what only Python holds. Ask for `value()` or `sizes()` before using it."""
+    """Values are tensors, None, or handles to what only Python holds. Call `value()` and `sizes()` before using it."""
 
     def call(self, function: Callable[..., Any], inputs: Sequence[Any], outputs: int, **attributes: Any) -> list[Any]:
         """Have each run call a module-level function with the NumPy values of `inputs`."""
@@ -28,4 +28,4 @@ class Tracer(Protocol):
         """
 
     def subgraph(self, graph: ir.Graph, shapes: Sequence[Sequence[Any] | None]) -> tuple[Subprogram, list[Any]]:
-        """Like `compile`, and the outer values that the graph reads. The subprogram takes those after its own inputs."""
+        """Like `compile`, and the outer values that the graph reads. The subprogram takes those after its inputs."""

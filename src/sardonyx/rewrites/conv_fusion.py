@@ -4,15 +4,20 @@ import numpy as np
 import onnx_ir as ir
 
 from .rules import Rule
-from .site import Declined, Site, is_constant
+from .site import Declined, Site
+
+
+def _convolution_of(value: ir.Value | None) -> ir.Node | None:
+    node = value.producer() if value is not None else None
+    return node if node is not None and (node.domain, node.op_type) == ("", "Conv") else None
 
 
 class _Conv:
     """A convolution with constant weights, whose output only `user` reads."""
 
     def __init__(self, value: ir.Value | None, user: ir.Node, site: Site) -> None:
-        node = value.producer() if value is not None else None
-        if value is None or node is None or (node.domain, node.op_type) != ("", "Conv") or node.graph is not user.graph:
+        node = _convolution_of(value)
+        if value is None or node is None or node.graph is not user.graph:
             raise Declined("its input is not a convolution's output")
         if len(value.uses()) > 1 or value.is_graph_output():
             raise Declined("the convolution's output is needed elsewhere")
@@ -57,7 +62,7 @@ class _Conv:
 def _conv_and_operand(node: ir.Node, site: Site) -> tuple[_Conv, np.ndarray]:
     if node.attributes:
         raise Declined("it broadcasts in the manner of an old opset")
-    first, second = sorted(node.inputs, key=is_constant)
+    first, second = sorted(node.inputs, key=lambda value: _convolution_of(value) is None)
     conv = _Conv(first, node, site)
     return conv, conv.per_channel(site.constant(second))
 

@@ -23,7 +23,7 @@ def attach_operators(model: ir.Model, custom: Sequence[CustomOperator]) -> None:
     model.graph.meta[_CUSTOM] = tuple(custom)
 
 
-def is_constant(value: ir.Value | None) -> bool:
+def _is_constant(value: ir.Value | None) -> bool:
     """Whether no run can change it. An initialiser that is also a graph input can be overridden."""
     if value is None:
         return False
@@ -43,7 +43,7 @@ class Site:
 
     def constant(self, value: ir.Value | None) -> np.ndarray:
         """Declines unless no run can change the value. The array may be shared, so it is read-only."""
-        if value is None or not is_constant(value):
+        if value is None or not _is_constant(value):
             raise Declined(f"{'an omitted input' if value is None else repr(value.name)} is not a constant")
         node = value.producer()
         if node is not None:
@@ -107,7 +107,7 @@ class Site:
 
     def release(self, value: ir.Value | None) -> None:
         """Drop a constant that has lost its last user."""
-        if value is None or not is_constant(value) or value.uses() or value.is_graph_output():
+        if value is None or not _is_constant(value) or value.uses() or value.is_graph_output():
             return
         if (node := value.producer()) is not None:
             self.remove(node)

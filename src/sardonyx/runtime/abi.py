@@ -38,7 +38,8 @@ class Step(IntEnum):
     KERNEL = 0
     TASKS = 1
     ARGUMENTS = 2
-    WORDS = 3
+    OVERLAPS = 3  # whether the next step may begin before this one has ended
+    WORDS = 4
 
 
 class Mailbox(IntEnum):
