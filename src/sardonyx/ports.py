@@ -7,7 +7,7 @@ import numpy as np
 
 @dataclass(frozen=True)
 class Port:
-    """`type` is spelled as in ONNX's schemas, and `dtype` is that of the tensors in it. A free size is a name or None."""
+    """`type` is spelled as in ONNX's schemas, and `dtype` is that of its tensors. A free size is a name or None."""
 
     name: str
     type: str = ""

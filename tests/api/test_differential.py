@@ -239,6 +239,8 @@ BAD = {
     "missing file": lambda rt: rt.InferenceSession("missing.onnx"),
     "corrupt file": lambda rt: rt.InferenceSession(written("junk.onnx", b"junk, not a model")),
     "cut short": lambda rt: rt.InferenceSession(two_outputs().SerializeToString()[:80]),
+    "a folder": lambda rt: rt.InferenceSession("."),
+    "undefined value": lambda rt: load_node(rt, node("Relu", "q")),
     "no bytes": lambda rt: rt.InferenceSession(b""),
     "unknown operator": lambda rt: load_node(rt, node("Nope", "x")),
     "unknown domain": lambda rt: load_node(rt, node("Nope", "x", domain="mine"), domains={"mine": 1}),

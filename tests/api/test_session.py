@@ -1,11 +1,13 @@
 import json
 import os
 import pickle
+import pkgutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 from onnx import helper
 from support import assert_close, make_model, node, normal, run, session
@@ -14,7 +16,7 @@ import sardonyx
 from sardonyx.api.runner import MAX_OVERRIDING
 from sardonyx.compiler.executable import Executable
 from sardonyx.ops import registry
-from sardonyx.runtime import pages
+from sardonyx.runtime import interpreter, pages
 from sardonyx.runtime.interpreter import LoadedProgram
 from sardonyx.runtime.native import REMEMBERED_SHAPES
 
@@ -114,6 +116,18 @@ def test_outputs_belong_to_the_caller():
     model.run(None, {"x": feed})
     for outputs in first, model.run(None, {"x": X}):
         np.testing.assert_array_equal(outputs, [X, X + 1, -X, X])
+
+
+def test_a_sequence_that_passes_through_a_loop_is_copied_once(monkeypatch):
+    inputs, outputs = ([onnx.ValueInfoProto(name=name) for name in side.split()] for side in ("i go a", "go b"))
+    body = helper.make_graph([node("SequenceInsert", "a x", "b")], "body", inputs, outputs)
+    nodes = [node("SequenceConstruct", "x", "s"), node("Loop", "n _ s", body=body)]
+    model = session(make_model(nodes, {"x": X}, {"n": np.array(30)}))
+    copies = calls_of(monkeypatch, interpreter, "detach")
+    monkeypatch.setattr(interpreter, "_resolve", pkgutil.resolve_name)
+    [y] = model.run(None, {"x": X})
+    assert (len(y), len(copies)) == (31, 32)
+    assert not any(np.shares_memory(item, X) for item in y)
 
 
 def test_threads_share_a_session(layers, rng):

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import InvalidArgument
+from ..maps import typed_map
 from ..ports import Port
 from ..runtime.interpreter import for_native_code
 from .values import OrtValue
@@ -32,16 +33,17 @@ def checked(port: Port, value: Any) -> Any:
         if port.type.startswith("optional"):
             return None
         raise InvalidArgument(f"the input {port.name!r} is not optional, so it cannot be None")
-    if "map(" in port.type:
-        if not isinstance(value, dict | list):
-            raise InvalidArgument(f"the input {port.name!r} is {port.type}, not {type(value).__name__}")
-        return value
+    if port.type.startswith("map("):
+        try:
+            return typed_map(value, port.dtype)
+        except InvalidArgument as error:
+            raise error.at(f"the input {port.name!r}") from None
     if "seq(" in port.type:
         if not isinstance(value, list | tuple):
             raise InvalidArgument(
                 f"the input {port.name!r} is a sequence, so it needs a list, not {type(value).__name__}"
             )
-        return [_tensor(port, item) for item in value]
+        return list(value) if "map(" in port.type else [_tensor(port, item) for item in value]
     array = _tensor(port, value)
     shape = port.shape
     if shape is not None and array.shape != shape:

@@ -38,8 +38,10 @@ class Executable:
         backend: Backend,
         settings: Settings,
         custom: Sequence[CustomOperator] = (),
+        nested: bool = False,
     ) -> None:
         self._body, self._ports, self._backend, self._settings, self._custom = body, ports, backend, settings, custom
+        self._nested = nested
         self._lock = threading.Lock()
         self.variants: tuple[LoadedProgram, ...] = ()
         self.launches: dict[Hashable, Launch] = {}
@@ -83,7 +85,7 @@ class Executable:
             self.launches[key] = launch
 
     def _nest(self, body: Body, ports: Sequence[Port]) -> Subprogram:
-        return Executable(body, ports, self._backend, self._settings, self._custom).run
+        return Executable(body, ports, self._backend, self._settings, self._custom, nested=True).run
 
     def _trace(self, inputs: Sequence[Any] | None, profile: list[Timing] | None) -> list[Any] | None:
         began = time.perf_counter()
@@ -91,7 +93,7 @@ class Executable:
         recorder = Recorder(self._backend, self._settings, len(self._ports), inputs, lowering.live, profile)
         lowering.recorder = recorder
         given = [_admit(recorder, slot, port) for slot, port in enumerate(self._ports)]
-        program, outputs = recorder.finish(self._body(lowering, given))
+        program, outputs = recorder.finish(self._body(lowering, given), detached=not self._nested)
         self.launches.clear()  # they would keep a dropped variant's code alive
         self.variants = (program, *self.variants[: MAX_VARIANTS - 1])
         if debug_level() >= 1:

@@ -105,7 +105,7 @@ class Recorder:
             return Constant(array.copy())
         sizes = [self._guards.symbol(size) if 0 <= size <= LARGEST_SIZE else size for size in array.ravel().tolist()]
         self._match(slot, array.dtype, sizes, contents=True)
-        return from_sizes(sizes, [guards.fixed(size) for size in tensor.shape])
+        return from_sizes(sizes, [guards.fixed(size) for size in tensor.shape]).cast(tensor.dtype)
 
     def call(
         self,
@@ -153,12 +153,18 @@ class Recorder:
             self._add(self._backend.assemble(kernels, outputs, new_guards))
             self._fresh.update(outputs)
 
-    def finish(self, results: Sequence[Any]) -> tuple[LoadedProgram, list[Any] | None]:
-        """The program that returns `results`, each in memory of its own, and what it returned if it was run."""
+    def finish(self, results: Sequence[Any], detached: bool = True) -> tuple[LoadedProgram, list[Any] | None]:
+        """The program that returns `results`, and what it returned if it was run.
+
+        Each is in memory of its own, but for what only Python holds if not `detached`: a loop that carries a growing
+        sequence must not copy it in every trip.
+        """
         slots: list[int] = []
         outputs: dict[int, Tensor] = {}
         for x in results:
-            if not isinstance(x, Tensor) or not is_native(x.dtype):
+            if isinstance(x, Hosted) and not detached:
+                slot = x.slot
+            elif not isinstance(x, Tensor) or not is_native(x.dtype):
                 slot = self._new_slot()
                 source = None if x is None else self._put(x.value()) if x.slot is None else x.slot
                 self._add(HostCall("sardonyx.runtime.interpreter:detach", {}, (source,), (slot,), "an output"))

@@ -51,7 +51,7 @@ def _overlaps(steps: Sequence[GeneratedStep], regions: Mapping[Storage, int]) ->
     """
 
     def places(storages: Iterable[Storage]) -> set[Hashable]:
-        return {(x.place, regions[x] if x in regions else x.slot) for x in storages if x.place in ("arena", "slot")}
+        return {(x.place, regions.get(x, x.slot)) for x in storages if x.place in ("arena", "slot")}
 
     joins: list[bool] = []
     used: set[Hashable] = set()

@@ -82,7 +82,7 @@ class Stretch:
     """Kernels that run in one native call.
 
     The function `sizer` takes the run's sizes and writes `derived` numbers, or returns 0 if a guard fails. In `table`,
-    each step's kernel is a position in `kernels`, and the words at `patches[0]` take the derived numbers at `patches[1]`.
+    a step's kernel is a position in `kernels`, and the words at `patches[0]` take the derived numbers at `patches[1]`.
     """
 
     code: Mapping[str, bytes]
