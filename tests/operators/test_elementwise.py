@@ -213,3 +213,11 @@ def test_integers_keep_their_digits():
 def test_strings_compare_and_are_chosen():
     a, b = np.array(["a", "b", ""], object), np.array(["b"], object)
     assert run([node("Equal", "a b", "same"), node("Where", "same a b")], {"a": a, "b": b})[0].tolist() == ["b"] * 3
+
+
+@pytest.mark.parametrize("shape", [(0, 3), (1, 1), (3, 37)])
+def test_every_target(rng, target, guard_pages, shape):
+    nodes = [node("Gelu", "x", "g"), node("Cosh", "g", "c"), node("Pow", "c x", "p"), node("Atan", "p")]
+    feeds = {"x": normal(rng, *shape)}
+    model = make_model(nodes, feeds, free=True)
+    assert_close(session(model).run(None, feeds)[0], oracle(model, feeds)[0])

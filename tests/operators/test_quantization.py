@@ -156,9 +156,10 @@ def test_qgemm(rng, transposed, output):
 @pytest.mark.parametrize(("depth", "fed"), [(96, False), (70, True)])
 def test_matmul_n_bits(rng, guard_pages, bits, zeros, depth, fed):
     packed, groups = codes(rng, np.uint8, 10, 3, 4 * bits), rng.integers(0, 3, depth, np.int32)
-    zero_points = {None: None, "float": 8 + normal(rng, 10, 3)}.get(zeros, codes(rng, np.uint8, 10, -(-3 * bits // 8)))
+    zero_points = {None: None, "grouped": None, "float": 8 + normal(rng, 10, 3)}.get(
+        zeros, codes(rng, np.uint8, 10, -(-3 * bits // 8))
+    )
     rest = packed, scales(rng, 10, 3), zero_points, groups if zeros == "grouped" else None, normal(rng, 10)
-    fed |= zeros == "grouped"  # ONNX Runtime overlooks the groups of constant weights
     attributes = {"K": depth, "N": 10, "bits": bits, "block_size": 32}
     assert_close(*both("MatMulNBits", normal(rng, 2, 3, depth), *rest, fed=fed, domain=MICROSOFT, **attributes))
 

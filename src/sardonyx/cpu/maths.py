@@ -70,7 +70,7 @@ def _from_libm(function: str, *operands: Value) -> Value:
 def _fit(
     f: Callable[[float], float], low: float, high: float, degree: int, weight: Callable[[float], float] = lambda _: 1
 ) -> list[float]:
-    """Polynomial coefficients, highest first. Least squares on Chebyshev's points is near the best in the worst case."""
+    """Coefficients, highest first. Least squares on Chebyshev's points nearly minimises the worst error."""
     points = (low + high) / 2 + (high - low) / 2 * np.cos(np.pi * (np.arange(64) + 0.5) / 64)
     fitted = np.polynomial.Polynomial.fit(points, [f(x) for x in points], degree, w=[weight(x) for x in points])
     return fitted.convert().coef[::-1].tolist()

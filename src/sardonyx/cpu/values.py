@@ -254,7 +254,7 @@ def gather_lanes(scalars: Sequence[Value]) -> Value:
 
 
 def transposed(rows: Sequence[Value]) -> list[Value]:
-    """The columns of a square of vectors. Each round swaps one bit of the row number with that bit of the lane number."""
+    """The columns of a square of vectors. Each round swaps one bit of the row's number with that bit of the lane's."""
     rows, width = list(rows), len(rows)
     for bit in (1 << n for n in range(width.bit_length() - 1)):
         for low in (row for row in range(width) if not row & bit):

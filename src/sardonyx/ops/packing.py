@@ -6,6 +6,7 @@ from ..graph.tensors import dtype_of
 from ..plan.dtypes import U8, U32, U64
 from ..plan.expr import require
 from ..plan.views import axis_of
+from .movement import item
 from .registry import op
 
 
@@ -73,8 +74,8 @@ def unpack(
     worths, radix, width = _spelling(bits, radix, group_size)
     axis = axis_of(axis, x.ndim)
     require(x.dtype in (U8, U32), f"its words must be uint8 or uint32, not {x.dtype}")
-    require(count.size == 1 and count.item() >= 0, "count must be one number that is not negative")
-    codes, word_bits = int(count.item()), 8 * x.itemsize
+    codes, word_bits = int(item(count, "count")), 8 * x.itemsize
+    require(codes >= 0, f"count must not be negative, but is {codes}")
     group_count = -(-codes // len(worths))
     words = -(-group_count * width // word_bits)
     require(x.shape[axis] == words, f"{codes} codes take {words} words, not {x.shape[axis]}")

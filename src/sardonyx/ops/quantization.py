@@ -10,23 +10,20 @@ from ..plan.reductions import reduce_axes
 from ..plan.tensor import Constant, Tensor, elementwise, tabulate
 from ..plan.views import axis_of, replaced, reshape
 from .casts import convert
+from .movement import scalar
 from .registry import op
 
 
-def scalar(parameter: Tensor) -> Tensor:
+def per_tensor(parameter: Tensor) -> Tensor:
     """A scale or zero point that serves a whole tensor."""
-    require(
-        guards.equal(parameter.size, 1),
-        f"a scale or zero point must have one element here, not the shape {guards.show(parameter.shape)}",
-    )
-    return reshape(parameter, ())
+    return tabulate((), lambda: scalar(parameter, "this scale or zero point"))
 
 
 def spread(parameter: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor:
     """Scales or zero points, for all of `x`, each slice along `axis` or each block along it, ready to broadcast."""
     require(block_size >= 0, f"block_size must not be negative, but is {block_size}")
     if guards.equal(parameter.size, 1):
-        return reshape(parameter, ())
+        return per_tensor(parameter)
     axis = axis_of(axis, x.rank) if x.rank != 1 else 0
     wanted = replaced(x.shape, axis, ceil_div(x.shape[axis], block_size)) if block_size else (x.shape[axis],)
     require(

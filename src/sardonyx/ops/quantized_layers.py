@@ -12,18 +12,18 @@ from ..plan.views import concat, move_axis
 from .activations import leaky_relu, sigmoid
 from .normalization import softmax, softmax_of_rows
 from .pooling import average_pool
-from .quantization import centred, dequantize, encoded, quantize, scalar
+from .quantization import centred, dequantize, encoded, per_tensor, quantize
 from .registry import op
 
 DOMAIN = "com.microsoft"
 
 
 def _real(codes: Tensor, scale: Tensor, zero: Tensor | None) -> Tensor:
-    return dequantize(codes, scalar(scale), None if zero is None else scalar(zero))
+    return dequantize(codes, per_tensor(scale), None if zero is None else per_tensor(zero))
 
 
 def _codes(y: Tensor, scale: Tensor, zero: Tensor | None, like: Tensor) -> Tensor:
-    return quantize(y, scalar(scale), Constant(0, like.dtype) if zero is None else scalar(zero))
+    return quantize(y, per_tensor(scale), Constant(0, like.dtype) if zero is None else per_tensor(zero))
 
 
 def _binary(name: str, function: Callable[[Tensor, Tensor], Tensor]) -> None:
@@ -126,5 +126,5 @@ def qlinear_global_average_pool(
     require(x.rank >= 3, f"its input needs a batch, channels and space, not the shape {guards.show(x.shape)}")
     space = range(1, x.rank - 1) if channels_last else range(2, x.rank)
     count = tabulate((), lambda: from_index(product(x.shape[axis] for axis in space), F32))
-    sums = reduce_axes(centred(x, scalar(x_zero)), "add", space)
-    return encoded(sums.cast(F32) * (scalar(x_scale) / (scalar(y_scale) * count)), scalar(y_zero))
+    sums = reduce_axes(centred(x, per_tensor(x_zero)), "add", space)
+    return encoded(sums.cast(F32) * (per_tensor(x_scale) / (per_tensor(y_scale) * count)), per_tensor(y_zero))

@@ -6,19 +6,20 @@ from ..errors import Unsupported
 from ..plan import guards
 from ..plan.contraction import matmul
 from ..plan.dtypes import F32, U8
-from ..plan.expr import Expr, checked_index, from_index, require
+from ..plan.expr import Expr, from_index, require
 from ..plan.index import Index, ceil_div
 from ..plan.tensor import Constant, Tensor, stretchable, tabulate
 from ..plan.views import full, reshape, section, transpose
 from .convolution import conv
-from .quantization import centred, dynamic_quantize, encoded, scalar, spread
+from .indexing import read_at
+from .quantization import centred, dynamic_quantize, encoded, per_tensor, spread
 from .registry import op
 
 
 def _by_row(parameter: Tensor, a: Tensor) -> Tensor:
     """A scale or zero point of a product's left operand, ready to broadcast against it and against the product."""
     if guards.equal(parameter.size, 1):
-        return scalar(parameter)
+        return per_tensor(parameter)
     return stretchable(
         reshape(parameter, (*parameter.shape, 1)) if parameter.rank == 1 else parameter, (*a.shape[:-1], 1)
     )
@@ -26,7 +27,7 @@ def _by_row(parameter: Tensor, a: Tensor) -> Tensor:
 
 def _by_column(parameter: Tensor, b: Tensor) -> Tensor:
     if guards.equal(parameter.size, 1):
-        return scalar(parameter)
+        return per_tensor(parameter)
     require(b.rank > 1, "a vector takes one scale and one zero point")
     if parameter.rank == 2 and guards.equal(parameter.shape[0], 1):
         parameter = reshape(parameter, parameter.shape[1:])
@@ -50,7 +51,7 @@ def _product_scale(a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor) -> Te
 
 def requantized(sums: Tensor, scale: Tensor, y_scale: Tensor, y_zero: Tensor) -> Tensor:
     """One float32 multiplication, as in ONNX Runtime, so that ties fall the same way."""
-    return encoded(sums.cast(F32) * (scale / scalar(y_scale).cast(F32)), scalar(y_zero))
+    return encoded(sums.cast(F32) * (scale / per_tensor(y_scale).cast(F32)), per_tensor(y_zero))
 
 
 @op("QLinearMatMul")
@@ -73,7 +74,7 @@ def _convolved(
     unknown = set(window) - {"auto_pad", "dilations", "group", "kernel_shape", "pads", "strides"}
     if unknown:
         raise Unsupported(f"the attribute {min(unknown)!r} is not supported")
-    x = centred(x, None if x_zero is None else scalar(x_zero))
+    x = centred(x, None if x_zero is None else per_tensor(x_zero))
     return conv(x, centred(weights, None if w_zero is None else spread(w_zero, weights, 0)), bias, **window)
 
 
@@ -98,7 +99,7 @@ def qlinear_conv(
     **window: Any,
 ) -> Tensor:
     sums = _convolved(x, weights, x_zero, w_zero, bias, **window)
-    return requantized(sums, scalar(x_scale) * spread(w_scale, sums, 1), y_scale, y_zero)
+    return requantized(sums, per_tensor(x_scale) * spread(w_scale, sums, 1), y_scale, y_zero)
 
 
 @op("MatMulIntegerToFloat", domain="com.microsoft", widen=True)
@@ -194,8 +195,9 @@ def matmul_n_bits(
         require(groups is None or (groups.rank == 1 and not guards.less(groups.size, K)), f"g_idx needs {K} elements")
 
         def weight(k: Index, n: Index) -> Expr:
-            block = k // block_size if groups is None else checked_index(groups[k], blocks, "a g_idx is out of range")
-            return (codes[n, k].cast(a.dtype) - zeros[n, block].cast(a.dtype)) * scales[n, block]
+            block = n, k // block_size if groups is None else groups[k]
+            zero, scale = (read_at(table, block, "a g_idx is out of range") for table in (zeros, scales))
+            return (codes[n, k].cast(a.dtype) - zero.cast(a.dtype)) * scale
 
         y = matmul(a, tabulate((K, N), weight))
     return y if bias is None else y + stretchable(bias, y.shape)

@@ -69,7 +69,7 @@ def _values(dtype: np.dtype) -> Constant:
 
 
 def _rounded_to_odd(x: Expr) -> Expr:
-    """A float32 that rounds to any shorter float as `x` would: it is cut short, and its last bit tells if any was lost."""
+    """A float32 that rounds to any shorter float as `x` would: cut short, with its last bit set if any was lost."""
     if x.dtype.itemsize < 4 or x.dtype == F32:
         return x.cast(F32)
     if is_integer(x.dtype) and x.dtype.itemsize == 8:
