@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from onnx.reference import ReferenceEvaluator
 from support import assert_close, make_model, node, normal, oracle, session
 
 from sardonyx.errors import InvalidArgument, Unsupported
@@ -64,6 +65,22 @@ def test_standard_attention(groups, rng):
     feeds = (inputs(rng, *sizes, groups) for sizes in ((2, 5, 3), (1, 1, 19), (3, 18, 0)))
     settings = {"q_num_heads": HEADS, "kv_num_heads": groups, "is_causal": 1, "softcap": 3.0}
     check("Attention", "q k v allowed past_k past_v", *feeds, outputs="y a b", domain="", **settings)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("attributes", [{"is_causal": 1}, {"left_window_size": 2, "right_window_size": 1}], ids=str)
+def test_windows_short_masks_and_padded_caches(attributes, dtype, rng):
+    def feed(batch, length, keys):
+        shapes = {"q": (4, length, 8), "k": (2, keys, 8), "v": (2, keys, 5), "mask": (1, length, keys - 2)}
+        given = {name: normal(rng, batch, *shape).astype(dtype) for name, shape in shapes.items()}
+        return given | {"lengths": rng.integers(0, keys - 1, batch)}
+
+    nodes = [node("Attention", "q k v mask _ _ lengths", "y _ _ weights", qk_matmul_output_mode=3, **attributes)]
+    model = make_model(nodes, feed(1, 1, 3), outputs=["y", "weights"], opset=25, free=True)
+    ours = session(model)
+    for given in feed(3, 4, 19), feed(2, 7, 11):
+        for pair in zip(ours.run(None, given), ReferenceEvaluator(model).run(None, given), strict=True):
+            assert_close(*pair)
 
 
 @pytest.mark.parametrize(("batch", "length", "keys"), [(0, 2, 2), (2, 0, 3), (2, 3, 0)])

@@ -76,6 +76,13 @@ def test_tree_classifier_with_one_score(low, high, transform, base, rng):
     check("TreeEnsembleClassifier", rows(rng), "y z", **settings, **trees(rng, "class", [0], low, high))
 
 
+def test_two_classes_with_a_score_each_go_by_the_higher(rng):
+    labels, scores = result(
+        "TreeEnsembleClassifier", rows(rng), "y z", classlabels_int64s=[0, 1], **trees(rng, "class", [0, 1])
+    )
+    np.testing.assert_array_equal(labels, scores.argmax(1))
+
+
 def test_tree_ensemble_with_sets(rng):
     def tensor(values, dtype=np.float32):
         return numpy_helper.from_array(np.array(values, dtype))

@@ -10,7 +10,7 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 from onnx import AttributeProto, numpy_helper
 
-from ..errors import InvalidArgument, InvalidGraph, InvalidProtobuf, NoSuchFile
+from ..errors import Fail, InvalidArgument, InvalidGraph, InvalidProtobuf, NoSuchFile
 from ..ports import Port
 from .functions import inline_functions
 from .tensors import array_of, densify, dtype_of, read_tensor, tensor_of
@@ -60,6 +60,8 @@ def _parse(source: str | os.PathLike[str] | bytes) -> tuple[onnx.ModelProto, Pat
     subject = "the given bytes" if path is None else repr(str(path))
     try:
         proto = onnx.ModelProto.FromString(source if path is None else path.read_bytes())  # type: ignore[arg-type]
+    except IsADirectoryError as error:
+        raise InvalidProtobuf(f"cannot load a model from {subject}: it is a folder") from error
     except OSError as error:
         raise NoSuchFile(f"cannot load a model from {subject}: {error.strerror}") from error
     except DecodeError as error:
@@ -67,7 +69,7 @@ def _parse(source: str | os.PathLike[str] | bytes) -> tuple[onnx.ModelProto, Pat
     if not proto.HasField("graph"):
         raise InvalidArgument(f"cannot load a model from {subject}: it holds no graph")
     if not proto.opset_import:
-        raise InvalidGraph(f"cannot load a model from {subject}: it names no opset, so it may be cut short")
+        raise Fail(f"cannot load a model from {subject}: it names no opset, so it may be cut short")
     return proto, path and path.parent
 
 
@@ -127,7 +129,7 @@ def _check_defined(graph: ir.Graph) -> None:
     for node in graph:
         for value in node.inputs:
             if value is not None and not is_defined(value):
-                raise InvalidGraph(f"{describe(node)} reads {value.name!r}, which nothing produces")
+                raise InvalidArgument(f"{describe(node)} reads {value.name!r}, which nothing produces")
     for output in graph.outputs:
         if not is_defined(output):
             raise InvalidGraph(f"nothing produces the output {output.name!r}")

@@ -13,18 +13,26 @@ from ..plan.expr import check, from_index, require, select
 from ..plan.index import Index
 from ..plan.tensor import Constant, Tensor, elementwise, tabulate
 from ..plan.views import concat, full, move_axis, reshape, section, transpose
+from .activations import elu, hard_sigmoid, leaky_relu, relu, sigmoid, softplus, softsign, thresholded_relu
 from .control import run_scan, shapes_of
-from .registry import OPERATORS, op
+from .registry import op
 from .tracer import Tracer
 
 Activation = Callable[[Tensor], Tensor]
 
 _BACKWARDS = {"forward": [0], "reverse": [1], "bidirectional": [0, 1]}
-_OPERATOR_NAMES = "Relu Tanh Sigmoid LeakyRelu ThresholdedRelu HardSigmoid Elu Softsign Softplus"
-_OPERATOR_FOR = {name.lower(): name for name in _OPERATOR_NAMES.split()}
-_OWN_ACTIVATIONS: dict[str, Callable[..., Tensor]] = {
+_ACTIVATIONS: dict[str, Callable[..., Tensor]] = {
     "affine": lambda x, alpha=1.0, beta=0.0: x * alpha + beta,
+    "elu": elu,
+    "hardsigmoid": hard_sigmoid,
+    "leakyrelu": leaky_relu,
+    "relu": relu,
     "scaledtanh": lambda x, alpha=1.0, beta=1.0: (x * beta).apply("tanh") * alpha,
+    "sigmoid": sigmoid,
+    "softplus": softplus,
+    "softsign": softsign,
+    "tanh": lambda x: x.apply("tanh"),
+    "thresholdedrelu": thresholded_relu,
 }
 
 
@@ -54,11 +62,8 @@ class _Settings:
 
 
 def _activation(name: str) -> Callable[..., Tensor]:
-    if name.lower() in _OWN_ACTIVATIONS:
-        return _OWN_ACTIVATIONS[name.lower()]
-    require(name.lower() in _OPERATOR_FOR, f"{name!r} is not an activation")
-    versions = OPERATORS["", _OPERATOR_FOR[name.lower()]]
-    return versions[max(versions)].function
+    require(name.lower() in _ACTIVATIONS, f"{name!r} is not an activation")
+    return _ACTIVATIONS[name.lower()]
 
 
 class _Step(NamedTuple):
