@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from ..plan import guards
 from ..plan.contraction import Window, pool
 from ..plan.dtypes import I32
-from ..plan.expr import Expr, as_index, branch, check, checked_index, from_index, require, select, within
+from ..plan.expr import Expr, as_index, branch, check, from_index, require, select, within
 from ..plan.index import Index, ceil_div, dense_strides, flatten, maximum, minimum, product, unflatten
 from ..plan.reductions import reduce_axes
 from ..plan.tensor import Tensor, reduce, tabulate
 from ..plan.updates import update
 from ..plan.views import full, reshape
+from .indexing import locate
 from .registry import op
 from .windows import sides_of, sliding_window
 
@@ -54,11 +55,6 @@ def _places_of(largest: Tensor, x: Tensor, window: Window, column_major: int) ->
     return tabulate(largest.shape, place)
 
 
-def forward_index(x: Expr, extent: Index, message: str) -> Index:
-    """A `checked_index` that may not count from the end."""
-    return checked_index(check(x, x >= 0, message), extent, message)
-
-
 @op("MaxUnpool", since=9)
 def max_unpool(
     x: Tensor,
@@ -78,7 +74,8 @@ def max_unpool(
     require(guards.less(0, zeros.size) or guards.equal(x.size, 0), message)
 
     def step(_: Tensor, i: list[Index]) -> tuple[list[Index], Expr]:
-        return [forward_index(indices[i], zeros.size, message)], x[i]
+        place, valid = locate([indices[i]], [zeros.size])
+        return place, check(x[i], valid & (indices[i] >= 0), message)
 
     return reshape(update(full([zeros.size], 0, x.dtype), x.shape, range(x.rank), step), zeros.shape)
 

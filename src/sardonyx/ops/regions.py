@@ -1,7 +1,7 @@
 """Pooling over regions of interest. Results are computed channels-last, so that a sample reads whole vectors."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,14 +9,16 @@ import numpy as np
 from ..errors import Unsupported
 from ..plan import guards
 from ..plan.dtypes import I64
-from ..plan.expr import Expr, as_index, below, from_index, require, select
+from ..plan.expr import Expr, as_index, below, check, from_index, require, select
 from ..plan.index import Index
-from ..plan.tensor import Tensor, elementwise, reduce, tabulate
+from ..plan.tensor import Tensor, elementwise, identity, reduce, tabulate
 from ..plan.views import full, move_axis
+from .indexing import locate
 from .interpolation import Taps, blend, clamped, tabulate_taps
-from .pooling import forward_index
 from .registry import op
 from .tracer import Tracer
+
+_Term = Callable[[list[Index], Index, list[Index], list[Index]], Expr]
 
 
 def shaped_by_largest(*counts: np.ndarray) -> np.ndarray:
@@ -42,10 +44,23 @@ def _check(x: Tensor, rois: Tensor, columns: int, output: Sequence[int]) -> None
     )
 
 
-def _images(numbers: Tensor, x: Tensor) -> Tensor:
-    """Which image each region lies in, safe to use as an index."""
-    message = "a region's batch index is out of range"
-    return tabulate(numbers.shape, lambda i: from_index(forward_index(numbers[i].cast(I64), x.shape[0], message)))
+def _pooled(
+    x: Tensor, images: Tensor, output: Sequence[int], extents: Sequence[Index], combine: str, term: _Term
+) -> Tensor:
+    """Combine `term(plane, region, bin, step)` over `extents`. `plane` is the region's image and a channel."""
+
+    def image(region: Index) -> tuple[Index, Expr]:
+        [number], valid = locate([images[region]], x.shape[:1])
+        return number, valid & (images[region] >= 0)
+
+    y = reduce(
+        (images.shape[0], *output, x.shape[1]),
+        extents,
+        combine,
+        lambda i, step: term([image(i[0])[0], i[3]], i[0], i[1:3], step),
+        lambda i: check(identity(combine, x.dtype), image(i[0])[1], "a region's batch index is out of range"),
+    )
+    return move_axis(y, -1, 1)
 
 
 @dataclass(frozen=True)
@@ -72,7 +87,8 @@ class _Bins:
             if self.adaptive:  # skip to just before the image
                 number += ((-1 - start) / width * count - 2).apply("floor").max(0).min(count - 1)
             source = start + (number.min(count - 1) + 0.5) * width / count
-            counted = (source >= -1) & (source <= self.size) & (number < count if averaging else count > 0)
+            counted = (count > 0) & (source >= -1) & (source <= self.size)
+            counted = counted & (number < count) if averaging else counted
             source = source.max(0).min(self.size - 1)
             lower = source.apply("floor")
             weight = select(below(upper, 1), 1 - (source - lower), source - lower)
@@ -114,18 +130,15 @@ def roi_align(
     axes = cut(x.shape[2], output_height, 1), cut(x.shape[3], output_width, 0)
     samples = [sampling_ratio] * 2 if sampling_ratio else _largest(tracer, [bins.visited() for bins in axes])
     tables = [bins.taps(count, mode == "avg") for bins, count in zip(axes, samples, strict=True)]
-    images = _images(batch_indices, x)
 
-    def term(i: list[Index], sample: list[Index]) -> Expr:
-        rows, columns = (tables[axis].around([i[0], i[1 + axis], sample[axis]]) for axis in range(2))
-        plane = [as_index(images[i[0]], x.shape[0]), i[3]]
+    def term(plane: list[Index], region: Index, part: list[Index], sample: list[Index]) -> Expr:
+        rows, columns = (tables[axis].around([region, part[axis], sample[axis]]) for axis in range(2))
         if mode == "avg":
             return blend(x, plane, [rows, columns])
         # The standard's cases, like ONNX Runtime, take the largest weighted corner and not the largest sample.
         return functools.reduce(Expr.max, (blend(x, plane, [[row], [column]]) for row in rows for column in columns))
 
-    shape = (rois.shape[0], output_height, output_width, x.shape[1])
-    return move_axis(reduce(shape, samples, "add" if mode == "avg" else "max", term), -1, 1)
+    return _pooled(x, batch_indices, (output_height, output_width), samples, "add" if mode == "avg" else "max", term)
 
 
 op("RoiAlign", since=10, widen=True)(functools.partial(roi_align, coordinate_transformation_mode="output_half_pixel"))
@@ -154,12 +167,12 @@ def max_roi_pool(
 
     extents = _largest(tracer, [edges(axis, 1) - edges(axis, 0) for axis in range(2)])
     bounds = [(edges(axis, 0), edges(axis, 1)) for axis in range(2)]
-    images = _images(tabulate(rois.shape[:1], lambda region: rois[region, 0]), x)
+    images = tabulate(rois.shape[:1], lambda region: rois[region, 0].cast(I64))
 
-    def term(i: list[Index], step: list[Index]) -> Expr:
-        (top, bottom), (left, right) = ([edge[i[0], i[1 + axis]] for edge in bounds[axis]] for axis in range(2))
+    def term(plane: list[Index], region: Index, part: list[Index], step: list[Index]) -> Expr:
+        (top, bottom), (left, right) = ([edge[region, part[axis]] for edge in bounds[axis]] for axis in range(2))
         row = as_index((top + step[0]).min(bottom - 1).max(0), x.shape[2])
         column = as_index((left + step[1]).min(right - 1).max(0), x.shape[3])
-        return select((top < bottom) & (left < right), x[as_index(images[i[0]], x.shape[0]), i[3], row, column], 0)
+        return select((top < bottom) & (left < right), x[*plane, row, column], 0)
 
-    return move_axis(reduce((rois.shape[0], *pooled_shape, x.shape[1]), extents, "max", term), -1, 1)
+    return _pooled(x, images, pooled_shape, extents, "max", term)

@@ -45,8 +45,9 @@ class _Stretch:
         match self.transformation:
             case "half_pixel":
                 return centred
-            case "half_pixel_symmetric":
-                return old / 2 * (1 - new / (self.scale * old)) + centred
+            case "half_pixel_symmetric":  # the one that ONNX Runtime finishes in float64
+                offset = old / 2 * (1 - new / (self.scale * old))
+                return (offset.cast(F64) + (x.cast(F64) + 0.5) / self.scale.cast(F64) - 0.5).cast(F32)
             case "pytorch_half_pixel":
                 return select(new > 1, centred, 0)
             case "align_corners":
@@ -67,10 +68,15 @@ class _Stretch:
         return replaced(x.shape, self.axis, self.new)
 
 
+def _rounded(x: Expr, threshold: float) -> Expr:
+    lower = x.apply("floor")
+    return select(x - lower > threshold, lower + 1, lower)
+
+
 _TIE = 1e-6  # a coordinate this near a half is taken to be one
 _ROUNDINGS: dict[str, Callable[[Expr, Expr], Expr]] = {
-    "round_prefer_floor": lambda x, _: (x - 0.5 - _TIE).apply("ceil"),
-    "round_prefer_ceil": lambda x, _: (x + 0.5 + _TIE).apply("floor"),
+    "round_prefer_floor": lambda x, _: _rounded(x, 0.5 + _TIE),
+    "round_prefer_ceil": lambda x, _: _rounded(x, 0.5 - _TIE),
     "floor": lambda x, _: x.apply("floor"),
     "ceil": lambda x, _: x.apply("ceil"),
     "simple": lambda x, scale: select(scale < 1, x.apply("ceil"), x.apply("floor")),  # before opset 11

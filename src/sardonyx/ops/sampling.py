@@ -103,8 +103,11 @@ def affine_grid(theta: Tensor, size: Tensor, *, align_corners: int = 0) -> Tenso
     )
 
     def line(count: Index) -> Tensor:
+        """Counted from the far end, where ONNX Runtime puts a single aligned point."""
         steps = from_index(count - bool(align_corners), theta.dtype).max(1)
-        return tabulate([count], lambda i: from_index(2 * i + (not align_corners), theta.dtype) / steps - 1)
+        return tabulate(
+            [count], lambda i: 1 - from_index(2 * (count - i) - 1 - bool(align_corners), theta.dtype) / steps
+        )
 
     lines = [line(count) for count in space]
 
