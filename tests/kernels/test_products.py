@@ -1,3 +1,4 @@
+import ml_dtypes
 import numpy as np
 import pytest
 from support import assert_close, make_model, node, normal, run, session
@@ -34,3 +35,14 @@ def test_gemm(rng, bias):
     gemm = node("Gemm", "a b c", alpha=0.5, beta=2.0, transA=flip_a, transB=flip_b)
     [y] = run([gemm], {"a": a.T if flip_a else a, "c": c}, {"b": b.T if flip_b else b})
     assert_close(y, 0.5 * a.astype(np.float64) @ b + 2 * c)
+
+
+@pytest.mark.parametrize("stored", [np.float32, np.float16, ml_dtypes.bfloat16])
+def test_weights_that_fit_in_16_bits_at_any_number_of_rows(rng, stored):
+    weights = normal(rng, 301, 229).astype(stored).astype(np.float32)
+    running = session(make_model([node("MatMul", "a b")], {"a": normal(rng, 1, 301)}, {"b": weights}, free=(0,)))
+    for rows in 1, 3, 4, 50, 0:
+        a = normal(rng, rows, 301)
+        assert_close(running.run(None, {"a": a})[0], a.astype(np.float64) @ weights)
+    moved = running.profile_kernels({"a": a})[0].bytes
+    assert moved // weights.size == np.dtype(stored).itemsize

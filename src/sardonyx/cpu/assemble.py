@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import itertools
 import sys
@@ -11,7 +12,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ..plan.guards import Guard
-from ..plan.index import Index, Poly, hint
+from ..plan.index import Index, Poly, hint, maximum
 from ..plan.kernels import Kernel
 from ..plan.memory import Storage, share_arena
 from ..plan.tensor import Tensor
@@ -136,6 +137,8 @@ class _Linker:
         )
         arena = self._number(arena_bytes)
 
+        scratch = self._number(functools.reduce(maximum, dict.fromkeys(step.scratch_bytes for step in steps), 0))
+
         sizer_name = None
         if guards or self._derived:
             counts = dict.fromkeys(storage.size for storage in storages if isinstance(storage.size, Poly))
@@ -154,6 +157,6 @@ class _Linker:
             outputs=shapes,
             constants=tuple(constants.values()),
             arena_bytes=arena,
-            scratch_bytes=max((step.scratch_bytes for step in steps), default=0),
+            scratch_bytes=scratch,
             failures=tuple(failures),
         )

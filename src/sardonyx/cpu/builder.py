@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from ..plan.dtypes import BOOL, I32, I64, U8, U64
-from ..plan.index import Atom, Axis, Compound, Index, Monomial, bounds, ceil_div, terms_of
+from ..plan.index import Atom, Axis, Compound, Index, Monomial, Share, bounds, ceil_div, terms_of
 from .target import Target
 from .values import POINTER, Value, literal, suffix, type_name
 
@@ -208,6 +208,12 @@ class Function:
         axis = Axis(extent)
         self._bound[axis] = value
         return axis
+
+    def size(self, x: Index, most: int) -> Share:
+        """`x`, which lies in `[1, most]`, for use as an extent."""
+        share = Share(most)
+        self._bound[share] = self.index(x)
+        return share
 
     def let(self, x: Index, extent: Index) -> Index:
         """`x`, which lies in `[0, extent)`, as one register: what is derived from it is then quick to simplify."""

@@ -7,18 +7,19 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from ..plan.dtypes import BF16, F32
 from ..plan.fingerprint import Fingerprint
-from ..plan.index import Index, hint
+from ..plan.index import Index
 from ..plan.index import product as product_of
 from ..plan.kernels import Kernel, Nest, Product, Ranking, Rows, Stencil
 from ..plan.memory import Storage
-from . import loops, product, selection, stencil, winograd
+from . import loops, packing, product, rows, selection, stencil, winograd
 from .kernel import Argument, Base, Offset, TaskFunction
 from .target import Target
 from .tile import TileShape, choose_tile
 from .weights import Weights
 
-Algorithm = TileShape | winograd.Choice | None
+Algorithm = TileShape | tuple[TileShape, ...] | winograd.Choice | None
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ class GeneratedStep:
     text: str
     tasks: Index
     arguments: tuple[Argument, ...]
-    scratch_bytes: int
+    scratch_bytes: Index
     label: str
     flops: Index
     origins: tuple[str, ...] = ()
@@ -72,25 +73,36 @@ def generate_steps(
     return steps
 
 
-def _prepared(kernel: Kernel, target: Target, weights: Weights, optimizing: bool) -> Iterator[tuple[Kernel, Algorithm]]:
+def _prepared(kernel: Kernel, target: Target, weights: Weights, optimizing: bool) -> list[tuple[Kernel, Algorithm]]:
+    """The kernels that pack operands, and last the kernel itself with its operands packed."""
+    if isinstance(kernel, Rows):
+        members = [_prepared(member, target, weights, optimizing) for member in kernel.members]
+        packed = tuple(x for *_, (x, _tile) in members if isinstance(x, Nest | Product))
+        tiles = tuple(tile for *_, (_x, tile) in members if isinstance(tile, TileShape))
+        return [*(step for member in members for step in member[:-1]), (replace(kernel, members=packed), tiles)]
     if not isinstance(kernel, Product):
-        yield kernel, None
-    elif optimizing and isinstance(kernel.weights, np.ndarray) and (choice := winograd.choose(kernel, target)):
-        yield replace(kernel, weights=winograd.pack(kernel.weights, choice, weights)), choice
-    else:
-        tile = choose_tile(target, hint(product_of(kernel.rows)), hint(kernel.columns))
-        panels, packing = product.pack(kernel, tile, weights)
-        if packing:
-            yield packing, None
-        yield replace(kernel, weights=panels), tile
+        return [(kernel, None)]
+    dtype = F32
+    if optimizing and isinstance(kernel.weights, np.ndarray):
+        if choice := winograd.choose(kernel, target):
+            return [(replace(kernel, weights=winograd.pack(kernel.weights, choice, weights)), choice)]
+        dtype = F32 if kernel.window else packing.exact_type(kernel.weights)
+    tile = choose_tile(target, _tuned_for(product_of(kernel.rows)), _tuned_for(kernel.columns), paired=dtype == BF16)
+    panels, fills = packing.pack(kernel, tile, dtype, weights)
+    return [*((fill, None) for fill in fills), (replace(kernel, weights=panels), tile)]
+
+
+def _tuned_for(size: Index) -> int:
+    """A tile for a free size suits any that is large, so that weights keep one packed form whatever comes first."""
+    return size if isinstance(size, int) else 2**10 * 3 * 5 * 7
 
 
 def _functions(kernel: Kernel, algorithm: Algorithm, target: Target, weights: Weights) -> Iterator[TaskFunction]:
     match kernel, algorithm:
         case Nest() as nest, _:
             yield loops.generate(nest, target)
-        case Rows() as rows, _:
-            yield loops.generate_rows(rows, target)
+        case Rows() as chain, tuple() as tiles:
+            yield rows.generate(chain, tiles, target, weights)
         case Ranking() as ranking, _:
             yield selection.generate(ranking, target)
         case Stencil() as window, _:
@@ -98,4 +110,4 @@ def _functions(kernel: Kernel, algorithm: Algorithm, target: Target, weights: We
         case Product() as layer, winograd.Choice() as choice:
             yield from winograd.generate(layer, choice, target, weights)
         case Product() as layer, TileShape() as tile:
-            yield product.generate(layer, tile, target, weights)
+            yield from product.generate(layer, tile, target, weights)

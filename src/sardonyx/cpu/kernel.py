@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..plan.dtypes import I64, U8
-from ..plan.index import Atom, Index, flatten, from_terms, hint, product, round_up, terms_of, unflatten
+from ..plan.index import Atom, Index, flatten, from_terms, product, round_up, terms_of, unflatten
 from ..plan.memory import CACHE_LINE, Buffer, Storage
 from ..runtime.abi import Context
 from .builder import Function, Pointer
@@ -49,10 +49,10 @@ class TaskFunction(Function):
         self.label, self.flops = label, flops
         self.tasks: Index = 1
         self.arguments: dict[Argument, int] = {}
-        self.scratch_bytes = 0
+        self.scratch_bytes: Index = 0
         self.changing: set[Storage] = set()  # written and maybe read back, so loads from them must stay in place
         self._origins: dict[Buffer, Pointer] = {}
-        self._scratch_offsets: dict[Storage, int] = {}
+        self._scratch_offsets: dict[Storage, Index] = {}
 
     def task(self, counts: Sequence[Index]) -> tuple[Index, ...]:
         """Have one task for each point of a grid, and return this task's. Neighbouring tasks tend to share a thread."""
@@ -67,7 +67,7 @@ class TaskFunction(Function):
         return self._read(Pointer(self.parameters[0], I64, self.arguments.setdefault(argument, len(self.arguments))))
 
     def atom(self, atom: Atom, resolve: Callable[[Atom], Value] | None = None) -> Value:
-        return super().atom(atom, resolve) if atom.varies else self._argument(atom)
+        return super().atom(atom, resolve) if atom.varies or atom.is_local else self._argument(atom)
 
     def pointer(self, buffer: Buffer, indices: Sequence[Index]) -> Pointer:
         if buffer not in self._origins:
@@ -79,7 +79,7 @@ class TaskFunction(Function):
         if storage.place == "scratch":
             if storage not in self._scratch_offsets:
                 self._scratch_offsets[storage] = self.scratch_bytes
-                self.scratch_bytes += hint(round_up(storage.size * storage.dtype.itemsize, CACHE_LINE))
+                self.scratch_bytes += round_up(storage.size * storage.dtype.itemsize, CACHE_LINE)
             return Pointer(
                 Pointer(self.parameters[2], U8, self._scratch_offsets[storage]).address(), storage.dtype, address
             )

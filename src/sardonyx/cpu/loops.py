@@ -6,9 +6,9 @@ import math
 from collections.abc import Iterator, Sequence
 
 from ..plan.expr import Expr, loads, walk
-from ..plan.index import Axis, Index, ceil_div, hint, hinted_stride, minimum, product, stride, unflatten
-from ..plan.kernels import Nest, Reduction, Rows
-from ..plan.nests import expressions, fixed_at, simplified
+from ..plan.index import Axis, Index, ceil_div, hint, hinted_stride, minimum, product, stride, typical
+from ..plan.kernels import Nest, Reduction
+from ..plan.nests import expressions, simplified
 from ..plan.tensor import identity
 from .builder import ONE, Lanes, Variable
 from .elements import Elements, cost
@@ -19,12 +19,12 @@ from .values import Value, transposed
 Position = dict[Axis, Index]
 Ranges = dict[Axis, tuple[Index, Index]]
 
-_TASK_WORK = 1 << 16  # elements times instructions: a few microseconds
+TASK_WORK = 1 << 16  # elements times instructions: a few microseconds
 _TRANSPOSED_SIDE = 64  # of a block whose lines, read and written, stay in the first-level cache
 _ACCUMULATORS = 4  # vectors summed at once, to hide the latency of each addition
 
 
-class _Loops:
+class Loops:
     """A nest in the order that it runs: `outer` axes, then maybe `across` a transposition, then vectors `along`."""
 
     def __init__(self, nest: Nest, lanes: int) -> None:
@@ -62,30 +62,14 @@ class _Loops:
 
 
 def generate(nest: Nest, target: Target) -> TaskFunction:
-    loops = _Loops(nest, target.lanes)
+    loops = Loops(nest, target.lanes)
     k = TaskFunction(target, loops.kind, 0 if loops.kind in ("copy", "transpose") else loops.points * loops.terms)
     k.changing.add(nest.store.target.storage)
     axes = loops.outer + loops.inner
     multiples = dict.fromkeys(loops.inner, loops.width * (4 if nest.in_order else 1))
-    blocks = _blocks(axes, _TASK_WORK // loops.point_cost, multiples, loops.across is not None)
+    blocks = _blocks(axes, TASK_WORK // loops.point_cost, multiples, loops.across is not None)
     corner = k.task([ceil_div(axis.extent, blocks[axis]) for axis in axes])
     loops.emit(k, {axis: _block_range(axis, blocks[axis], n) for axis, n in zip(axes, corner, strict=True)})
-    return k
-
-
-def generate_rows(kernel: Rows, target: Target) -> TaskFunction:
-    shape = [axis.extent for axis in kernel.axes]
-    rows = Axis(product(shape))
-    wholes = [_Loops(nest, target.lanes) for nest in kernel.nests]
-    k = TaskFunction(target, f"rows of {len(wholes)} loops", sum(loops.points * loops.terms for loops in wholes))
-    k.changing.update(nest.store.target.storage for nest in kernel.nests)
-    row_cost = sum(hint(loops.points) * loops.point_cost for loops in wholes) // max(hint(rows.extent), 1)
-    block = _blocks([rows], _TASK_WORK // max(row_cost, 1), {}, False)[rows]
-    for row in k.loop(*_block_range(rows, block, *k.task([ceil_div(rows.extent, block)]))):
-        indices = unflatten(k.let(row, rows.extent), shape)
-        for nest in kernel.nests:
-            position = {nest.axes[n]: i for n, i in zip(kernel.shared, indices, strict=True)}
-            _Loops(fixed_at(nest, position), target.lanes).emit(k, {})
     return k
 
 
@@ -97,7 +81,7 @@ def _vector_axis(nest: Nest, lanes: int) -> Axis | None:
     steady = cost(*hot)
 
     def price(axis: Axis) -> float:
-        extent = max(hint(axis.extent), 1)
+        extent = max(typical(axis.extent), 1)
         vectors = math.ceil(extent / lanes)
         steps = [stride(address, axis) for address in addresses]
         scattered = sum(3 if step is None else 0 if step in (0, 1) else 0.5 if step in (-1, 2) else 1 for step in steps)
@@ -123,7 +107,7 @@ def _transposing_axis(nest: Nest, along: Axis | None, lanes: int) -> Axis | None
     conditional = any(node.op == "branch" for node in walk(nest.store.value))
     if along is None or stride(nest.store.indices[0], along) != 1 or conditional:
         return None
-    long_enough = [axis for axis in nest.axes if hint(axis.extent) >= lanes]
+    long_enough = [axis for axis in nest.axes if typical(axis.extent) >= lanes]
     return next((axis for axis in long_enough if along in long_enough and _transposed_loads(nest, axis, along)), None)
 
 

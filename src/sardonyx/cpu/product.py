@@ -11,12 +11,10 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-import numpy as np
-
 from ..plan.dtypes import F32, U64
-from ..plan.expr import below, branch, loads
-from ..plan.index import Axis, Index, ceil_div, hint, minimum, product, unflatten
-from ..plan.kernels import Nest, Product, Store
+from ..plan.expr import loads
+from ..plan.index import Index, ceil_div, hint, maximum, minimum, product, typical, unflatten
+from ..plan.kernels import Product
 from ..plan.memory import CACHE_LINE, Buffer, allocate
 from .builder import ONE, Lanes, Pointer
 from .elements import Elements, cost
@@ -24,38 +22,49 @@ from .kernel import TaskFunction
 from .target import SHARED_CACHE_BYTES, Target
 from .tile import Prefetch, Tile, TileShape
 from .values import POINTER, Value
-from .weights import Weights, into_panels
+from .weights import Weights
 
 _TASK_CYCLES = 8_000
 _ENOUGH_TASKS = 32
 _UNROLLED_EPILOGUE = 12  # instructions; a longer one loops over the tile's rows
+_FEW_ROWS = 3
+_STREAMED_BYTES = 32 << 10  # of weights in a task
+_STREAM_LEAD = 2 << 10  # bytes
 _FEW_TILES = 64  # over more tiles of rows, the wait for a block's first use is lost in the rest
 
 Row = Sequence[Index]
 RowPointers = Callable[[Index], list[Pointer]]
 
 
-def pack(kernel: Product, tile: TileShape, weights: Weights) -> tuple[Buffer, Nest | None]:
-    """The weights as (*batch, panels, taps, depth, tile columns), and loops to fill that unless it is constant."""
-    source = kernel.weights
-    shape = (*kernel.batch, ceil_div(kernel.columns, tile.columns), *source.shape[-3:-1], tile.columns)
-    if isinstance(source, Buffer):
-        panels = allocate(shape, F32)
-        return panels, replace(_packing(source, panels), origins=kernel.origins)
-    sizes = [hint(size) for size in shape]
-    return weights.packed(source, "panels", sizes, lambda out: into_panels(source, np.moveaxis(out, -4, 0))), None
+def generate(kernel: Product, tile: TileShape, target: Target, weights: Weights) -> Iterator[TaskFunction]:
+    rows, flops = product(kernel.rows), 2 * product(axis.extent for axis in kernel.axes) * kernel.depth
+    k = sweep(kernel, tile, target, weights, "conv" if kernel.window else "matmul", flops)
+    yield k
+    assert isinstance(kernel.weights, Buffer)
+    if kernel.window is None and not isinstance(rows, int) and kernel.weights.storage.place == "constant":
+        # The run's size decides which of two steps has any tasks.
+        many = minimum(maximum(rows - _FEW_ROWS, 0), 1)
+        few = _stream(kernel, replace(tile, rows=1), target, weights)
+        k.tasks, k.flops, few.tasks, few.flops = (
+            k.tasks * many,
+            flops * many,
+            few.tasks * (1 - many),
+            flops * (1 - many),
+        )
+        yield few
 
 
-def _packing(source: Buffer, panels: Buffer) -> Nest:
-    *batch, panel, tap, depth, lane = axes = tuple(Axis(size) for size in panels.shape)
-    column = panel * lane.extent + lane
-    value = branch(below(column, source.shape[-1]), source[*batch, tap, depth, column], 0)
-    return Nest(axes, Store(panels, axes, value))
-
-
-def generate(kernel: Product, tile: TileShape, target: Target, weights: Weights) -> TaskFunction:
-    flops = 2 * product(axis.extent for axis in kernel.axes) * kernel.depth
-    return sweep(kernel, tile, target, weights, "conv" if kernel.window else "matmul", flops)
+def _stream(kernel: Product, tile: TileShape, target: Target, weights: Weights) -> TaskFunction:
+    """Row by row, for so few rows that the time goes in reading the weights."""
+    assert isinstance(kernel.weights, Buffer)
+    k = TaskFunction(target, f"matvec {hint(kernel.depth)}>{hint(kernel.columns)}")
+    panels = ceil_div(kernel.columns, tile.columns)
+    block = math.ceil(_STREAMED_BYTES / (max(hint(kernel.depth), 1) * tile.columns * kernel.weights.dtype.itemsize))
+    *batch, number = k.task([*kernel.batch, ceil_div(panels, block)])
+    start = k.pointer(kernel.weights, [*batch, 0, 0, 0, 0])
+    multiplier = Multiplier(k, kernel, tile, batch, start, weights, Foresight(streaming=True))
+    multiplier.multiply((0, product(kernel.rows)), (number * block, minimum(number * block + block, panels)))
+    return k
 
 
 def describe(kernel: Product) -> str:
@@ -69,9 +78,16 @@ def sweep(kernel: Product, tile: TileShape, target: Target, weights: Weights, la
     k = TaskFunction(target, f"{label} {describe(kernel)}", flops)
     tile_count, panel_count = ceil_div(product(kernel.rows), tile.rows), ceil_div(kernel.columns, tile.columns)
     matrices, tiles, panels, depth = (
-        max(hint(size), 1) for size in (product(kernel.batch), tile_count, panel_count, kernel.depth)
+        max(size, 1)
+        for size in (
+            hint(product(kernel.batch)),
+            math.ceil(typical(product(kernel.rows)) / tile.rows),
+            hint(panel_count),
+            hint(kernel.depth),
+        )
     )
-    tile_cycles, panel_bytes = depth * tile.cycles(tile.rows, tile.columns) + 50, 4 * depth * tile.columns
+    tile_cycles = depth * tile.cycles(tile.rows, tile.columns) + 50
+    panel_bytes = depth * tile.columns * kernel.weights.dtype.itemsize
 
     # A block shares the cache with the next one while that is prefetched, and is cut smaller if tasks are few.
     block = max(1, target.l2_bytes // (4 if tiles < _FEW_TILES else 2) // panel_bytes)
@@ -90,7 +106,8 @@ def sweep(kernel: Product, tile: TileShape, target: Target, weights: Weights, la
     *batch, band_number, block_number, number = k.task([*kernel.batch, bands, ceil_div(panel_count, block), band])
     first_tile, first_panel = (band_number * band + number) * chunk, block_number * block
     foresight = Foresight(
-        panels_ahead=block if matrices * panels > block and tiles < _FEW_TILES else 0,
+        panels_ahead=block if matrices * panels > block and 1 < tiles < _FEW_TILES else 0,
+        streaming=tiles == 1,
         block=(first_panel, block) if matrices * row_bytes > 2 * target.l2_bytes else None,
     )
     multiplier = Multiplier(k, kernel, tile, batch, k.pointer(kernel.weights, [*batch, 0, 0, 0, 0]), weights, foresight)
@@ -107,6 +124,7 @@ class Foresight:
 
     panels_ahead: int = 0
     block: tuple[Index, int] | None = None
+    streaming: bool = False  # just ahead in the weights, which are read once
 
 
 @dataclass(frozen=True)
@@ -176,7 +194,7 @@ class Multiplier:
     ) -> None:
         k, kernel, shape = self.k, self.kernel, self.tile
         columns = [(panel * shape.columns + v * shape.lanes, lanes) for v, lanes in enumerate(vectors)]
-        tile = Tile(k, [[self._elements(row, *column)(kernel.start) for column in columns] for row in rows])
+        tile = Tile(k, [[self._elements(row, *column)(kernel.start) for column in columns] for row in rows], shape)
         if self.foresight.block:
             self._prefetch_epilogue(rows, panel)
         for tap in k.loop(0, kernel.window.taps if kernel.window else 1):
@@ -208,8 +226,11 @@ class Multiplier:
 
     def _coming_weights(self, number: Index, panel: Index, done: Index) -> Iterator[Prefetch]:
         """Each tile of rows asks for its own share of a coming panel."""
+        if self.foresight.streaming:
+            here = self.panels + (panel * self.kernel.depth + done) * self.tile.columns
+            yield Prefetch(here + _STREAM_LEAD // here.dtype.itemsize, self.tile.columns)
         if self.foresight.panels_ahead:
-            rate = math.ceil(self.tile.columns / max(hint(ceil_div(product(self.kernel.rows), self.tile.rows)), 1))
+            rate = math.ceil(self.tile.columns / math.ceil(max(typical(product(self.kernel.rows)), 1) / self.tile.rows))
             share = (panel + self.foresight.panels_ahead) * self.tile.columns + number * rate
             yield Prefetch(self.panels + share * self.kernel.depth + done * rate, rate)
 

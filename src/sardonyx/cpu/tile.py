@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from ..plan.dtypes import BF16, F32, U32
 from ..plan.index import Index
 from ..plan.memory import CACHE_LINE
 from .builder import Function, Lanes, Pointer, Variable
@@ -40,13 +42,13 @@ class TileShape:
         return math.ceil(rows / self.rows) * (panels * step(self.vectors) + step(last)) * split_lines
 
 
-def choose_tile(target: Target, rows: int, columns: int, whole_panels: bool = False) -> TileShape:
-    """The fastest shape that leaves registers for a row of weights and one input."""
+def choose_tile(target: Target, rows: int, columns: int, whole_panels: bool = False, paired: bool = False) -> TileShape:
+    """The fastest shape that leaves registers for a row of weights and one input. `paired` vectors are even."""
     rows, columns = max(rows, 1), max(columns, 1)
     shapes = [
         TileShape(r, v, target.lanes)
         for r in range(1, min(rows, _MAX_ROWS) + 1)
-        for v in range(1, min(math.ceil(columns / target.lanes), 8) + 1)
+        for v in ((2, 4, 8) if paired else range(1, min(math.ceil(columns / target.lanes), 8) + 1))
         if r * v + (v if r > 1 else 1) + 1 <= target.registers
     ]
     return min(shapes, key=lambda shape: shape.cycles(rows, columns, whole_panels))
@@ -61,11 +63,15 @@ class Prefetch:
 
 
 class Tile:
-    """Sums held in registers: `totals[row][vector]`."""
+    """Sums held in registers. A tile too small to keep the adders busy keeps several partial sums of each."""
 
-    def __init__(self, k: Function, starts: Sequence[Sequence[Value]]) -> None:
-        self._k = k
-        self._totals = [[Variable(start.resized(k.target.lanes)) for start in row] for row in starts]
+    def __init__(self, k: Function, starts: Sequence[Sequence[Value]], shape: TileShape) -> None:
+        self._k, lanes = k, shape.lanes
+        ways = min(math.ceil(_FMA_LATENCY * _FMA_UNITS / (shape.rows * shape.vectors)), _UNROLL)
+        self._partials = [
+            [[Variable(k.zeros(F32, lanes) if way else start.resized(lanes)) for start in row] for row in starts]
+            for way in range(ways)
+        ]
 
     def accumulate(
         self,
@@ -78,11 +84,11 @@ class Tile:
     ) -> None:
         """Add `rows[r][d * step] * weights[d * pitch + column]` for each `d` below `depth`."""
         k, lanes = self._k, self._k.target.lanes
-        rows = [Pointer(row.address(), row.dtype) for row in rows] if len({row.base.name for row in rows}) > 1 else rows
 
-        def add(d: Index) -> None:
-            vectors = [(weights + d * pitch + v * lanes).load(Lanes(lanes)) for v in range(len(self._totals[0]))]
-            for row, totals in zip(rows, self._totals, strict=True):
+        def add(d: Index, way: int) -> None:
+            partial = self._partials[way % len(self._partials)]
+            vectors = [_weight_vector(weights + d * pitch, v, lanes) for v in range(len(partial[0]))]
+            for row, totals in zip(rows, partial, strict=True):
                 x = (row + d * step).load().spread(lanes)
                 for total, vector in zip(totals, vectors, strict=True):
                     total.set(x.fma(vector, total.get()))
@@ -90,13 +96,21 @@ class Tile:
         unrolled = depth // _UNROLL * _UNROLL
         for d in k.loop(0, unrolled, _UNROLL):
             for prefetch in prefetches:
-                for ahead in range(0, prefetch.rate * _UNROLL, CACHE_LINE // weights.dtype.itemsize):
+                for ahead in range(0, prefetch.rate * _UNROLL, CACHE_LINE // prefetch.start.dtype.itemsize):
                     (prefetch.start + d * prefetch.rate + ahead).prefetch()
             for i in range(_UNROLL):
-                add(d + i)
+                add(d + i, i)
         left = depth % _UNROLL
         for last in range(left) if isinstance(left, int) else k.loop(0, left):
-            add(unrolled + last)
+            add(unrolled + last, 0)
 
     def totals(self) -> list[list[Value]]:
-        return [[total.get() for total in row] for row in self._totals]
+        rows = (zip(*ways, strict=True) for ways in zip(*self._partials, strict=True))
+        return [[functools.reduce(Value.__add__, (part.get() for part in parts)) for parts in row] for row in rows]
+
+
+def _weight_vector(row: Pointer, number: int, lanes: int) -> Value:
+    if row.dtype != BF16:
+        return (row + number * lanes).load(Lanes(lanes)).cast(F32)
+    pair = Pointer((row + number // 2 * 2 * lanes).address(), U32).load(Lanes(lanes), invariant=True)
+    return (pair & 0xFFFF0000 if number % 2 else pair << 16).bitcast(F32)

@@ -17,12 +17,17 @@ class Weights:
         self._own: set[int] = set()
 
     def packed(
-        self, source: np.ndarray, form: Hashable, shape: Sequence[int], fill: Callable[[np.ndarray], None]
+        self,
+        source: np.ndarray,
+        form: Hashable,
+        shape: Sequence[int],
+        fill: Callable[[np.ndarray], None],
+        dtype: np.dtype = F32,
     ) -> Buffer:
         """An array of `shape` that `fill` derives from `source`, given it zeroed. `form` names the derivation."""
         key = _digest(source), form, tuple(shape)
         if key not in self._packed:
-            array = self._heap.zeros(shape, source.dtype)
+            array = self._heap.zeros(shape, dtype)
             fill(array)
             self._packed[key] = array
             self._own.add(id(array))
@@ -32,7 +37,7 @@ class Weights:
         """`array` in C order. A large one that already is, such as an embedding table, is read where it lies."""
         if id(array) in self._own or (array.nbytes > 1 << 16 and array.flags.c_contiguous and array.flags.aligned):
             return array
-        copy = self.packed(array, "plain", array.shape, lambda out: np.copyto(out, array)).storage.array
+        copy = self.packed(array, "plain", array.shape, lambda out: np.copyto(out, array), array.dtype).storage.array
         assert copy is not None
         return copy
 
@@ -46,11 +51,3 @@ def _digest(array: np.ndarray) -> Hashable:
     order = sorted(range(array.ndim), key=lambda axis: -array.strides[axis])
     data = np.ascontiguousarray(array.transpose(order)).reshape(-1).view(np.uint8)
     return hashlib.sha256(data.data).digest(), array.dtype, array.shape, tuple(order)
-
-
-def into_panels(matrix: np.ndarray, panels: np.ndarray) -> None:
-    """Fill `panels` (panel, ..., width) with the columns of `matrix` (..., columns)."""
-    width = panels.shape[-1]
-    for number, panel in enumerate(panels):
-        part = matrix[..., number * width : (number + 1) * width]
-        panel[..., : part.shape[-1]] = part

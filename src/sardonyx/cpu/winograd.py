@@ -21,6 +21,7 @@ from ..plan.memory import Buffer, Storage, allocate, pitch
 from .builder import Lanes, Variable
 from .elements import Elements
 from .kernel import TaskFunction
+from .packing import panels_of
 from .product import Foresight, Multiplier, describe, pixel_or, sweep
 from .target import SHARED_CACHE_BYTES, Target
 from .tile import TileShape, choose_tile
@@ -107,10 +108,7 @@ def pack(source: np.ndarray, choice: Choice, weights: Weights) -> Buffer:
     planes, (channels, filters) = len(both_sides), taps.shape[1:]
 
     def fill(out: np.ndarray) -> None:
-        panel = np.zeros((9, channels, width), F32)
-        for number in range(out.shape[1]):
-            part = taps[..., number * width : (number + 1) * width]
-            panel[..., : part.shape[-1]], panel[..., part.shape[-1] :] = part, 0
+        for number, panel in enumerate(panels_of(taps, width)):
             np.matmul(both_sides, panel.reshape(9, -1), out=out[:, number].reshape(planes, -1))
 
     return weights.packed(taps, "winograd", (planes, math.ceil(filters / width), 1, channels, width), fill)

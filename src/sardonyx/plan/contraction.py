@@ -45,8 +45,8 @@ class Window:
 
 @dataclass(frozen=True)
 class MatMul:
-    left: Tensor
-    right: Tensor
+    x: Tensor
+    weights: Tensor
 
 
 @dataclass(frozen=True)
@@ -98,8 +98,9 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     def term(i: list[Index], k: list[Index]) -> Expr:
         return a.broadcast_at([*i[:-1], *k]) * b.broadcast_at([*i[:-2], *k, i[-1]])
 
-    # A single column is a plain dot product for each row, which the general reduction does best.
-    pattern = MatMul(a, b) if a.dtype == F32 and b.shape[-1] != 1 else None
+    # Packing pays only if it is done once or serves several rows. Otherwise the general reduction reads in place.
+    one_row = not b.is_constant and guards.equal(a.shape[-2], 1) and (b.rank > 2 or a.rank == 2)
+    pattern = MatMul(a, b) if a.dtype == F32 and b.shape[-1] != 1 and not one_row else None
     return reduce((*batch, a.shape[-2], b.shape[-1]), [depth], "add", term, pattern=pattern)
 
 

@@ -8,13 +8,15 @@ from collections.abc import Collection, Hashable, Sequence
 
 from . import guards
 from .expr import Expr, loads, walk
-from .index import Computed, atoms_of, hint
+from .functions import FLOAT_FUNCTIONS
+from .index import Computed, atoms_of, hint, product
 from .selection import Selection
 from .tensor import Constant, Map, Reduce, Table, Tensor, work
 from .updates import Update
 
 _MAX_DEPTH = 64  # of a fused expression, which is rebuilt recursively
 _MAX_COPIES = 32  # of a view, each inlined at other indices
+_CHEAP = 12  # operations
 _MOVEMENT = {"load", "branch", "negative"}
 
 # A use is the stored tensor whose kernel reads, and the path of loads that leads there.
@@ -37,6 +39,7 @@ def fuse(tensors: Sequence[Tensor], outputs: Collection[Tensor], enabled: bool =
         if (isinstance(tensor, Reduce) and tensor.pattern) or not in_epilogue.isdisjoint(aligned):
             in_epilogue.add(tensor)
 
+    spread = _cheaply_spread(computed)
     stored: dict[Tensor, Reduce | None] = {}
     reads: dict[Tensor, dict[_Use, float]] = defaultdict(dict)
     depth: dict[Tensor, int] = defaultdict(int)
@@ -54,7 +57,10 @@ def fuse(tensors: Sequence[Tensor], outputs: Collection[Tensor], enabled: bool =
             stored[root] = tensor
             _count_reduction(tensor, root, reads)
             continue
-        if not (may_fuse and _worth_inlining(tensor, uses, tensor in in_epilogue, enabled)):
+        recomputed = (
+            enabled and tensor in spread and tensor not in outputs and all(path != _OPERAND for _, path in uses)
+        )
+        if not (recomputed or (may_fuse and _worth_inlining(tensor, uses, tensor in in_epilogue, enabled))):
             stored[tensor], depth[tensor] = None, 0
             uses = {(tensor, _ALIGNED): hint(tensor.size)}
         for node in tensor.loads:
@@ -67,9 +73,39 @@ def fuse(tensors: Sequence[Tensor], outputs: Collection[Tensor], enabled: bool =
     return stored
 
 
+def _cheaply_spread(tensors: Sequence[Tensor]) -> dict[Tensor, int]:
+    """Tensors that a few operations make from far smaller ones, as an attention mask is made, and how many operations.
+
+    They are computed wherever they are read: stored, they would take memory that grows with the square of a length.
+    """
+    costs: dict[Tensor, int] = {}
+    for tensor in tensors:
+        if type(tensor) is Map and sum(size != 1 for size in tensor.shape[-2:]) == 2 and _is_vast(tensor):
+            nodes = list(walk(tensor.body))
+            own = sum(_CHEAP + 1 if node.op in FLOAT_FUNCTIONS else node.op not in ("const", "load") for node in nodes)
+            small = [
+                len(node.axes & set(tensor.axes[-2:])) < 2 and node.detail.size != tensor.size for node in tensor.loads
+            ]
+            cost = own + sum(
+                1 if s else costs.get(x.detail, _CHEAP + 1) for x, s in zip(tensor.loads, small, strict=True)
+            )
+            if cost <= _CHEAP:
+                costs[tensor] = cost
+    return costs
+
+
+def _is_vast(tensor: Tensor) -> bool:
+    return not any(isinstance(size, int) for size in tensor.shape[-2:]) or hint(product(tensor.shape[-2:])) >= 1 << 20
+
+
 def _count_reduction(tensor: Reduce, root: Tensor, reads: dict[Tensor, dict[_Use, float]]) -> None:
     for node in loads(tensor.body):
-        reads[node.detail][root, _OPERAND if tensor.pattern else node] = math.inf if tensor.pattern else work(tensor)
+        if tensor.pattern is None:
+            reads[node.detail][root, node] = work(tensor)
+        elif node.detail is tensor.pattern.x:
+            reads[node.detail][root, _OPERAND] = math.inf
+        else:  # packing reads each weight once
+            reads[node.detail][root, node] = hint(node.detail.size)
     for node in loads(tensor.start):
         reads[node.detail][root, node] = hint(tensor.size)
 

@@ -99,6 +99,7 @@ class Atom(Poly):
     axes: frozenset[Axis] = frozenset()
     varies = False  # from element to element, unlike a size
     is_static = False  # a function of axes and numbers alone
+    is_local = False  # a size that a kernel works out for itself
     hint = 0  # a size's value in the run being traced
     guards: Guards | None = None
 
@@ -125,6 +126,16 @@ class Symbol(Atom):
         return f"s{self.number}"
 
 
+class Share(Atom):
+    """How much of an axis one task has: a size from 1 to `most`, and nearly always that."""
+
+    low, is_local = 1, True
+
+    def __init__(self, most: int) -> None:
+        super().__init__()
+        self.hint = self.high = most
+
+
 class Axis(Atom):
     """A loop index, from 0 up to `extent`."""
 
@@ -146,6 +157,7 @@ class Compound(Atom):
         self.kind, self.left, self.right = kind, left, right
         self.axes, self.varies = axes_of(left) | axes_of(right), varies(left) or varies(right)
         self.is_static = all(atom.is_static for x in (left, right) for atom in atoms_of(x))
+        self.is_local = any(atom.is_local for x in (left, right) for atom in atoms_of(x))
         (a, b), (c, d) = bounds(left), bounds(right)
         if kind == "//":
             c, d = max(c, 1), max(d, 1)
@@ -216,6 +228,11 @@ def hint(size: Index) -> int:
     if isinstance(size, int):
         return size
     return sum(factor * math.prod(atom.hint for atom in monomial) for monomial, factor in terms_of(size).items())
+
+
+def typical(size: Index) -> int:
+    """A size to tune for. A first run is often a tiny warm-up, so a free size is taken to be at least moderate."""
+    return max(hint(size), 64 if guards_of(size) else 0)
 
 
 def product(factors: Iterable[Index]) -> Index:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -37,6 +38,21 @@ class Reduction:
     term: Expr
 
 
+@dataclass(frozen=True)
+class Computation:
+    """An operand that has no memory yet, so that computing it and laying it out can be one pass."""
+
+    axes: tuple[Axis, ...]
+    element: Expr
+
+    @property
+    def shape(self) -> tuple[Index, ...]:
+        return tuple(axis.extent for axis in self.axes)
+
+    def at(self, indices: Sequence[Index]) -> Expr:
+        return Substitution(dict(zip(self.axes, indices, strict=True)))(self.element)
+
+
 @dataclass
 class Kernel:
     """Does `store` at every point of `axes`, in any order, and maybe more than once."""
@@ -60,14 +76,18 @@ class Nest(Kernel):
 
 @dataclass
 class Rows(Kernel):
-    """`nests` one after another for each point of `axes`, which stand for the axes numbered `shared` in each."""
+    """`members` one after another for each point of `axes`, which stand for those numbered `shared` of each target.
+
+    Nothing else reads the targets that are `private`.
+    """
 
     shared: tuple[int, ...]
-    nests: tuple[Nest, ...]
+    members: tuple[Nest | Product, ...]
+    private: tuple[Buffer, ...]
 
     @property
     def targets(self) -> list[Buffer]:
-        return [nest.store.target for nest in self.nests]
+        return [member.store.target for member in self.members]
 
 
 @dataclass
@@ -87,12 +107,12 @@ class Product(Kernel):
     """A matrix product or a convolution. `axes` are `batch_rank` batch axes, then row axes, then the column.
 
     The left operand is `runs` joined along their last axis, each (*batch, *rows, depth). A `window` slides over the
-    last of the row axes. `weights` is (*batch, taps, depth, columns). Sums begin at `start`.
+    last of the row axes. `weights` is (*batch, taps, depth, columns) until it is packed. Sums begin at `start`.
     """
 
     batch_rank: int
     runs: tuple[Buffer, ...]
-    weights: Buffer | np.ndarray
+    weights: np.ndarray | Computation | Buffer
     start: Expr
     window: Window | None = None
     padded: bool = False  # whether a tap can fall outside the runs

@@ -24,18 +24,13 @@ def expressions(nest: Nest) -> list[Expr]:
     return [nest.store.target[nest.store.indices], nest.store.value, *reduction]
 
 
-def _changed(nest: Nest, new_axes: dict[Axis, Sequence[Axis]], change: Substitution) -> Nest:
+def changed(nest: Nest, new_axes: dict[Axis, Sequence[Axis]], change: Substitution) -> Nest:
     def renamed(axes: Sequence[Axis]) -> tuple[Axis, ...]:
         return tuple(new for axis in axes for new in new_axes.get(axis, [axis]))
 
     old = nest.reduction
     reduction = old and Reduction(renamed(old.over), old.combine, change(old.start), change(old.term))
     return replace(nest, axes=renamed(nest.axes), store=nest.store.substituted(change), reduction=reduction)
-
-
-def fixed_at(nest: Nest, position: dict[Axis, Index]) -> Nest:
-    """What is left of a nest at one position of some of its axes."""
-    return _changed(nest, dict.fromkeys(position, ()), Substitution(position))
 
 
 def cut_at_branches(nest: Nest) -> list[Nest]:
@@ -59,7 +54,7 @@ def cut_at_branches(nest: Nest) -> list[Nest]:
                 change = Substitution(
                     {axis: start + (0 if count == 1 else part)}, nodes={condition: const(holds, BOOL)}
                 )
-                pending.append(_changed(piece, {axis: [part]}, change))
+                pending.append(changed(piece, {axis: [part]}, change))
     return done
 
 
@@ -73,13 +68,18 @@ def _cuts(nest: Nest) -> Iterator[tuple[Expr, Axis, int]]:
                 yield condition, axis, step
 
 
-def simplified(nest: Nest) -> Nest:
-    """The same work on flat addresses, with axes in the target's order, split to remove division, then merged."""
-    nest = _flattened(nest)
+def without_division(nest: Nest) -> Nest:
+    """Split in two each axis that an index divides evenly."""
     while split := next(_divisions(nest), None):
         axis, divisor = split
         outer, inner = Axis(axis.extent // divisor), Axis(divisor)
-        nest = _changed(nest, {axis: [outer, inner]}, Substitution({axis: outer * divisor + inner}))
+        nest = changed(nest, {axis: [outer, inner]}, Substitution({axis: outer * divisor + inner}))
+    return nest
+
+
+def simplified(nest: Nest) -> Nest:
+    """The same work on flat addresses, with axes in the target's order, split to remove division, then merged."""
+    nest = without_division(_flattened(nest))
 
     def by_stride(axes: Sequence[Axis], addresses: list[Index]) -> tuple[Axis, ...]:
         return tuple(sorted(axes, key=lambda axis: -max((abs(hinted_stride(a, axis)) for a in addresses), default=0)))
@@ -91,7 +91,7 @@ def simplified(nest: Nest) -> Nest:
     while pair := next(_mergeable(nest), None):
         outer, inner = pair
         merged = Axis(outer.extent * inner.extent)
-        nest = _changed(nest, {outer: [], inner: [merged]}, Substitution({outer: 0, inner: merged}))
+        nest = changed(nest, {outer: [], inner: [merged]}, Substitution({outer: 0, inner: merged}))
     return nest
 
 
@@ -103,7 +103,7 @@ def _flattened(nest: Nest) -> Nest:
         return line[(buffer.address(indices),)]
 
     units = [axis for axis in (*nest.axes, *(nest.reduction.over if nest.reduction else ())) if axis.extent == 1]
-    nest = _changed(nest, dict.fromkeys(units, ()), Substitution(dict.fromkeys(units, 0), flat_load))
+    nest = changed(nest, dict.fromkeys(units, ()), Substitution(dict.fromkeys(units, 0), flat_load))
     target = flat_load(nest.store.target, nest.store.indices)
     return replace(nest, store=Store(target.detail, target.indices, nest.store.value))
 

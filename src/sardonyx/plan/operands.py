@@ -12,7 +12,7 @@ from .channels import Run, channel_runs, progressions
 from .contraction import Convolution, MatMul, Pattern, Pooling, Window
 from .expr import Expr, const
 from .index import Axis, Index, hint
-from .kernels import Kernel, Nest, Product, Stencil, Store
+from .kernels import Computation, Kernel, Nest, Product, Stencil, Store
 from .memory import Buffer, allocate, channels_last, constant
 from .substitute import Substitution
 from .tensor import Tensor
@@ -50,13 +50,14 @@ def _strided(plan: Plan, x: Tensor) -> Buffer:
     return view
 
 
-def _weights(plan: Plan, weights: Tensor) -> Buffer | np.ndarray:
-    return weights.value() if weights.is_constant else _strided(plan, weights)
+def _weights(plan: Plan, weights: Tensor) -> Computation | np.ndarray:
+    axes = tuple(Axis(size) for size in weights.shape)
+    return weights.value() if weights.is_constant else Computation(axes, plan.element(weights, axes))
 
 
 def _matmul(plan: Plan, pattern: MatMul, axes: tuple[Axis, ...], store: Store, start: Expr) -> Product:
     shape = [axis.extent for axis in axes[:-2]]
-    left, right = pattern.left, pattern.right
+    left, right = pattern.x, pattern.weights
     own = (1,) * (len(axes) - right.rank) + right.shape[:-2]
     # A batch axis that the right operand does not span is just more rows.
     batch = [i for i, size in enumerate(own) if size != 1]

@@ -11,7 +11,7 @@ from .fusion import fuse, is_given
 from .index import Axis, Index, hinted_stride, product
 from .kernels import Kernel, Nest, Ranking, Reduction, Store, total
 from .memory import Buffer, Storage, allocate, channels_last, constant, dense
-from .nests import cut_at_branches
+from .nests import cut_at_branches, without_division
 from .operands import contraction_kernel
 from .rows import fuse_rows
 from .selection import Selection
@@ -158,9 +158,10 @@ def _order_of_reads(axes: Sequence[Axis], value: Expr) -> list[int] | None:
 
 def _place(nest: Nest) -> bool:
     """Make a plain copy needless, by moving its source into its target before the source is computed."""
-    value, target = nest.store.value, nest.store.target
-    if nest.reduction or value.op != "load" or value.detail.pinned:
+    if nest.reduction or nest.store.value.op != "load" or nest.store.value.detail.pinned:
         return False
+    nest = without_division(nest)
+    value, target = nest.store.value, nest.store.target
     source: Buffer = value.detail
     axes = [axis for axis in nest.axes if axis.extent != 1]
     address = target.address(nest.store.indices)

@@ -103,7 +103,7 @@ class _Context:
         row = -(-len(stretch.steps) // 16) * 16
         self.words = pages.allocate(8 * (Context.BASES + 1 + arrays + len(stretch.constants))).view(np.int64)
         self._counters = pages.allocate(8 * row * (settings.threads + 1))
-        self._scratch = pages.allocate(stretch.scratch_bytes * settings.threads)
+        self._scratch = pages.allocate(0)
         self.arena = pages.allocate(0)
         self.address = self.words.ctypes.data
         self.table: np.ndarray | None = None
@@ -111,8 +111,6 @@ class _Context:
         for word, value in {
             Context.STEPS: len(stretch.steps),
             Context.ARRAYS: arrays,
-            Context.SCRATCH: self._scratch.ctypes.data,
-            Context.SCRATCH_BYTES: stretch.scratch_bytes,
             Context.COUNTERS: self._counters.ctypes.data,
             Context.COUNTER_ROW: row,
             Context.FLUSH_DENORMALS: settings.flush_denormals,
@@ -121,7 +119,10 @@ class _Context:
         }.items():
             self.words[word] = value
 
-    def fit(self, table: np.ndarray, threads: int, arena_bytes: int) -> None:
+    def fit(self, table: np.ndarray, threads: int, arena_bytes: int, scratch_bytes: int) -> None:
+        if len(self._scratch) < threads * scratch_bytes:
+            self._scratch = pages.allocate(threads * scratch_bytes)
+        self.words[Context.SCRATCH], self.words[Context.SCRATCH_BYTES] = self._scratch.ctypes.data, scratch_bytes
         if len(self.arena) < arena_bytes:
             self.arena = pages.allocate(arena_bytes)
             self.words[Context.BASES] = self.arena.ctypes.data
@@ -140,7 +141,7 @@ class Launch:
         self._tasks = self._table[Step.TASKS : len(stretch.steps) * Step.WORDS : Step.WORDS]
         self._threads = min(code.settings.threads, int(self._tasks.max(initial=1)))
         self._outputs = [(tuple(map(self._number, output.shape)), output.dtype) for output in stretch.outputs]
-        self._arena_bytes = self._number(stretch.arena_bytes)
+        self._arena_bytes, self._scratch_bytes = self._number(stretch.arena_bytes), self._number(stretch.scratch_bytes)
 
     def _number(self, number: Number) -> int:
         return self._derived[number.position] if isinstance(number, Ref) else number
@@ -167,7 +168,7 @@ class Launch:
         except IndexError:
             context = _Context(code.stretch, code.settings, pool.address)
         if context.table is not self._table:
-            context.fit(self._table, self._threads, self._arena_bytes)
+            context.fit(self._table, self._threads, self._arena_bytes, self._scratch_bytes)
         flag = _current_cancellation()
         if flag is None and profile is None:
             stop = pool.launch(context.address, (*arrays, *outputs))

@@ -97,7 +97,7 @@ class Stretch:
     outputs: tuple[Output, ...]
     constants: tuple[np.ndarray, ...]
     arena_bytes: Number
-    scratch_bytes: int
+    scratch_bytes: Number
     failures: tuple[str, ...]
 
 
