@@ -21,13 +21,23 @@ from .tracer import Tracer
 Activation = Callable[[Tensor], Tensor]
 
 _BACKWARDS = {"forward": [0], "reverse": [1], "bidirectional": [0, 1]}
+
+
+def _affine(x: Tensor, *, alpha: float = 1, beta: float = 0) -> Tensor:
+    return x * alpha + beta
+
+
+def _scaled_tanh(x: Tensor, *, alpha: float = 1, beta: float = 1) -> Tensor:
+    return (x * beta).apply("tanh") * alpha
+
+
 _ACTIVATIONS: dict[str, Callable[..., Tensor]] = {
-    "affine": lambda x, alpha=1.0, beta=0.0: x * alpha + beta,
+    "affine": _affine,
     "elu": elu,
     "hardsigmoid": hard_sigmoid,
     "leakyrelu": leaky_relu,
     "relu": relu,
-    "scaledtanh": lambda x, alpha=1.0, beta=1.0: (x * beta).apply("tanh") * alpha,
+    "scaledtanh": _scaled_tanh,
     "sigmoid": sigmoid,
     "softplus": softplus,
     "softsign": softsign,
