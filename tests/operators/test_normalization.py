@@ -159,3 +159,12 @@ def test_a_written_out_log_softmax_is_recognised(rng, max_axis, fused):
     assert [step.op_type for step in model.graph][3:] == (["LogSoftmax"] if fused else ["ReduceSum", "Log", "Sub"])
     for actual, expected in zip(oracle(ir.to_proto(model), inputs), oracle(original, inputs), strict=True):
         assert_close(actual, expected)
+
+
+@pytest.mark.parametrize("op_type", ["NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss"])
+def test_losses_with_free_sizes(rng, op_type):
+    feeds = [{"x": normal(rng, n, 5, size), "t": rng.integers(-1, 5, (n, size))} for n, size in [(2, 7), (3, 20)]]
+    model = make_model([node(op_type, "x t w", ignore_index=-1)], feeds[0], {"w": abs(normal(rng, 5))}, free=True)
+    compiled = session(model)
+    for inputs in feeds:
+        assert_close(compiled.run(None, inputs)[0], oracle(model, inputs)[0])

@@ -138,3 +138,15 @@ def test_fused_conv_refuses_an_unknown_activation(rng):
     model, inputs = fused_conv(rng, activation="Cosh")
     with pytest.raises(Unsupported, match="Cosh"):
         session(model).run(None, inputs)
+
+
+@pytest.mark.parametrize(("taps", "dilation"), [(4, 1), (3, 2), (1, 1)])
+def test_causal_convolution_in_chunks(rng, taps, dilation):
+    x, weights, history = normal(rng, 2, 20, 12), {"w": normal(rng, 20, 1, taps)}, (taps - 1) * dilation
+    [whole] = run([node("Conv", "x w", group=20, dilations=[dilation], pads=[history, 0])], {"x": x}, weights)
+    state = np.zeros((2, 20, history), np.float32)
+    nodes = [node("CausalConvWithState", "x w _ past", "y present", dilation=dilation)]
+    compiled = session(make_model(nodes, {"x": x, "past": state}, weights, ("y", "present"), opset=29, free=True))
+    for chunk in slice(0, 7), slice(7, 7), slice(7, 8), slice(8, 12):
+        y, state = compiled.run(None, {"x": x[..., chunk], "past": state})
+        assert_close(y, whole[..., chunk])
