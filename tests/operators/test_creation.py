@@ -120,7 +120,8 @@ def test_dropout_in_inference_costs_nothing(rng, opset, attributes):
     assert len(labels(session(make_model(nodes, feeds, opset=opset)), feeds)) == 1
     y, mask = run(nodes, feeds, outputs=["y", "mask"], opset=opset)
     np.testing.assert_array_equal(y, -np.abs(feeds["x"]))
-    np.testing.assert_array_equal(mask, np.ones((4, 5), bool if opset >= 10 else np.float32), strict=True)
+    expected = np.full((4, 5), opset not in (7, 10), bool if opset >= 10 else np.float32)
+    np.testing.assert_array_equal(mask, expected, strict=True)
 
 
 def test_dropout_in_training(rng):

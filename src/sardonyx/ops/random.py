@@ -123,12 +123,13 @@ def dropout(
 
 @op("Dropout", since=10)
 def dropout_for_inference(x: Tensor, *, ratio: float = 0.5) -> tuple[Tensor, Tensor]:
-    return x, full(x.shape, True, BOOL)
+    """Before opset 12 the standard leaves the mask open. It is zeros, as in ONNX Runtime."""
+    return x, full(x.shape, False, BOOL)
 
 
 @op("Dropout", since=7)
 def dropout_with_float_mask(x: Tensor, *, ratio: float = 0.5) -> tuple[Tensor, Tensor]:
-    return x, full(x.shape, 1, x.dtype)
+    return x, full(x.shape, 0, x.dtype)
 
 
 @op("Dropout", random=True)
