@@ -10,6 +10,7 @@ import pytest
 from sardonyx.api import feeds
 from sardonyx.cpu import target as targets
 from sardonyx.runtime import pages
+from sardonyx.runtime.outputs import OutputMemory
 
 
 @pytest.fixture
@@ -63,5 +64,6 @@ def guard_pages(monkeypatch, rng):
 
     monkeypatch.setattr(pages, "allocate", lambda size: _between_guards(size, next(sides)))
     monkeypatch.setattr(pages, "new_array", output)
+    monkeypatch.setattr(OutputMemory, "new_array", lambda _, shape, dtype: output(shape, dtype))
     monkeypatch.setattr(pages.Heap, "zeros", lambda _, shape, dtype: array(shape, dtype))
     monkeypatch.setattr(feeds, "for_native_code", copied)

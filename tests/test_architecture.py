@@ -6,7 +6,7 @@ import pytest
 import sardonyx
 
 ROOT = Path(sardonyx.__file__).parent
-LAYERS = ["errors", "ports", "runtime", "plan", "graph", "cpu", "ops", "rewrites", "compiler", "api"]
+LAYERS = ["errors", "maps", "ports", "runtime", "plan", "graph", "cpu", "ops", "rewrites", "compiler", "api"]
 
 
 def imports(path):
@@ -23,7 +23,7 @@ def imported_by(layer):
     return {name for path in [*ROOT.glob(f"{layer}.py"), *ROOT.glob(f"{layer}/**/*.py")] for name in imports(path)}
 
 
-@pytest.mark.parametrize("layer", LAYERS[2:])
+@pytest.mark.parametrize("layer", LAYERS[3:])
 def test_imports_point_one_way(layer):
     used = {name.split(".")[1] for name in imported_by(layer) if name.startswith("sardonyx.")}
     assert used - {"__version__"} <= set(LAYERS[: LAYERS.index(layer) + 1])

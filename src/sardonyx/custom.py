@@ -1,9 +1,10 @@
 """What a custom operator is made of: its three kinds, and the primitives that a compiled one is built from."""
 
 from .ops.custom import CompiledOperator, ExtendedOperator, NumpyOperator
+from .ops.indexing import read_at
 from .plan import guards, views
 from .plan.contraction import matmul
-from .plan.expr import Expr, checked_index, const, from_index, require, select
+from .plan.expr import Expr, const, from_index, require, select
 from .plan.reductions import reduce_axes
 from .plan.tensor import Constant, Tensor, elementwise, reduce, tabulate
 
@@ -14,12 +15,12 @@ __all__ = [
     "ExtendedOperator",
     "NumpyOperator",
     "Tensor",
-    "checked_index",
     "const",
     "elementwise",
     "from_index",
     "guards",
     "matmul",
+    "read_at",
     "reduce",
     "reduce_axes",
     "require",

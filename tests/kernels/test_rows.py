@@ -1,6 +1,5 @@
 import numpy as np
 import pytest
-
 from support import assert_close, labels, make_model, node, normal, session
 
 

@@ -120,9 +120,6 @@ class Lowering:
         scope = {value: self._lookup(value) for value in outer_values(graph)}
         return self.graph(graph, opsets or self._frames[-1][1], scope | dict(zip(graph.inputs, inputs, strict=False)))
 
-    def compile(self, body: Callable[..., Sequence[Any]], shapes: Sequence[Sequence[Any] | None]) -> Subprogram:
-        return self._nest(lambda _, inputs: body(*inputs), _ports(shapes))
-
     def subgraph(self, graph: ir.Graph, shapes: Sequence[Sequence[Any] | None]) -> tuple[Subprogram, list[Any]]:
         if len(graph.inputs) != len(shapes):
             raise InvalidGraph(f"its subgraph must have {len(shapes)} inputs, not {len(graph.inputs)}")

@@ -90,7 +90,11 @@ class _Linker:
         self, steps: Sequence[GeneratedStep], outputs: Mapping[int, Tensor], guards: Sequence[Guard], weights: Weights
     ) -> Stretch:
         storages = list(dict.fromkeys(storage for step in steps for storage in step.storages))
-        regions, region_bytes = share_arena([step.storages for step in steps])
+        in_use = [step.storages for step in steps]
+        repeated = [range(end - step.span, end) for end, step in enumerate(steps, 1) if step.span]
+        for group in repeated:  # what one lap uses, the next may read
+            in_use[group[0]] = in_use[group[-1]] = [storage for number in group for storage in in_use[number]]
+        regions, region_bytes = share_arena(in_use)
         *region_starts, arena_bytes = itertools.accumulate(region_bytes, initial=0)
         inputs = list(
             dict.fromkeys(
@@ -105,18 +109,13 @@ class _Linker:
 
         def word(argument: Argument) -> Index:
             match argument:
+                case Base(storage) if storage in arrays:
+                    return constant_bases[id(arrays[storage])]
                 case Base(storage):
-                    return (
-                        0
-                        if storage in regions
-                        else constant_bases[id(arrays[storage])]
-                        if storage in arrays
-                        else slot_bases[storage.slot]
-                    )
+                    return 0 if storage in regions else slot_bases[storage.slot]
                 case Offset(storage, elements):
-                    return elements * storage.dtype.itemsize + (
-                        region_starts[regions[storage]] if storage in regions else 0
-                    )
+                    start = region_starts[regions[storage]] if storage in regions else 0
+                    return start + elements * storage.dtype.itemsize
                 case Failure(message):
                     return failures.setdefault(message, len(failures) + 1)
             return argument
@@ -127,8 +126,12 @@ class _Linker:
         rows: list[Index] = []
         arguments: list[Index] = []
         overlaps = _overlaps(steps, regions) if self._overlapping else [False] * len(steps)
+        for group in repeated:
+            for number in (group[0] - 1, *group):
+                overlaps[number] = False
         for name, step, overlap in zip(names, steps, overlaps, strict=True):
             rows += kernels[name], step.tasks, len(steps) * Step.WORDS + len(arguments), int(overlap)
+            rows += step.laps, step.span
             arguments += map(word, step.arguments)
         words = [self._number(size) for size in rows + arguments]
         patches = [(place, number.position) for place, number in enumerate(words) if isinstance(number, Ref)]
@@ -137,7 +140,7 @@ class _Linker:
         )
         arena = self._number(arena_bytes)
 
-        scratch = self._number(functools.reduce(maximum, dict.fromkeys(step.scratch_bytes for step in steps), 0))
+        scratch = self._number(functools.reduce(maximum, dict.fromkeys([0, *(step.scratch_bytes for step in steps)])))
 
         sizer_name = None
         if guards or self._derived:

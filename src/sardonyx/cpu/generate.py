@@ -11,9 +11,9 @@ from ..plan.dtypes import BF16, F32
 from ..plan.fingerprint import Fingerprint
 from ..plan.index import Index
 from ..plan.index import product as product_of
-from ..plan.kernels import Kernel, Nest, Product, Ranking, Rows, Stencil
+from ..plan.kernels import Kernel, Nest, Product, Ranking, Repeat, Rows, Stencil, Walk
 from ..plan.memory import Storage
-from . import loops, packing, product, rows, selection, stencil, winograd
+from . import descent, loops, packing, product, rows, selection, stencil, winograd
 from .kernel import Argument, Base, Offset, TaskFunction
 from .target import Target
 from .tile import TileShape, choose_tile
@@ -34,6 +34,8 @@ class GeneratedStep:
     flops: Index
     origins: tuple[str, ...] = ()
     written: frozenset[Storage] = frozenset()  # all that it may write, and maybe more
+    laps: Index = 1  # how many times the `span` steps that end with this one are run
+    span: int = 0
 
     @property
     def storages(self) -> list[Storage]:
@@ -45,32 +47,34 @@ def generate_steps(
 ) -> list[GeneratedStep]:
     steps: list[GeneratedStep] = []
     known: dict[Hashable, tuple[list[Storage], list[GeneratedStep]]] = {}
-    for kernel, algorithm in (pair for planned in kernels for pair in _prepared(planned, target, weights, optimizing)):
-        mark = Fingerprint((kernel, algorithm))
-        if mark.key not in known:
-            functions = _functions(kernel, algorithm, target, weights)
-            known[mark.key] = (
-                mark.storages,
-                [
-                    GeneratedStep(k.module("unnamed"), k.tasks, tuple(k.arguments), k.scratch_bytes, k.label, k.flops)
-                    for k in functions
-                ],
-            )
-        storages, patterns = known[mark.key]
-        # Working memory that the generator added for itself is each layer's own too.
-        moved = {
-            storage: replace(storage) for step in patterns for storage in step.storages if storage.place == "arena"
-        }
-        working = [new for old, new in moved.items() if old not in storages]
-        written = frozenset([*working, *(buffer.storage for buffer in kernel.targets)])
-        moved.update(zip(storages, mark.storages, strict=True))
-        for step in patterns:
-            arguments = (
-                replace(x, storage=moved.get(x.storage, x.storage)) if isinstance(x, Base | Offset) else x
-                for x in step.arguments
-            )
-            steps.append(replace(step, arguments=tuple(arguments), origins=kernel.origins, written=written))
+    for planned in kernels:
+        if isinstance(planned, Repeat):
+            *body, last = generate_steps(planned.body, target, weights, optimizing)
+            steps += *body, replace(last, laps=planned.laps, span=len(body) + 1)
+            continue
+        for kernel, algorithm in _prepared(planned, target, weights, optimizing):
+            mark = Fingerprint((kernel, algorithm))
+            if mark.key not in known:
+                known[mark.key] = mark.storages, list(map(_finished, _functions(kernel, algorithm, target, weights)))
+            storages, patterns = known[mark.key]
+            steps += _rebound(patterns, dict(zip(storages, mark.storages, strict=True)), kernel)
     return steps
+
+
+def _finished(k: TaskFunction) -> GeneratedStep:
+    return GeneratedStep(k.module("unnamed"), k.tasks, tuple(k.arguments), k.scratch_bytes, k.label, k.flops)
+
+
+def _rebound(steps: Sequence[GeneratedStep], moved: dict[Storage, Storage], kernel: Kernel) -> Iterator[GeneratedStep]:
+    """The steps of an equal kernel, on this one's memory. Working memory that a generator added is made anew."""
+    working = {x: replace(x) for step in steps for x in step.storages if x.place == "arena" and x not in moved}
+    written, moved = frozenset([*working.values(), *(buffer.storage for buffer in kernel.targets)]), moved | working
+    for step in steps:
+        arguments = (
+            replace(x, storage=moved.get(x.storage, x.storage)) if isinstance(x, Base | Offset) else x
+            for x in step.arguments
+        )
+        yield replace(step, arguments=tuple(arguments), origins=kernel.origins, written=written)
 
 
 def _prepared(kernel: Kernel, target: Target, weights: Weights, optimizing: bool) -> list[tuple[Kernel, Algorithm]]:
@@ -105,6 +109,8 @@ def _functions(kernel: Kernel, algorithm: Algorithm, target: Target, weights: We
             yield rows.generate(chain, tiles, target, weights)
         case Ranking() as ranking, _:
             yield selection.generate(ranking, target)
+        case Walk() as walk, _:
+            yield descent.generate(walk, target)
         case Stencil() as window, _:
             yield stencil.generate(window, target, weights)
         case Product() as layer, winograd.Choice() as choice:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..plan.dtypes import I64, U8
-from ..plan.index import Atom, Index, flatten, from_terms, product, round_up, terms_of, unflatten
+from ..plan.index import Atom, Index, Lap, flatten, from_terms, product, round_up, terms_of, unflatten
 from ..plan.memory import CACHE_LINE, Buffer, Storage
 from ..runtime.abi import Context
 from .builder import Function, Pointer
@@ -45,7 +45,7 @@ class TaskFunction(Function):
     """Sizes and addresses are arguments, so that equal layers share one compiled function."""
 
     def __init__(self, target: Target, label: str, flops: Index = 0) -> None:
-        super().__init__(target, [POINTER, POINTER, POINTER, I64])
+        super().__init__(target, [POINTER, POINTER, POINTER, I64, I64])
         self.label, self.flops = label, flops
         self.tasks: Index = 1
         self.arguments: dict[Argument, int] = {}
@@ -67,6 +67,8 @@ class TaskFunction(Function):
         return self._read(Pointer(self.parameters[0], I64, self.arguments.setdefault(argument, len(self.arguments))))
 
     def atom(self, atom: Atom, resolve: Callable[[Atom], Value] | None = None) -> Value:
+        if isinstance(atom, Lap):
+            return self.parameters[4]
         return super().atom(atom, resolve) if atom.varies or atom.is_local else self._argument(atom)
 
     def pointer(self, buffer: Buffer, indices: Sequence[Index]) -> Pointer:
@@ -83,7 +85,9 @@ class TaskFunction(Function):
             return Pointer(
                 Pointer(self.parameters[2], U8, self._scratch_offsets[storage]).address(), storage.dtype, address
             )
-        start = from_terms({m: c for m, c in terms_of(buffer.offset).items() if not any(atom.varies for atom in m)})
+        start = from_terms(
+            {m: c for m, c in terms_of(buffer.offset).items() if not any(a.varies or a.is_local for a in m)}
+        )
         base = self._read(
             Pointer(self.parameters[1], POINTER, Context.BASES + self.bind(self._argument(Base(storage))))
         )

@@ -1,4 +1,4 @@
-"""A product's right operand, rearranged into panels as wide as the tile: (*batch, panels, taps, depth, tile columns)."""
+"""A product's right operand, laid out in panels as wide as the tile: (*batch, panels, taps, depth, tile columns)."""
 
 from __future__ import annotations
 

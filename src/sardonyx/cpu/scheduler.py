@@ -99,36 +99,42 @@ def _work(target: Target) -> Function:
                 (_follow(context + Context.CLOCKS) + 2 * number).address(),
             )
 
+    position, laps_done = Variable(k.const(0)), Variable(k.const(0))
     with _floating_point_mode(k, (context + Context.FLUSH_DENORMALS).load() > 0):
         read_clock(0)
-        for number in k.loop(0, _number(context + Context.STEPS)):
-            step = table + number * Step.WORDS
-            kernel, tasks, arguments = (
-                _follow(step + Step.KERNEL),
-                _number(step + Step.TASKS),
-                table + _number(step + Step.ARGUMENTS),
-            )
+        with k.repeat() as while_steps_remain:
+            while_steps_remain(position.get() < (context + Context.STEPS).load())
+            number, lap = k.bind(position.get()), laps_done.get()
+            step, finished = table + number * Step.WORDS, counters + number
+            kernel, tasks = _follow(step + Step.KERNEL), _number(step + Step.TASKS)
+            arguments = table + _number(step + Step.ARGUMENTS)
             due.set(due.get() + k.index(tasks))
             # A lone task is left to the caller, whose cache has what came before it.
-            for turn in k.loop(0, k.bind((k.index(tasks) > 1).choose(k.index(threads), 1))):
+            for turn in k.loop(
+                0, k.bind((k.index(tasks) > 1).choose(k.index(threads), k.index(me).equals(0).cast(I64)))
+            ):
                 owner = (me + turn) % threads
                 first, end = (k.index(ceil_div(tasks * share, threads)) for share in (owner, owner + 1))
-                claims = counters + (owner + 1) * row + number
+                claims = counters + (owner + 1) * row + number  # counters go on from lap to lap
                 with k.repeat() as go_on:
-                    go_on(first + claims.atomic("load") < end)
-                    task = first + claims.atomic("add", k.const(1))
+                    claimed = claims.atomic("load")
+                    task = first + claimed - lap * (end - first)
                     go_on(task < end)
-                    with k.when((context + Context.STOP).atomic("load").equals(0)):
-                        k.call(kernel.base, None, 1, arguments.address(), context.base, scratch, task)
-                    done.set(done.get() + 1)
+                    with k.when(claims.atomic("cmpxchg", claimed, claimed + 1).equals(claimed)):
+                        with k.when((context + Context.STOP).atomic("load").equals(0)):
+                            k.call(kernel.base, None, 1, arguments.address(), context.base, scratch, task, lap)
+                        done.set(done.get() + 1)
             with k.when((step + Step.OVERLAPS).load().equals(0) | profiled):
-                finished = counters + number
                 with k.when(done.get() > 0):
                     finished.atomic("add", done.get())
-                _wait_while(k, lambda: finished.atomic("load") < due.get())  # noqa: B023
+                _wait_while(k, lambda: finished.atomic("load") < due.get() * (lap + 1))
                 done.set(k.const(0))
                 due.set(k.const(0))
                 read_clock(number + 1)
+            span = (step + Step.SPAN).load()
+            again = lap + 1 < (step + Step.LAPS).load()
+            laps_done.set((span > 0).choose(again.choose(lap + 1, 0), lap))
+            position.set(k.index(number + 1) - again.choose(span, 0))
     return k
 
 

@@ -13,6 +13,7 @@ from onnx import AttributeProto, numpy_helper
 from ..errors import Fail, InvalidArgument, InvalidGraph, InvalidProtobuf, NoSuchFile
 from ..ports import Port
 from .functions import inline_functions
+from .gradients import attach_bodies
 from .tensors import array_of, densify, dtype_of, read_tensor, tensor_of
 
 
@@ -50,6 +51,7 @@ def load(source: str | os.PathLike[str] | bytes) -> LoadedModel:
     for part in model.graphs():
         _read_weights(part, folder)
         _check_defined(part)
+    attach_bodies(model.graph)
     # Before IR version 4 every initialiser had to be listed as an input, so being listed meant nothing.
     overridable = tuple(port for port in ports if port.name in defaults and proto.ir_version >= 4)
     return LoadedModel(model, tuple(port for port in ports if port.name not in defaults), overridable, outputs)

@@ -1,12 +1,18 @@
-"""Decision trees as flat tables, walked one level at a time for all rows and trees together."""
+"""Decision trees as flat tables, and their scores."""
 
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
-from ..plan.dtypes import F64, I64
-from ..plan.expr import require
-from .lookup import look_up, positions_table
+from ..plan import guards
+from ..plan.descent import Descent
+from ..plan.dtypes import F32, F64, HALVES, I32
+from ..plan.expr import Expr, as_index, require, select
+from ..plan.functions import FUNCTIONS
+from ..plan.index import Index, hint
+from ..plan.tensor import Constant, Tensor, elementwise, identity, reduce
+from ..plan.updates import update
+from ..plan.views import full, section
 
 # For each test, in the order of TreeEnsemble's codes: whether it holds for a value that is below, at or above the
 # threshold, or is NaN. A member of a set counts as being at the threshold.
@@ -22,7 +28,24 @@ TESTS = {
 }
 AGGREGATES = ("AVERAGE", "SUM", "MIN", "MAX")
 MEMBER, LEAF = 6, 7
-_WALKS_AT_ONCE = 1 << 16  # keeps the working arrays in the cache
+
+
+class Branches(NamedTuple):
+    """As `Descent` takes them. `is_leaf` is in the model's own order of nodes."""
+
+    roots: np.ndarray
+    features: np.ndarray
+    thresholds: np.ndarray
+    successors: np.ndarray
+    is_leaf: np.ndarray
+
+
+class Leaves(NamedTuple):
+    """What each leaf gives to which target. Rows are filled up with a target one past the last."""
+
+    targets: np.ndarray
+    weights: np.ndarray
+    target_count: int
 
 
 def _within(indices: np.ndarray, count: int) -> bool:
@@ -37,8 +60,8 @@ def branches(
     children: np.ndarray,
     missing_is_true: np.ndarray,
     members: np.ndarray | None = None,
-) -> dict[str, Any]:
-    """The keywords of `score` that say where a row goes. `children` are the false ones, then the true ones.
+) -> Branches:
+    """Where a row goes. `children` are the false ones, then the true ones.
 
     `members` are the values of each set in turn, with NaN after each.
     """
@@ -57,88 +80,85 @@ def branches(
     require(not level.size, "a tree has a cycle")
     holds = np.array(list(TESTS.values()), bool)[tests]
     holds[:, 3] |= missing_is_true != 0
-    return {
-        "roots": roots,
-        "features": np.where(inner, features, -1),
-        "thresholds": np.where(tests == MEMBER, np.inf, thresholds.astype(F64)),
-        "successors": np.where(holds, children[1, :, None], children[0, :, None]).ravel(),
-        "sets": _sets(np.flatnonzero(tests == MEMBER), np.zeros(0) if members is None else members.astype(F64)),
-    }
+    tables = features * inner, thresholds.astype(F64), np.where(holds, children[1, :, None], children[0, :, None])
+    features, thresholds, successors = _without_sets(*tables, np.flatnonzero(tests == MEMBER), members)
+    # Leaves go last, and lead to themselves.
+    is_leaf = np.pad(~inner, (0, len(features) - count))
+    order = np.argsort(is_leaf, kind="stable")
+    numbers = np.argsort(order)
+    successors[is_leaf] = np.flatnonzero(is_leaf)[:, None]
+    return Branches(numbers[roots], features[order], thresholds[order], numbers[successors[order]], ~inner)
 
 
-def _sets(nodes: np.ndarray, members: np.ndarray) -> dict[str, np.ndarray] | None:
-    """A table of the pairs of node and member, each written as a complex number so that it sorts."""
-    if not nodes.size:
-        return None
+def _without_sets(
+    features: np.ndarray, thresholds: np.ndarray, successors: np.ndarray, nodes: np.ndarray, members: np.ndarray | None
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each of `nodes` tests for a member of a set. It becomes a chain of new nodes, each of which tests for one."""
+    members = np.zeros(0) if members is None else members.astype(F64).ravel()
     is_member = ~np.isnan(members)
-    owners = np.cumsum(~is_member)[is_member]
-    require(owners.max(initial=0) < len(nodes), "it has more sets of membership_values than nodes that use them")
-    return positions_table(_pairs(nodes[owners], members[is_member]))
+    sets = np.cumsum(~is_member)[is_member]
+    require(sets.max(initial=-1) < len(nodes), "it has more sets of membership_values than nodes that use them")
+    owners, new = nodes[sets], len(features) + np.arange(len(sets))
+    links = successors[owners]
+    links[:-1, 0] = links[:-1, 2] = np.where(owners[1:] == owners[:-1], new[1:], links[:-1, 0])
+    successors[nodes, 1] = successors[nodes, 0]
+    heads, firsts = np.unique(owners, return_index=True)
+    successors[heads, :3], thresholds[nodes] = new[firsts, None], 0
+    return (
+        np.append(features, features[owners]),
+        np.append(thresholds, members[is_member]),
+        np.vstack([successors, links]),
+    )
 
 
-def _pairs(nodes: np.ndarray, values: np.ndarray) -> np.ndarray:
-    return np.stack([nodes, values], -1, dtype=F64).view(np.complex128)[:, 0]
-
-
-def leaves(nodes: np.ndarray, targets: np.ndarray, weights: np.ndarray, node_count: int, count: int) -> dict[str, Any]:
-    """The keywords of `score` that say what leaves give to `count` targets. Rows are padded with target `count`."""
+def leaves(paths: Branches, nodes: np.ndarray, targets: np.ndarray, weights: np.ndarray, count: int) -> Leaves:
+    """From the weights that `nodes` give to `count` targets."""
     require(len(nodes) == len(targets) == len(weights), "its attributes for leaves differ in length")
-    require(_within(nodes, node_count), "a weight belongs to a node that does not exist")
+    require(_within(nodes, len(paths.is_leaf)), "a weight belongs to a node that does not exist")
     require(count > 0 and _within(targets, count), f"a leaf has a weight for none of its {count} targets")
-    order = np.argsort(nodes, kind="stable")
-    places = nodes[order], np.arange(len(nodes)) - np.searchsorted(nodes[order], nodes[order])
-    shape = node_count, places[1].max(initial=0) + 1
-    table = {"targets": np.full(shape, count, I64), "weights": np.zeros(shape, F64)}
-    table["targets"][places], table["weights"][places] = targets[order], weights[order]
-    return {**table, "count": count}
+    reachable = paths.is_leaf[nodes]
+    owners = (np.cumsum(paths.is_leaf) - 1)[nodes[reachable]]
+    order = np.argsort(owners, kind="stable")
+    places = owners[order], np.arange(len(owners)) - np.searchsorted(owners[order], owners[order])
+    shape = paths.is_leaf.sum(), places[1].max(initial=0) + 1
+    table = Leaves(np.full(shape, count, I32), np.zeros(shape, F64), count)
+    table.targets[places], table.weights[places] = targets[reachable][order], weights[reachable][order]
+    return table
 
 
-def _descend(
-    x: np.ndarray,
-    roots: np.ndarray,
-    features: np.ndarray,
-    thresholds: np.ndarray,
-    successors: np.ndarray,
-    sets: dict[str, np.ndarray] | None,
-) -> np.ndarray:
-    """The leaf that each row reaches in each tree."""
-    reached, flat = np.tile(roots, len(x)), x.ravel()
-    walks, nodes, starts = np.arange(reached.size), reached, np.repeat(np.arange(len(x)) * x.shape[1], len(roots))
-    while walks.size:
-        columns = features[nodes]
-        if columns.min() < 0:
-            reached[walks], going = nodes, np.flatnonzero(columns >= 0)
-            walks, nodes, starts, columns = walks[going], nodes[going], starts[going], columns[going]
-        values, limits = flat[starts + columns], thresholds[nodes]
-        outcomes = (values >= limits).view(np.int8) + (values > limits)
-        if sets is not None:
-            in_set = np.isin(nodes, sets["keys"].real)
-            outcomes[in_set] = look_up(_pairs(nodes[in_set], values[in_set]), **sets) >= 0
-        outcomes[np.isnan(values)] = 3
-        nodes = successors[nodes * 4 + outcomes]
-    return reached.reshape(len(x), len(roots))
+def score(x: Tensor, paths: Branches, gifts: Leaves, aggregate: str) -> Tensor:
+    """Each row's total for each target, in float64. A target that no leaf mentions gets 0."""
+    require(aggregate in AGGREGATES, f"{aggregate!r} is not an aggregate_function")
+    width, (leaf_count, slots), count = int(paths.features.max(initial=0)) + 1, gifts.targets.shape, gifts.target_count
+    require(
+        guards.less(width - 1, x.shape[1]), f"its trees read {width} features, but its input has {hint(x.shape[1])}"
+    )
+    x = x.cast(F32 if x.dtype in (F32, *HALVES) else F64)
+    reached = Descent(
+        x, paths.roots, paths.features, paths.thresholds, paths.successors, len(paths.features) - leaf_count
+    )
+    (rows, trees), combine = reached.shape, {"MIN": "min", "MAX": "max"}.get(aggregate, "add")
+    nothing = identity(combine, F64)
 
+    def leaf(row: Index, tree: Index) -> Index:
+        return as_index(reached[row, tree], leaf_count)
 
-def _gathered(targets: np.ndarray, weights: np.ndarray, count: int, aggregate: str) -> np.ndarray:
-    """From what each row collected in each tree. A target that no leaf mentions gets 0."""
-    rows, trees, _ = targets.shape
-    cells = (targets + np.arange(rows)[:, None, None] * (count + 1)).ravel()
-    if aggregate in ("MIN", "MAX"):
-        totals = np.full(rows * (count + 1), np.nan)
-        (np.fmin if aggregate == "MIN" else np.fmax).at(totals, cells, weights.ravel())
-        totals[np.isnan(totals)] = 0
+    if 4 * slots >= count:  # most leaves speak of most targets
+        table = np.full((leaf_count, count + 1), nothing.detail)
+        FUNCTIONS[combine].at(table, (np.arange(leaf_count)[:, None], gifts.targets), gifts.weights)  # type: ignore[attr-defined]
+        dense = Constant(table[:, :count].copy())
+        totals = reduce((rows, count), [trees], combine, lambda i, r: dense[leaf(i[0], r[0]), i[1]])
     else:
-        totals = np.bincount(cells, weights.ravel(), rows * (count + 1)) / (trees if aggregate == "AVERAGE" else 1)
-    return totals.reshape(rows, count + 1)[:, :count]
+        targets, weights = Constant(gifts.targets), Constant(gifts.weights)
 
+        def give(current: Tensor, i: list[Index]) -> tuple[tuple[Index, Index], Expr]:
+            gift = leaf(i[0], i[1]), i[2]
+            place = i[0], as_index(targets[gift], count + 1)
+            return place, current[place].apply(combine, weights[gift])
 
-def score(
-    x: np.ndarray, *, targets: np.ndarray, weights: np.ndarray, count: int, aggregate: str, width: int, **paths: Any
-) -> np.ndarray:
-    """Each row's total for each target, in float64. The trees read the first `width` features."""
-    require(x.shape[1] >= width, f"its trees read {width} features, but its input has {x.shape[1]}")
-    totals, step = np.empty((len(x), count)), _WALKS_AT_ONCE // max(len(paths["roots"]), 1) + 1
-    for start in range(0, len(x), step):
-        reached = _descend(x[start : start + step].astype(F64), **paths)
-        totals[start : start + step] = _gathered(targets[reached], weights[reached], count, aggregate)
-    return totals
+        totals = section(
+            update(full((rows, count + 1), nothing.detail, F64), (rows, trees, slots), (1, 2), give), 1, 0, count
+        )
+    if combine != "add":
+        return elementwise(lambda total: select(total.equals(nothing), 0, total), totals)
+    return totals / trees if aggregate == "AVERAGE" else totals

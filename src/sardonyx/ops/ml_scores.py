@@ -10,10 +10,12 @@ from ..plan import guards
 from ..plan.dtypes import F32, F64, I64, STRING
 from ..plan.expr import Expr, require, select
 from ..plan.reductions import reduce_axes
-from ..plan.tensor import Tensor, elementwise
+from ..plan.tensor import Constant, Tensor, elementwise
 from ..plan.views import concat, reshape
 from .activations import sigmoid
+from .indexing import gather
 from .normalization import softmax
+from .ranking import best_place
 from .registry import op
 from .tracer import Tracer
 
@@ -73,8 +75,11 @@ def class_labels(integers: Sequence[int], strings: Sequence[str]) -> np.ndarray:
 def best_labels(scores: Tensor, labels: np.ndarray, tracer: Tracer) -> Any:
     """The label of each row's highest score. The first wins a tie."""
     require(guards.equal(scores.shape[1], len(labels)), f"its scores do not fit its {len(labels)} class labels")
-    return tracer.call(pick_labels, [scores], 1, labels=labels)[0]
+    places = reshape(best_place(scores, 1, "max"), scores.shape[:1])
+    if labels.dtype == STRING:
+        return tracer.call(pick_labels, [places], 1, labels=labels)[0]
+    return gather(Constant(labels), places)
 
 
-def pick_labels(scores: np.ndarray, *, labels: np.ndarray) -> np.ndarray:
-    return labels[scores.argmax(1)]
+def pick_labels(places: np.ndarray, *, labels: np.ndarray) -> np.ndarray:
+    return labels[places]

@@ -17,13 +17,6 @@ from .tracer import Tracer
 _NODE_LISTS = "treeids nodeids featureids modes truenodeids falsenodeids missing_value_tracks_true"
 
 
-def _scores(x: Tensor, tables: Mapping[str, Any], aggregate: str, tracer: Tracer) -> Tensor:
-    require(aggregate in forest.AGGREGATES, f"{aggregate!r} is not an aggregate_function")
-    width = int(tables["features"].max(initial=-1)) + 1
-    [totals] = tracer.call(forest.score, [as_rows(x)], 1, aggregate=aggregate, width=width, **tables)
-    return totals
-
-
 def _read(attributes: Mapping[str, Any], prefix: str) -> dict[str, np.ndarray]:
     """The attributes of the older operators as arrays. Those of leaves, named with `prefix`, lose it."""
     integers = [
@@ -38,7 +31,7 @@ def _read(attributes: Mapping[str, Any], prefix: str) -> dict[str, np.ndarray]:
     return {name.removeprefix(prefix): array.ravel() for name, array in arrays.items()}
 
 
-def _tables(given: Mapping[str, np.ndarray], count: int) -> dict[str, Any]:
+def _tables(given: Mapping[str, np.ndarray], count: int) -> tuple[forest.Branches, forest.Leaves]:
     """Here a node is named by its tree and its number in that tree, and a tree's root comes first."""
 
     def names(trees: np.ndarray, nodes: np.ndarray) -> np.ndarray:
@@ -57,7 +50,7 @@ def _tables(given: Mapping[str, np.ndarray], count: int) -> dict[str, Any]:
         given["nodes_missing_value_tracks_true"] if given["nodes_missing_value_tracks_true"].size else trees * 0,
     )
     owners = look_up(names(given["treeids"], given["nodeids"]), **places)
-    return paths | forest.leaves(owners, given["ids"], given["weights"], len(trees), count)
+    return paths, forest.leaves(paths, owners, given["ids"], given["weights"], count)
 
 
 def _from_base(scores: Tensor, base: np.ndarray) -> Tensor:
@@ -68,14 +61,13 @@ def _from_base(scores: Tensor, base: np.ndarray) -> Tensor:
 def tree_ensemble_regressor(
     x: Tensor,
     *,
-    tracer: Tracer,
     aggregate_function: str = "SUM",
     n_targets: int = 1,
     post_transform: str = "NONE",
     **attributes: Any,
 ) -> Tensor:
     given = _read(attributes, "target_")
-    scores = _scores(x, _tables(given, n_targets), aggregate_function, tracer)
+    scores = forest.score(as_rows(x), *_tables(given, n_targets), aggregate_function)
     return transformed(_from_base(scores, given["base_values"]), post_transform)
 
 
@@ -95,7 +87,7 @@ def tree_ensemble_classifier(
     if one_sided:
         given |= {"ids": given["ids"] * 0, "base_values": given["base_values"][-1:]}
     scores = _from_base(
-        _scores(x, _tables(given, 1 if one_sided else len(labels)), "SUM", tracer), given["base_values"]
+        forest.score(as_rows(x), *_tables(given, 1 if one_sided else len(labels)), "SUM"), given["base_values"]
     )
     if one_sided:
         are_chances = post_transform in ("NONE", "PROBIT") and given["weights"].min() >= 0
@@ -117,7 +109,6 @@ def tree_ensemble(
     nodes_trueleafs: Sequence[int],
     nodes_truenodeids: Sequence[int],
     tree_roots: Sequence[int],
-    tracer: Tracer,
     aggregate_function: int = 1,
     membership_values: np.ndarray | None = None,
     n_targets: int = 1,
@@ -146,6 +137,6 @@ def tree_ensemble(
         membership_values,
     )
     targets, weights = np.array(leaf_targetids, I64), leaf_weights.astype(F64).ravel()
-    gifts = forest.leaves(inner + np.arange(outer), targets, weights, inner + outer, n_targets)
-    scores = _scores(x, paths | gifts, forest.AGGREGATES[aggregate_function], tracer)
+    gifts = forest.leaves(paths, inner + np.arange(outer), targets, weights, n_targets)
+    scores = forest.score(as_rows(x), paths, gifts, forest.AGGREGATES[aggregate_function])
     return transformed(scores, list(TRANSFORMS)[post_transform], x.dtype)

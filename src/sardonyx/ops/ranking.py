@@ -12,7 +12,7 @@ from .movement import flatten, single_size
 from .registry import op
 
 
-def _best_place(x: Tensor, axis: int, combine: str, last: bool = False) -> Tensor:
+def best_place(x: Tensor, axis: int, combine: str, last: bool = False) -> Tensor:
     """The index of the min or max along `axis`, which stays with size 1. NaN beats every number."""
     size, best = x.shape[axis], reduce_axes(x, combine, [axis])
     dtype = I32 if guards.less(size, 2**31) else I64  # twice the lanes
@@ -28,7 +28,7 @@ def _arg(name: str, combine: str) -> None:
     @op(name)
     def arg(x: Tensor, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Tensor:
         axis = axis_of(axis, x.rank)
-        places = _best_place(x, axis, combine, bool(select_last_index))
+        places = best_place(x, axis, combine, bool(select_last_index))
         require(
             guards.less(0, x.shape[axis]) or guards.equal(places.size, 0),
             f"axis {axis} of {guards.show(x.shape)} has no element to choose",
@@ -43,7 +43,7 @@ _arg("ArgMin", "min")
 @op("Hardmax", since=13)
 def hardmax(x: Tensor, *, axis: int = -1) -> Tensor:
     axis = axis_of(axis, x.rank)
-    places = _best_place(x, axis, "max")
+    places = best_place(x, axis, "max")
     return tabulate(x.shape, lambda *i: places[i].equals(from_index(i[axis])).cast(x.dtype))
 
 

@@ -1,4 +1,4 @@
-"""RNN, GRU and LSTM. One product projects the inputs of all steps; then Python calls a compiled cell for each."""
+"""RNN, GRU and LSTM. One product projects the inputs of all steps; then a native loop runs the cell for each."""
 
 import inspect
 from collections.abc import Callable, Sequence
@@ -11,12 +11,11 @@ from ..plan import guards
 from ..plan.contraction import matmul
 from ..plan.expr import check, from_index, require, select
 from ..plan.index import Index
-from ..plan.tensor import Constant, Tensor, elementwise, tabulate
+from ..plan.recurrence import recur
+from ..plan.tensor import Tensor, elementwise, tabulate
 from ..plan.views import concat, full, move_axis, reshape, section, transpose
 from .activations import elu, hard_sigmoid, leaky_relu, relu, sigmoid, softplus, softsign, thresholded_relu
-from .control import run_scan, shapes_of
 from .registry import op
-from .tracer import Tracer
 
 Activation = Callable[[Tensor], Tensor]
 
@@ -112,7 +111,7 @@ def _shaped(x: Tensor, shape: Sequence[Index], name: str) -> Tensor:
     return x if x.shape == tuple(shape) else tabulate(shape, lambda *i: x[i])
 
 
-def _row(x: Tensor, n: int) -> Tensor:
+def _row(x: Tensor, n: Index) -> Tensor:
     return tabulate(x.shape[1:], lambda *i: x[(n, *i)])
 
 
@@ -121,33 +120,29 @@ def _where(active: Tensor, then: Tensor, otherwise: Tensor | int) -> Tensor:
 
 
 def _run_direction(
-    cell: Cell, whole: _Step, states: Sequence[Tensor], active: Tensor | None, backwards: int, tracer: Tracer
+    cell: Cell, whole: _Step, states: Sequence[Tensor], active: Tensor | None, backwards: int
 ) -> list[Tensor]:
     """The last states, then every hidden state. `whole` has the projections of all steps.
 
     Where a step is not `active` the states stay as they are, so a backward pass starts at each sequence's own end.
     """
-    scanned = [whole.projected, *([] if active is None else [active])]
-    weights = {name: getattr(whole, name) for name in ("recurrence", "bias", "peepholes")}
-    passed = {name: x for name, x in weights.items() if x is not None and not x.is_constant}
-    known = {name: Constant(x.value()) for name, x in weights.items() if x is not None and x.is_constant}
-    carried = len(states)
-    blank = whole._replace(**dict.fromkeys(["projected", *passed]), **known)  # type: ignore[arg-type]
+    steps, hidden = whole.projected.shape[0], states[0].shape[1]
 
-    def body(*values: Tensor) -> list[Tensor]:
-        old, (projected, *rest) = values[:carried], values[carried:]
-        given: dict[str, Any] = dict(zip(passed, rest[len(scanned) - 1 :], strict=True))
-        new = cell(blank._replace(projected=projected, **given), *old)
-        if active is None:
-            return [*new, new[0]]
-        return [*(_where(rest[0], *pair) for pair in zip(new, old, strict=True)), _where(rest[0], new[0], 0)]
+    def apart(state: Tensor) -> list[Tensor]:
+        return [section(state, state.rank - 1, n * hidden, hidden) for n in range(len(states))]
 
-    step = tracer.compile(body, [*shapes_of(states), *(x.shape[1:] for x in scanned), *shapes_of([*passed.values()])])
-    orientations = {"reading": [(0, backwards)] * len(scanned), "writing": [(0, backwards)]}
-    inputs = [*states, *scanned, *passed.values()]
-    *last, history = tracer.call(run_scan, inputs, carried + 1, step=step, carried=carried, **orientations)
-    shape = states[0].shape
-    return [*(_shaped(x, shape, "a state") for x in last), _shaped(history, (whole.projected.shape[0], *shape), "Y")]
+    def in_order(x: Tensor) -> Tensor:
+        return section(x, 0, steps - 1, steps, -1) if backwards else x
+
+    def advance(state: Tensor, projected: Tensor, going: Tensor | None = None) -> Tensor:
+        new = cell(whole._replace(projected=projected), *apart(state))
+        return concat(
+            new if going is None else [_where(going, *pair) for pair in zip(new, apart(state), strict=True)], 1
+        )
+
+    history = recur(concat(states, 1), [in_order(x) for x in (whole.projected, active) if x is not None], advance)
+    outputs = in_order(apart(section(history, 0, 1, steps))[0])
+    return [*apart(_row(history, steps)), outputs if active is None else _where(active, outputs, 0)]
 
 
 def _activity(lengths: Tensor, steps: Index, batch: Index) -> Tensor:
@@ -165,7 +160,6 @@ def _layer(
     inputs: Sequence[Any],
     initial: Sequence[Tensor | None],
     attributes: dict[str, Any],
-    tracer: Tracer,
 ) -> tuple[Tensor, ...]:
     for name in attributes.keys() - _Settings.__annotations__.keys():
         raise Unsupported(f"the attribute {name!r} is not supported")
@@ -198,7 +192,7 @@ def _layer(
             functions[n],
             settings.clip,
         )
-        *last, history = _run_direction(cell, whole, [_row(state, n) for state in states], active, backwards, tracer)
+        *last, history = _run_direction(cell, whole, [_row(state, n) for state in states], active, backwards)
         # As in ONNX Runtime, a sequence of no steps ends in zeros.
         return [*(state if active is None else _where(_row(active, 0), state, 0) for state in last), history]
 
@@ -217,14 +211,12 @@ def rnn(
     b: Tensor | None = None,
     lengths: Tensor | None = None,
     initial_h: Tensor | None = None,
-    *,
-    tracer: Tracer,
     **attributes: Any,
 ) -> tuple[Tensor, ...]:
     def cell(step: _Step, h: Tensor) -> list[Tensor]:
         return [step.activate(0, *step.sums(h, 0, 1))]
 
-    return _layer(cell, 1, ["Tanh"], [x, w, r, b, lengths, None], [initial_h], attributes, tracer)
+    return _layer(cell, 1, ["Tanh"], [x, w, r, b, lengths, None], [initial_h], attributes)
 
 
 @op("GRU", widen=True)
@@ -236,7 +228,6 @@ def gru(
     lengths: Tensor | None = None,
     initial_h: Tensor | None = None,
     *,
-    tracer: Tracer,
     linear_before_reset: int = 0,
     **attributes: Any,
 ) -> tuple[Tensor, ...]:
@@ -245,7 +236,7 @@ def gru(
         memory = reset * step.recurrent(h, 2, 1) if linear_before_reset else step.recurrent(reset * h, 2, 1)
         return [(1 - update) * step.activate(1, step.gates(step.projected, 2) + memory) + update * h]
 
-    return _layer(cell, 3, ["Sigmoid", "Tanh"], [x, w, r, b, lengths, None], [initial_h], attributes, tracer)
+    return _layer(cell, 3, ["Sigmoid", "Tanh"], [x, w, r, b, lengths, None], [initial_h], attributes)
 
 
 @op("LSTM", widen=True)
@@ -259,7 +250,6 @@ def lstm(
     initial_c: Tensor | None = None,
     peepholes: Tensor | None = None,
     *,
-    tracer: Tracer,
     input_forget: int = 0,
     **attributes: Any,
 ) -> tuple[Tensor, ...]:
@@ -275,4 +265,4 @@ def lstm(
         return [gate(1, c) * step.functions[2](c), c]
 
     inputs = [x, w, r, b, lengths, peepholes]
-    return _layer(cell, 4, ["Sigmoid", "Tanh", "Tanh"], inputs, [initial_h, initial_c], attributes, tracer)
+    return _layer(cell, 4, ["Sigmoid", "Tanh", "Tanh"], inputs, [initial_h, initial_c], attributes)

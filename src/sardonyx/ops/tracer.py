@@ -21,11 +21,8 @@ class Tracer(Protocol):
     def inline(self, graph: ir.Graph, inputs: Sequence[Any], opsets: Mapping[str, int] | None = None) -> list[Any]:
         """A graph's outputs, computed as part of this program."""
 
-    def compile(self, body: Callable[..., Sequence[Any]], shapes: Sequence[Sequence[Any] | None]) -> Subprogram:
-        """A function of tensors, for a host function to call many times. It may close over constants only.
-
-        `shapes` has an entry for each argument: the integers in it are sizes worth specialising on.
-        """
-
     def subgraph(self, graph: ir.Graph, shapes: Sequence[Sequence[Any] | None]) -> tuple[Subprogram, list[Any]]:
-        """Like `compile`, and the outer values that the graph reads. The subprogram takes those after its inputs."""
+        """A graph for a host function to call many times, and the outer values that it takes after its inputs.
+
+        `shapes` has an entry for each input: the integers in it are sizes worth specialising on.
+        """

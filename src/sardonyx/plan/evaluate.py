@@ -89,14 +89,14 @@ class Grid:
                 first = array[corner]
                 steps = [hinted_stride(offset, axis) for axis in self._axes]
                 shape = [hint(axis.extent) if step else 1 for axis, step in zip(self._axes, steps, strict=True)]
-                raw = first if array.dtype.kind in "biufcO" else first.view(f"u{array.itemsize}")
+                raw = first if array.dtype.kind in "biucOUS" else first.view(f"u{array.itemsize}")
                 return np.lib.stride_tricks.as_strided(raw, shape, steps, writeable=False).view(array.dtype)
         return array[tuple(np.clip(self.index(i), 0, n - 1) for i, n in zip(x.indices, array.shape, strict=True))]
 
     def _origin(self, indices: Sequence[Index]) -> list[int]:
         corner = Grid(self._axes, self._read)
         corner._known.update(dict.fromkeys(self._axes, 0))
-        return [int(corner.index(i)) for i in indices]
+        return [int(np.ravel(corner.index(i))[0]) for i in indices]
 
 
 def hinted_value(x: Expr) -> np.ndarray:

@@ -96,21 +96,11 @@ def from_index(i: Index, dtype: np.dtype = I64) -> Expr:
 
 
 def as_index(x: Expr, extent: Index | None = None) -> Index:
-    """An integer value as an index. The caller vouches that it lies in `[0, extent)`: see `checked_index`."""
+    """An integer value as an index. The caller vouches that it lies in `[0, extent)`."""
     x = x.cast(I64)
     if x.op == "const":
         return int(x.detail)
     return x.indices[0] if x.op == "index" else Computed(x, extent)
-
-
-def checked_index(x: Expr, extent: Index, message: str) -> Index:
-    """An index taken from data. A negative one counts from the end; one out of range fails the run."""
-    if not is_integer(x.dtype):
-        raise InvalidGraph(f"indices must be integers, not {x.dtype}")
-    x, size = x.cast(I64), from_index(extent)
-    x = select(x < 0, x + size, x)
-    valid = (x >= 0) & (x < size)
-    return as_index(check(select(valid, x, 0), valid, message), extent)
 
 
 def load(source: Source, indices: Sequence[Index]) -> Expr:

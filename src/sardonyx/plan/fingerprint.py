@@ -7,7 +7,7 @@ import dataclasses
 import numpy as np
 
 from .expr import Expr
-from .index import Atom, Axis, Compound, Computed, Poly
+from .index import Atom, Axis, Compound, Computed, Lap, Poly
 from .memory import Storage
 
 
@@ -33,6 +33,8 @@ class Fingerprint:
                 children = x.op, x.dtype, x.operands, x.indices, x.detail
             case Axis():
                 children = (x.extent,)
+            case Lap():
+                children = ()
             case Compound(varies=True):
                 children = x.kind, x.left, x.right
             case Computed(varies=True):

@@ -7,9 +7,11 @@ from collections import defaultdict
 from collections.abc import Collection, Hashable, Sequence
 
 from . import guards
+from .descent import Descent
 from .expr import Expr, loads, walk
 from .functions import FLOAT_FUNCTIONS
 from .index import Computed, atoms_of, hint, product
+from .recurrence import Recurrence
 from .selection import Selection
 from .tensor import Constant, Map, Reduce, Table, Tensor, work
 from .updates import Update
@@ -113,6 +115,10 @@ def _count_reduction(tensor: Reduce, root: Tensor, reads: dict[Tensor, dict[_Use
 def _count_routine(tensor: Tensor, reads: dict[Tensor, dict[_Use, float]]) -> None:
     if isinstance(tensor, Selection):
         reads[tensor.sources[0]][tensor, tensor] = math.inf
+        return
+    if isinstance(tensor, Recurrence | Descent):
+        for source in tensor.sources:
+            reads[source][tensor, _OPERAND] = math.inf
         return
     assert isinstance(tensor, Update)
     reads[tensor.base][tensor, tensor] = hint(tensor.size)

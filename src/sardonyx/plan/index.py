@@ -136,6 +136,12 @@ class Share(Atom):
         self.hint = self.high = most
 
 
+class Lap(Atom):
+    """How many times the steps of a repeated group have already run."""
+
+    is_local = True
+
+
 class Axis(Atom):
     """A loop index, from 0 up to `extent`."""
 

@@ -91,6 +91,18 @@ class Rows(Kernel):
 
 
 @dataclass
+class Repeat(Kernel):
+    """`body`, `laps` times over. Its buffers move with the `Lap`."""
+
+    laps: Index
+    body: tuple[Kernel, ...]
+
+    @property
+    def targets(self) -> list[Buffer]:
+        return [buffer for kernel in self.body for buffer in kernel.targets]
+
+
+@dataclass
 class Ranking(Kernel):
     """Stores, along the last of `axes`, where on `over` the store's value is largest. `keys` is workspace."""
 
@@ -100,6 +112,16 @@ class Ranking(Kernel):
     @property
     def targets(self) -> list[Buffer]:
         return [self.store.target, self.keys]
+
+
+@dataclass
+class Walk(Kernel):
+    """Stores a `Descent`. `axes` are its rows and trees."""
+
+    x: Buffer
+    roots: Buffer
+    records: Buffer
+    first_leaf: int
 
 
 @dataclass

@@ -61,6 +61,10 @@ class Buffer:
         self.pinned = True
         return Buffer(self.storage, tuple(axis.extent for axis in axes), tuple(strides), offset, pinned=True)
 
+    def row(self, index: Index) -> Buffer:
+        self.pinned = True
+        return Buffer(self.storage, self.shape[1:], self.strides[1:], self.offset + index * self.strides[0], True)
+
     def transposed(self, order: Sequence[int]) -> Buffer:
         self.pinned = True
         return Buffer(

@@ -39,7 +39,7 @@ def contraction_kernel(
     return _convolution(plan, pattern, axes, store, start)
 
 
-def _strided(plan: Plan, x: Tensor) -> Buffer:
+def strided(plan: Plan, x: Tensor) -> Buffer:
     """`x` as a view of memory that exists, or else as a copy."""
     axes = [Axis(size) for size in x.shape]
     element = plan.element(x, axes)
@@ -62,7 +62,7 @@ def _matmul(plan: Plan, pattern: MatMul, axes: tuple[Axis, ...], store: Store, s
     # A batch axis that the right operand does not span is just more rows.
     batch = [i for i, size in enumerate(own) if size != 1]
     order = [*batch, *(i for i in range(len(axes)) if i not in batch)]
-    run = _strided(plan, expand(left, (*shape, 1, 1))).transposed(order)
+    run = strided(plan, expand(left, (*shape, 1, 1))).transposed(order)
     weights = _weights(plan, reshape(right, (*(own[i] for i in batch), 1, *right.shape[-2:])))
     if isinstance(right.shape[-2], int):
         run = replace(run, shape=(*run.shape[:-1], right.shape[-2]))

@@ -6,13 +6,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from .contraction import Convolution, MatMul, Pooling
+from .descent import Descent
 from .expr import Expr, loads
 from .fusion import fuse, is_given
-from .index import Axis, Index, hinted_stride, product
-from .kernels import Kernel, Nest, Ranking, Reduction, Store, total
+from .index import Axis, Index, Lap, hinted_stride, product
+from .kernels import Kernel, Nest, Ranking, Reduction, Repeat, Store, Walk, total
 from .memory import Buffer, Storage, allocate, channels_last, constant, dense
 from .nests import cut_at_branches, without_division
-from .operands import contraction_kernel
+from .operands import contraction_kernel, strided
+from .recurrence import Recurrence
 from .rows import fuse_rows
 from .selection import Selection
 from .substitute import Substitution
@@ -22,40 +24,44 @@ from .updates import Update
 
 def schedule(outputs: Mapping[int, Tensor], fusing: bool = True) -> list[Kernel]:
     """The kernels that fill each slot of `outputs` with its tensor, in row-major order."""
-    tensors = ancestry(outputs.values(), stop=is_given)
-    stored = fuse(tensors, set(outputs.values()), fusing)
     targets: dict[Tensor, list[Buffer]] = {}
     for slot, tensor in outputs.items():
         targets.setdefault(tensor, []).append(dense(Storage("slot", tensor.dtype, tensor.size, slot), tensor.shape))
-    patterns = [anchor.pattern for anchor in stored.values() if anchor is not None]
-    windowed = {pattern.x for pattern in patterns if isinstance(pattern, Convolution | Pooling)}
-
-    plan = Plan()
-    for tensor in tensors:
-        unfilled = targets.get(tensor, [])
-        if tensor in stored:
-            anchor = stored[tensor]
-            own = not unfilled or (anchor is not None and anchor.pattern is not None)
-            target = None if own else unfilled.pop()
-            if isinstance(tensor, Update):
-                plan.update(tensor, target or allocate(tensor.shape, tensor.dtype))
-            elif isinstance(tensor, Selection):
-                plan.select(tensor, target or allocate(tensor.shape, tensor.dtype))
-            else:
-                plan.compute(tensor, anchor, target, tensor in windowed)
-        for target in unfilled:
-            plan.copy(tensor, target)
+    plan = Plan(fusing)
+    plan.fill(ancestry(outputs.values(), stop=is_given), targets)
     return fuse_rows(plan.kernels) if fusing else plan.kernels
 
 
 class Plan:
     """The kernels so far, and the buffer of each tensor that they or the run have stored."""
 
-    def __init__(self) -> None:
+    def __init__(self, fusing: bool) -> None:
         self.kernels: list[Kernel] = []
+        self._fusing = fusing
         self._buffers: dict[Tensor, Buffer] = {}
         self._inlined: dict[tuple[Tensor, tuple[Index, ...]], Expr] = {}
         self._origins: dict[Tensor, None] = {}
+
+    def fill(self, tensors: Sequence[Tensor], targets: dict[Tensor, list[Buffer]]) -> None:
+        """Add the kernels that compute `tensors` and leave some of them in their `targets`."""
+        stored = fuse(tensors, targets, self._fusing)
+        patterns = [anchor.pattern for anchor in stored.values() if anchor is not None]
+        windowed = {pattern.x for pattern in patterns if isinstance(pattern, Convolution | Pooling)}
+        for tensor in tensors:
+            unfilled = targets.pop(tensor, [])
+            if tensor in stored:
+                anchor = stored[tensor]
+                own = not unfilled or (anchor is not None and anchor.pattern is not None)
+                target = None if own else unfilled.pop()
+                if isinstance(tensor, Map):
+                    self._compute(tensor, anchor, target, tensor in windowed)
+                else:
+                    self._routine(tensor, target or allocate(tensor.shape, tensor.dtype))
+            for target in unfilled:
+                self.copy(tensor, target)
+        for tensor, unfilled in targets.items():
+            for target in unfilled:
+                self.copy(tensor, target)
 
     def element(self, tensor: Tensor, indices: Sequence[Index]) -> Expr:
         """An element in terms of buffers, with every tensor that has none inlined."""
@@ -75,7 +81,7 @@ class Plan:
     def _inliner(self, tensor: Map, indices: Sequence[Index]) -> Substitution:
         return Substitution(dict(zip(tensor.axes, indices, strict=True)), self.element, origin=tensor.origin)
 
-    def compute(self, tensor: Tensor, anchor: Reduce | None, target: Buffer | None, windowed: bool) -> None:
+    def _compute(self, tensor: Tensor, anchor: Reduce | None, target: Buffer | None, windowed: bool) -> None:
         """Add the kernels that store `tensor`, which is the epilogue of `anchor`."""
         axes = tuple(Axis(size) for size in tensor.shape)
         value = self.element(tensor, axes)
@@ -105,7 +111,35 @@ class Plan:
         self._buffers[tensor] = target
         self._inlined.clear()
 
-    def update(self, tensor: Update, target: Buffer) -> None:
+    def _routine(self, tensor: Tensor, target: Buffer) -> None:
+        match tensor:
+            case Update():
+                self._update(tensor, target)
+            case Selection():
+                self._select(tensor, target)
+            case Recurrence():
+                self._recur(tensor, target)
+            case Descent():
+                self._buffers[tensor], axes = target, tuple(map(Axis, tensor.shape))
+                tables = constant(tensor.roots), constant(tensor.records), tensor.first_leaf
+                walk = Walk(axes, Store(target, axes, total(tensor.dtype)), strided(self, *tensor.sources), *tables)
+                self.kernels += [replace(walk, origins=(tensor.origin,))] * (tensor.size != 0)
+
+    def _recur(self, tensor: Recurrence, history: Buffer) -> None:
+        lap = Lap()
+        self.copy(tensor.initial, history.row(0))
+        for row, scanned in zip(tensor.rows, tensor.scanned, strict=True):
+            self._buffers[row] = strided(self, scanned).row(lap)
+        self._buffers[tensor.state], self._buffers[tensor] = history.row(lap), history
+        # Nothing that was computed before the loop may be moved into memory that changes with the lap.
+        for buffer in self._buffers.values():
+            buffer.pinned = True
+        before, self.kernels = self.kernels, []
+        self.fill(tensor.body, {tensor.result: [history.row(lap + 1)]})
+        body = tuple(replace(kernel, origins=(tensor.origin,)) for kernel in self.kernels)
+        self.kernels = before + [Repeat((), kernel.store, tensor.steps, body) for kernel in body[-1:]]
+
+    def _update(self, tensor: Update, target: Buffer) -> None:
         self.copy(tensor.base, target, sharing=False)
         self._buffers[tensor.current] = self._buffers[tensor] = target
         self._origins[tensor] = None
@@ -113,7 +147,7 @@ class Plan:
         store = Store(target, inline(tensor.place).indices, inline(tensor.written))
         self.kernels.append(Nest(tensor.axes, store, in_order=tensor.in_order, origins=self._take_origins()))
 
-    def select(self, tensor: Selection, target: Buffer) -> None:
+    def _select(self, tensor: Selection, target: Buffer) -> None:
         self._origins[tensor], self._buffers[tensor], target.pinned = None, target, True
         axes, key = (*tensor.axes, Axis(tensor.shape[-1])), Substitution({}, self.element)(tensor.key)
         if tensor.size != 0:

@@ -5,6 +5,7 @@ from .elimination import IdentityElimination, UnsqueezeElimination
 from .folding import ConstantFolding
 from .rules import ANY_OPERATOR, Outcome, Rule, RuleBasedTransformer, Transformer
 from .site import Declined, Site
+from .softmax_fusion import LogSoftmaxFusion
 
 
 def basic_transformer() -> RuleBasedTransformer:
@@ -15,6 +16,7 @@ def basic_transformer() -> RuleBasedTransformer:
         ConvBatchNormalizationFusion,
         ConvMulFusion,
         ConvAddFusion,
+        LogSoftmaxFusion,
     )
     return RuleBasedTransformer(rule() for rule in rules)
 
@@ -27,6 +29,7 @@ __all__ = [
     "ConvMulFusion",
     "Declined",
     "IdentityElimination",
+    "LogSoftmaxFusion",
     "Outcome",
     "Rule",
     "RuleBasedTransformer",

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import itertools
+import math
 import threading
 import weakref
 from collections.abc import Mapping, Sequence
@@ -17,6 +18,7 @@ from ..errors import InvalidArgument, RuntimeException
 from . import cancellation, pages
 from .abi import CANCELLED, Context, Step
 from .library import Library
+from .outputs import SMALLEST, OutputMemory
 from .pool import shared_pool
 from .program import Number, Ref, Stretch
 
@@ -46,6 +48,7 @@ class IdleMemory:
     def release(self) -> None:
         with self._lock:
             for holder in self._holders:
+                holder.outputs.idle.clear()
                 if any(len(context.arena) >= _WORTH_RELEASING for context in holder.idle):
                     holder.idle.clear()
 
@@ -78,6 +81,7 @@ class _Code:
         self.pool = shared_pool(stretch.scheduler)
         self.table = stretch.table.copy()
         self.idle: list[_Context] = []
+        self.outputs = OutputMemory(len(stretch.outputs))
         self._library = Library(stretch.code.values(), stretch.code) if stretch.code else None
         self._sizer: Any = None
         if self._library:
@@ -140,7 +144,11 @@ class Launch:
         self._table[stretch.patches[0]] = derived[stretch.patches[1]]
         self._tasks = self._table[Step.TASKS : len(stretch.steps) * Step.WORDS : Step.WORDS]
         self._threads = min(code.settings.threads, int(self._tasks.max(initial=1)))
-        self._outputs = [(tuple(map(self._number, output.shape)), output.dtype) for output in stretch.outputs]
+        self._outputs = []
+        for output in stretch.outputs:
+            shape = tuple(map(self._number, output.shape))
+            large = math.prod(shape) * output.dtype.itemsize >= SMALLEST
+            self._outputs.append((shape, output.dtype, code.outputs.new_array if large else pages.new_array))
         self._arena_bytes, self._scratch_bytes = self._number(stretch.arena_bytes), self._number(stretch.scratch_bytes)
 
     def _number(self, number: Number) -> int:
@@ -155,10 +163,10 @@ class Launch:
         for slot in self._inputs:
             arrays.append(slots[slot])
         try:
-            for position, (shape, dtype) in enumerate(self._outputs):
+            for position, (shape, dtype, new_array) in enumerate(self._outputs):
                 offered = into[position] if into else None
                 fits = offered is not None and offered.shape == shape and offered.dtype == dtype
-                outputs.append(offered if offered is not None and fits else pages.new_array(shape, dtype))
+                outputs.append(offered if offered is not None and fits else new_array(shape, dtype))
         except (MemoryError, ValueError) as error:
             raise RuntimeException(f"cannot allocate the outputs: {error}") from error
         if pool.threads < self._threads:

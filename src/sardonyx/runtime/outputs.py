@@ -1,0 +1,50 @@
+"""Memory for large outputs. A fresh page costs more than writing it, so what the caller has dropped is reused."""
+
+import collections
+import math
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from . import pages
+
+SMALLEST = 128 << 10  # bytes; the system's allocator reuses smaller blocks well
+
+
+class OutputMemory:
+    """It keeps no more idle blocks than two runs need."""
+
+    def __init__(self, outputs: int) -> None:
+        self.idle: collections.deque[np.ndarray] = collections.deque(maxlen=2 * outputs)
+
+    def new_array(self, shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
+        size = math.prod(shape) * dtype.itemsize
+        block = self._reuse(size)
+        # Some room to spare serves the next steps of an output that grows, as a decoder's cache does.
+        block = pages.allocate(size + size // 8) if block is None else block
+        return np.asarray(_Lease(block, size, self.idle)).view(dtype).reshape(shape)
+
+    def _reuse(self, size: int) -> np.ndarray | None:
+        for _ in range(len(self.idle)):
+            try:
+                block = self.idle.pop()
+            except IndexError:  # another thread took the last
+                break
+            if size <= len(block) <= 2 * size:
+                return block
+            self.idle.appendleft(block)
+        return None
+
+
+class _Lease:
+    """The base of an output and of every view of it."""
+
+    def __init__(self, block: np.ndarray, size: int, idle: collections.deque[np.ndarray]) -> None:
+        self._block, self._idle = block, weakref.ref(idle)
+        self.__array_interface__: dict[str, Any] = block[:size].__array_interface__
+
+    def __del__(self) -> None:
+        if (idle := self._idle()) is not None:
+            idle.append(self._block)
