@@ -7,7 +7,7 @@ from pathlib import Path
 
 import click
 
-from . import operators
+from . import operators, sequences
 from .cases import ZOO, Case, archive_cases, zoo_cases
 from .race import race, started
 
@@ -22,6 +22,8 @@ def main() -> None:
 
 
 def _cases(names: tuple[str, ...]) -> list[Case]:
+    if names and all(name in sequences.SUITES for name in names):
+        return [case for name in names for case in sequences.SUITES[name]()]
     for name in names:
         if name not in ZOO and not any(Path(name).rglob("*.onnx")):
             raise click.BadParameter(f"{name!r} is neither a folder with a model nor one of {list(ZOO)}")
@@ -53,6 +55,26 @@ def models(names: tuple[str, ...], threads: int, rounds: int) -> None:
     means = (statistics.geometric_mean(result.speedup(peer) for result in counted) for peer in peers)
     print("| Geometric mean | | | | {:.2f} | {:.2f} | | | |".format(*means))
     _finish([result.error for result in results.values()])
+
+
+@main.command("sequences")
+@click.argument("names", nargs=-1, type=click.Choice(list(sequences.SUITES)))
+@threads_option
+@click.option("--rounds", default=5, show_default=True)
+def sequence_models(names: tuple[str, ...], threads: int, rounds: int) -> None:
+    """Transformers, speech, recurrent layers and trees. The first run downloads and exports them."""
+    results = {}
+    print("| Model | Sardonyx ms | ONNX Runtime ms | x ORT | Error | Cold s | ORT cold s |\n" + "| --- " * 7 + "|")
+    for case in _cases(names or tuple(sequences.SUITES)):
+        with started(("sardonyx", "onnxruntime"), threads) as engines:
+            result = results[case] = race(case, engines, rounds, 0.3)
+        cells = [f"{seconds * 1e3:.4g}" for seconds in result.seconds.values()]
+        cells += [f"{result.speedup('onnxruntime'):.2f}", f"{result.error:.0e}"]
+        print(f"| {case.name} | {' | '.join(cells + [f'{s:.1f}' for s in result.first_result.values()])} |", flush=True)
+    print(
+        f"| Geometric mean | | | {statistics.geometric_mean(r.speedup('onnxruntime') for r in results.values()):.2f} | | | |"
+    )
+    _finish([result.error * _TOLERANCE / case.tolerance for case, result in results.items()])
 
 
 @main.command("operators")
@@ -105,7 +127,8 @@ def call(threads: int) -> None:
 @click.argument("name")
 @threads_option
 @click.option("--runs", default=9, show_default=True)
-def profile(name: str, threads: int, runs: int) -> None:
+@click.option("--case", "number", default=0, help="Which of the model's cases.")
+def profile(name: str, threads: int, runs: int, number: int) -> None:
     """Time, GFLOP/s and GB/s of each kernel of a model, or of an operator family's large case.
 
     Equal kernels share a row. A convolution's operations are counted as if it were direct, and bytes are the sizes of
@@ -113,17 +136,19 @@ def profile(name: str, threads: int, runs: int) -> None:
     """
     import sardonyx
 
-    case = next(operators.sweep([name]))[1]["large"] if name in operators.FAMILIES else _cases((name,))[0]
+    case = next(operators.sweep([name]))[1]["large"] if name in operators.FAMILIES else _cases((name,))[number]
     options = sardonyx.SessionOptions()
     options.intra_op_num_threads = threads
     session = sardonyx.InferenceSession(case.path, options)
     feed = {port.name: array for port, array in zip(session.get_inputs(), case.inputs(), strict=True)}
+    session.run(None, feed)
     groups = defaultdict(list)
     for timings in zip(*(session.profile_kernels(feed) for _ in range(runs)), strict=True):
         kinds = "+".join(dict.fromkeys(origin.split()[0] for origin in timings[0].origins))
-        groups[timings[0].label, kinds].append(
-            timings[0]._replace(seconds=statistics.median(t.seconds for t in timings))
-        )
+        if timings[0].tasks or timings[0].seconds > 1e-6:
+            groups[timings[0].label, kinds].append(
+                timings[0]._replace(seconds=statistics.median(t.seconds for t in timings))
+            )
     print(f"{'kernel':40} {'count':>5} {'ms':>9} {'GFLOP/s':>8} {'GB/s':>6} {'tasks':>6}  nodes")
     for (label, kinds), group in sorted(groups.items(), key=lambda item: -sum(t.seconds for t in item[1])):
         seconds, flops, moved = (sum(getattr(t, name) for t in group) for name in ("seconds", "flops", "bytes"))

@@ -25,18 +25,24 @@ class Case:
     name: str
     path: Path
     counted: bool = True  # in the geometric mean
+    tolerance: float = 1e-4  # of the relative L2 error
+    data: str = "*"  # the folder of inputs
 
     def inputs(self) -> list[np.ndarray]:
-        folder = min(file.parent for file in self.path.parent.glob("*/input_0.pb"))
+        folder = min(file.parent for file in self.path.parent.glob(f"{self.data}/input_0.pb"))
         count = len(list(folder.glob("input_*.pb")))
         return [numpy_helper.to_array(onnx.load_tensor(folder / f"input_{n}.pb")) for n in range(count)]
 
 
+def write_inputs(folder: Path, inputs: list[np.ndarray]) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    for n, array in enumerate(inputs):
+        onnx.save_tensor(numpy_helper.from_array(array), folder / f"input_{n}.pb")
+
+
 def write_case(name: str, model: onnx.ModelProto, inputs: list[np.ndarray], counted: bool = True) -> Case:
     folder = BUILD / name.replace(" ", "-")
-    (folder / "test_data_set_0").mkdir(parents=True, exist_ok=True)
-    for n, array in enumerate(inputs):
-        onnx.save_tensor(numpy_helper.from_array(array), folder / "test_data_set_0" / f"input_{n}.pb")
+    write_inputs(folder / "test_data_set_0", inputs)
     onnx.save(model, folder / "model.onnx")
     return Case(name, folder / "model.onnx", counted)
 

@@ -28,6 +28,7 @@ def started(names: Sequence[str], threads: int) -> Iterator[dict[str, Engine]]:
 
 
 def relative_error(actual: np.ndarray, expected: np.ndarray) -> float:
+    actual, expected = np.asarray(actual), np.asarray(expected)
     if actual.shape != expected.shape:
         return np.inf
     actual, expected = actual.astype(np.float64), expected.astype(np.float64)

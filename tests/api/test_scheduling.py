@@ -30,7 +30,7 @@ def test_terminate_stops_an_endless_loop():
 @pytest.mark.parametrize("moment", ["before", "after"])
 def test_terminate_reaches_native_code_and_leaves_no_trace(monkeypatch, moment):
     """The flag is set in the instants around the native call, which no other thread could be relied on to hit."""
-    x, made = np.ones(1 << 16, np.float32), []
+    x, made = np.ones(1 << 14, np.float32), []
     model, options = session(make_model([node("Neg", "x")], {"x": x})), sardonyx.RunOptions()
     watching = Cancellation.watching
 

@@ -85,6 +85,8 @@ class Elements:
                 return self._load(x)
             case "branch":
                 return self._branch(x)
+            case "div" if x.dtype == F32 and (inner := _one_plus_exp_operand(x.operands[1])) is not None:
+                return self._value(x.operands[0]) / maths.one_plus_exp(self._value(inner))
             case "tanh" if x.dtype == F32 and (inner := _softplus_operand(x.operands[0])) is not None:
                 return maths.tanh_of_softplus(self._value(inner))
         operands = [self._value(operand) for operand in x.operands]
@@ -148,7 +150,10 @@ class Elements:
         return Lanes(width, self._k.const(True, BOOL, width) if mask is None else mask)
 
     def _load(self, x: Expr) -> Value:
-        (pointer, step), lanes = self._access(x), self._lanes
+        lanes = self._lanes
+        if lanes.mask is None and _is_quick_gather(x, self._lane):
+            return gather_lanes([self._value(Substitution({self._lane: lane})(x)) for lane in range(lanes.width)])
+        pointer, step = self._access(x)
         invariant = x.detail.storage not in self._k.changing
         if step == 0 or (step is None and pointer.base.width == 1):
             if lanes.mask is not None:  # with no lane in use, the index may be out of range
@@ -158,6 +163,9 @@ class Elements:
             return pointer.load(lanes, invariant)
         if step is None or lanes.mask is not None:
             return self._scattered(pointer, step).load(self._masked())
+        if step == 2:  # the second vector overlaps the first, so as to end at the last element
+            first, second = ((pointer + start).load(lanes, invariant) for start in (0, lanes.width - 1))
+            return first.shuffle([2 * lane + (2 * lane >= lanes.width) for lane in range(lanes.width)], second)
         if isinstance(step, int) and abs(step) <= _SHUFFLED_STRIDE:
             offsets = [lane * step for lane in range(lanes.width)]
             span = (pointer + min(offsets)).load(Lanes(max(offsets) - min(offsets) + 1), invariant)
@@ -165,15 +173,27 @@ class Elements:
         return gather_lanes([(pointer + step * lane).load(invariant=invariant) for lane in range(lanes.width)])
 
 
+def _is_quick_gather(x: Expr, lane: Axis) -> bool:
+    """Whether a load's lanes are far apart and cheap to find one by one, which beats moving indices out of a vector."""
+    if lane not in x.axes or stride(x.detail.address(x.indices), lane) is not None:
+        return False
+    nodes = [node for node in walk(x) if node.op == "total" or lane in node.axes]
+    return len(nodes) <= 4 and all(node.op in ("load", "cast", "add", "min", "max") for node in nodes)
+
+
+def _one_plus_exp_operand(x: Expr) -> Expr | None:
+    if x.op == "add":
+        one, power = sorted(x.operands, key=lambda operand: operand.op != "const")
+        if one.op == "const" and one.detail == 1 and power.op == "exp":
+            return power.operands[0]
+    return None
+
+
 def _softplus_operand(x: Expr) -> Expr | None:
     """The `a` of `softplus(a)` or of `log(exp(a) + 1)`."""
     if x.op == "softplus":
         return x.operands[0]
-    if x.op == "log" and x.operands[0].op == "add":
-        one, power = sorted(x.operands[0].operands, key=lambda operand: operand.op != "const")
-        if one.op == "const" and one.detail == 1 and power.op == "exp":
-            return power.operands[0]
-    return None
+    return _one_plus_exp_operand(x.operands[0]) if x.op == "log" else None
 
 
 def cost(*expressions: Expr) -> int:

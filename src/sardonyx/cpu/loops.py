@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from ..plan.expr import Expr, loads, walk
 from ..plan.index import Axis, Index, ceil_div, hint, hinted_stride, minimum, product, stride, typical
 from ..plan.kernels import Nest, Reduction
+from ..plan.memory import CACHE_LINE
 from ..plan.nests import expressions, simplified
 from ..plan.tensor import identity
 from .builder import ONE, Lanes, Variable
@@ -31,12 +32,23 @@ class Loops:
         self.nest = nest = simplified(nest)
         self.along = _vector_axis(nest, lanes)
         self.across = None if nest.reduction or nest.in_order else _transposing_axis(nest, self.along, lanes)
-        self.width = lanes * (_ACCUMULATORS if nest.reduction and cost(nest.reduction.term) < 16 else 1)
+        self.width = lanes * self._interleaving(lanes)
         self.inner = [axis for axis in (self.across, self.along) if axis is not None and axis in nest.axes]
         self.outer = [axis for axis in nest.axes if axis not in self.inner]
         self.terms = product(axis.extent for axis in (nest.reduction.over if nest.reduction else nest.in_order))
         self.points = product(axis.extent for axis in nest.axes)
         self.point_cost = max(hint(self.terms), 1) * cost(*expressions(nest))
+
+    def _interleaving(self, lanes: int) -> int:
+        """How many vectors to work on at once. One long chain of instructions would leave the processor waiting."""
+        nest, along = self.nest, self.along
+        hot = cost(nest.reduction.term if nest.reduction else nest.store.value)
+        if nest.reduction and hot < 16:
+            return _ACCUMULATORS
+        contiguous = along is not None and all(stride(x.indices[0], along) in (0, 1) for x in loads(*expressions(nest)))
+        if along is None or hot < 16 or not contiguous or nest.in_order:
+            return 1
+        return 1 if typical(along.extent) < 4 * lanes else 4 if hot < 64 else 2
 
     @property
     def kind(self) -> str:
@@ -182,18 +194,27 @@ def _transpose(k: TaskFunction, nest: Nest, position: Position, across: Axis, al
     side = k.target.lanes
     (top, bottom), (left, right) = ranges[across], ranges[along]
     lower, edge = top + (bottom - top) // side * side, left + (right - left) // side * side
-    for row in k.loop(top, lower, side):
-        for column in k.loop(left, edge, side):
-            rows = [Elements(k, {**position, across: row + i, along: column}, along, Lanes(side)) for i in range(side)]
-            for node in _transposed_loads(nest, across, along):
-                columns = [
-                    Elements(k, {**position, across: row, along: column + j}, across, Lanes(side))(node)
-                    for j in range(side)
-                ]
-                for elements, value in zip(rows, transposed(columns), strict=True):
-                    elements.provide(node, value)
-            for elements in rows:
-                elements.store(nest.store)
+    span = max(CACHE_LINE // nest.store.target.dtype.itemsize, side)
+
+    def corners() -> Iterator[tuple[Index, Index]]:
+        """In squares of whole cache lines: rows a power of two apart would not stay in the cache for a second visit."""
+        for y in k.loop(top, lower, span):
+            for x in k.loop(left, edge, span):
+                for row in k.loop(y, y + minimum(span, lower - y), side):
+                    for column in k.loop(x, x + minimum(span, edge - x), side):
+                        yield row, column
+
+    for row, column in corners():
+        rows = [Elements(k, {**position, across: row + i, along: column}, along, Lanes(side)) for i in range(side)]
+        for node in _transposed_loads(nest, across, along):
+            columns = [
+                Elements(k, {**position, across: row, along: column + j}, across, Lanes(side))(node)
+                for j in range(side)
+            ]
+            for elements, value in zip(rows, transposed(columns), strict=True):
+                elements.provide(node, value)
+        for elements in rows:
+            elements.store(nest.store)
     for axis, rows_left, columns_left in (along, (top, lower), (edge, right)), (across, (lower, bottom), (left, right)):
         if axis.extent % side != 0:
             for row in k.loop(*rows_left):

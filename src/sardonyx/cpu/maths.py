@@ -129,6 +129,20 @@ def _exp(x: Value, halvings: int = 0) -> Value:
     return q.fma(scale, scale) * _power_of_two(doubly_biased - half)
 
 
+def _decay(x: Value) -> Value:
+    if x.dtype == F64:
+        return _exp(x)
+    q, n = _exp_parts(x.max(-88))
+    scale = _power_of_two(n)
+    return q.fma(scale, scale)
+
+
+def one_plus_exp(x: Value) -> Value:
+    """For float32. Beside the 1, denormals do not matter."""
+    q, n = _exp_parts(x.max(-80).min(89))
+    return q.fma(2, 2).fma(_power_of_two(n - 1), 1)
+
+
 def _moderate_expm1(x: Value) -> Value:
     q, n = _exp_parts(x)
     scale = _power_of_two(n)
@@ -161,9 +175,7 @@ def _tanh(x: Value) -> Value:
 
 def tanh_of_softplus(x: Value) -> Value:
     """tanh(log(1 + exp(x))), the heart of Mish, with one exponential in place of three functions. For float32."""
-    q, n = _exp_parts(x.max(-88).min(20))
-    scale = _power_of_two(n)
-    e = q.fma(scale, scale)
+    e = _decay(x.min(20))
     numerator = e * (e + 2)
     return numerator / (numerator + 2)
 
@@ -267,6 +279,7 @@ def _angle(rise: Value, run: Value) -> Value:
 
 _FOR_BOTH_TYPES: dict[str, Callable[..., Value]] = {
     "exp": _exp,
+    "decay": _decay,
     "expm1": _expm1,
     "log": _log,
     "log1p": _log1p,

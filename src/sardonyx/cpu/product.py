@@ -221,8 +221,12 @@ class Multiplier:
             for v, total in enumerate(totals):
                 (spilled + r * shape.columns + v * shape.lanes).store(total)
         for i in k.loop(0, shape.rows):
-            places = (spilled + i * shape.columns + v * shape.lanes for v in range(len(vectors)))
-            finish(self._row(number, i), [place.load(Lanes(shape.lanes)) for place in places])
+            row, start = self._row(number, i), spilled + i * shape.columns
+            if any(lanes.mask is not None for lanes in vectors):
+                finish(row, [(start + v * shape.lanes).load(Lanes(shape.lanes)) for v in range(len(vectors))])
+            else:  # as one long vector, whose parts LLVM interleaves
+                whole = Lanes(sum(lanes.width for lanes in vectors))
+                self._elements(row, columns[0][0], whole, start.load(whole)).store(kernel.store)
 
     def _coming_weights(self, number: Index, panel: Index, done: Index) -> Iterator[Prefetch]:
         """Each tile of rows asks for its own share of a coming panel."""

@@ -26,18 +26,20 @@ def generate(kernel: Stencil, target: Target, weights: Weights) -> TaskFunction:
     *outer, breadth, channels = shape = [axis.extent for axis in kernel.axes]
     name = "x".join(str(hint(size)) for size in shape if size != 1)
     label = f"{'depthwise' if kernel.weights else 'pool'} {name} by {'x'.join(map(str, window.kernel))}"
-    k = TaskFunction(target, label, product(shape) * window.taps * (2 if kernel.weights else 1))
+    k = TaskFunction(
+        target, label, product(shape) * window.taps * (2 * kernel.weights.shape[0] if kernel.weights else 1)
+    )
 
     # The window is lines of taps along the last axis. A very long line is itself cut into lines of one tap.
     line_taps = window.kernel[-1] if window.kernel[-1] <= _UNROLLED_TAPS else 1
-    lines = window.taps // line_taps
+    lines, members = window.taps // line_taps, hint(kernel.weights.shape[0]) if kernel.weights else 1
     pixels = _pixels_at_once(max(hint(breadth), 1), 4 if cost(kernel.store.value) > 12 else target.registers // 2)
     offsets = sorted(
         {p * window.strides[-1] + t * window.dilations[-1] for p in range(pixels) for t in range(line_taps)}
     )
     blocks = ceil_div(breadth, pixels)
     count = product(outer) * blocks
-    chunk = math.ceil(_TASK_CYCLES / (pixels * window.taps * math.ceil(hint(channels) / target.lanes)))
+    chunk = math.ceil(_TASK_CYCLES / (pixels * window.taps * members * math.ceil(hint(channels) / target.lanes)))
     [number] = k.task([ceil_div(count, chunk)])
 
     padding = weights.filled(hint(channels), 0 if kernel.combine == "add" else -math.inf)
@@ -58,18 +60,21 @@ def generate(kernel: Stencil, target: Target, weights: Weights) -> TaskFunction:
             positions = [dict(zip(kernel.axes, (image, *place, left + p, c), strict=True)) for p in range(pixels)]
             start = Elements(k, positions[0], kernel.axes[-1], lanes)(kernel.start).spread(lanes.width)
             totals = [Variable(start) for _ in positions]
-            for line in range(lines) if window.taps <= _UNROLLED_TAPS else k.loop(0, lines):
-                taps = (
-                    [k.pointer(kernel.weights, (line * line_taps + t, c)).load(lanes) for t in range(line_taps)]
-                    if kernel.weights
-                    else []
-                )
-                for column, offset in enumerate(offsets):
-                    x = Pointer((table + line * len(offsets) + column).load(), F32, c).load(lanes)
-                    for p, total in enumerate(totals):
-                        t, between = divmod(offset - p * window.strides[-1], window.dilations[-1])
-                        if 0 <= t < line_taps and not between:
-                            total.set(x.fma(taps[t], total.get()) if taps else total.get().apply(kernel.combine, x))
+            for line in range(lines) if window.taps * members <= _UNROLLED_TAPS else k.loop(0, lines):
+                for member in range(members):
+                    places = [(member, line * line_taps + t, c) for t in range(line_taps)]
+                    taps = [k.pointer(kernel.weights, tap).load(lanes) for tap in places] if kernel.weights else []
+                    for column, offset in enumerate(offsets):
+                        x = Pointer((table + line * len(offsets) + column).load(), F32, c).load(lanes)
+                        x = (
+                            x.shuffle([lane - lane % members + member for lane in range(lanes.width)])
+                            if members > 1
+                            else x
+                        )
+                        for p, total in enumerate(totals):
+                            t, between = divmod(offset - p * window.strides[-1], window.dilations[-1])
+                            if 0 <= t < line_taps and not between:
+                                total.set(x.fma(taps[t], total.get()) if taps else total.get().apply(kernel.combine, x))
             for p, (position, total) in enumerate(zip(positions, totals, strict=True)):
                 with k.when(k.below(left + p, breadth)) if p and not isinstance(breadth, int) else nullcontext():
                     Elements(k, position, kernel.axes[-1], lanes, total.get()).store(kernel.store)

@@ -120,7 +120,7 @@ def _weights(scores: Tensor, sinks: Tensor | None) -> Tensor:
     """Softmax, but a row with nothing to attend to is zero. A sink is one more score, which has no value."""
     top = reduce_axes(scores, "max", [3])
     top = elementwise(lambda x: select(x.equals(-np.inf), 0, x), top if sinks is None else top.max(sinks))
-    powers = (scores - top).apply("exp")
+    powers = (scores - top).apply("decay")
     total = reduce_axes(powers, "add", [3])
     total = total if sinks is None else total + (sinks - top).apply("exp")
     return powers * elementwise(lambda x: select(x.equals(0), 0, 1 / x), total)

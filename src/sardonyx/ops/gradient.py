@@ -26,6 +26,7 @@ _RULES: dict[str, Callable[..., Expr]] = {
     "min": lambda y, a, b, da, db: select(a < b, da, db),
     "neg": lambda y, a, da: -da,
     "exp": lambda y, a, da: y * da,
+    "decay": lambda y, a, da: y * da,
     "log": lambda y, a, da: da / a,
     "sqrt": lambda y, a, da: da / (2 * y),
     "tanh": lambda y, a, da: (1 - y * y) * da,

@@ -79,8 +79,10 @@ def layer_normalization_1(
     stash_type: int = 1,
     **_: object,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """ONNX Runtime's operator from before the standard's. Its schema lets unknown attributes pass."""
-    return layer_normalization(x, scale, bias, axis=axis, epsilon=epsilon, stash_type=stash_type)
+    """ONNX Runtime's operator from before the standard's. It gives the type of `scale`, and ignores unknown attributes."""
+    wide = x.cast(scale.dtype) if scale.dtype.itemsize > x.dtype.itemsize else x
+    y, mean, inverse = layer_normalization(wide, scale, bias, axis=axis, epsilon=epsilon, stash_type=stash_type)
+    return y.cast(scale.dtype), mean, inverse
 
 
 @op("SimplifiedLayerNormalization")
@@ -252,14 +254,14 @@ def local_response_normalization(
 
 
 def _softmax(x: Tensor, axes: Sequence[int]) -> Tensor:
-    powers = (x - reduce_axes(x, "max", axes)).apply("exp")
+    powers = (x - reduce_axes(x, "max", axes)).apply("decay")
     return powers * (1 / reduce_axes(powers, "add", axes))
 
 
 def _log_softmax(x: Tensor, axes: Sequence[int]) -> Tensor:
     largest = reduce_axes(x, "max", axes)
     # The largest element's power is 1. Left in the sum, it would round away the logarithm of a near certainty.
-    smaller = elementwise(lambda v, top: select((v - top).equals(0), 0, (v - top).apply("exp")), x, largest)
+    smaller = elementwise(lambda v, top: select((v - top).equals(0), 0, (v - top).apply("decay")), x, largest)
     ties = reduce_axes(x.equals(largest).cast(x.dtype), "add", axes)
     return x - largest - (reduce_axes(smaller, "add", axes) + (ties - 1)).apply("log1p")
 

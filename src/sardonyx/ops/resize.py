@@ -97,14 +97,16 @@ def _nearest(x: Tensor, stretch: _Stretch, rounding: str) -> Tensor:
 
 
 def _linear(x: Tensor, stretch: _Stretch) -> Tensor:
-    sources = tabulate([stretch.new], lambda i: stretch.source(i).min(from_index(stretch.old - 1, F32)).max(0))
-    lower = sources.apply("floor")
-    places, shares = lower.cast(I64), sources - lower
+    def tap(number: Index, position: Index) -> tuple[Expr, Expr]:
+        source = stretch.source(position).min(from_index(stretch.old - 1, F32)).max(0)
+        return source.apply("floor").cast(I64) + number, source - source.apply("floor")
+
+    taps = tabulate_taps([2, stretch.new], stretch.old, tap)
 
     def element(*i: Index) -> Expr:
-        place, share = places[i[stretch.axis]], shares[i[stretch.axis]]
-        first = stretch.read(x, i, place) * (1 - share.cast(x.dtype))
-        return first + weighted(stretch.read(x, i, place + 1), share)
+        (lower, _), (upper, share) = taps.around([i[stretch.axis]])
+        first, second = (x[replaced(i, stretch.axis, place)] for place in (lower, upper))
+        return first * (1 - share.cast(x.dtype)) + weighted(second, share)
 
     return tabulate(stretch.shape(x), element)
 

@@ -8,7 +8,7 @@ from ..plan.contraction import matmul
 from ..plan.dtypes import F32, F64, STRING, is_float
 from ..plan.expr import Expr, const, from_index, require, select
 from ..plan.index import Index, dense_strides, flatten, product
-from ..plan.tensor import Tensor, tabulate
+from ..plan.tensor import Tensor, as_pixels, tabulate
 from ..plan.views import move_axis, reshape, transpose
 from .interpolation import Taps, as_real, blend, cubic, from_real, tabulate_taps, triangle
 from .normalization import per_channel
@@ -88,9 +88,9 @@ def grid_sample(
 
     if mode == "nearest":
         return tabulate(shape, nearest)
-    real = as_real(x)
+    real = as_pixels(as_real(x))
     y = tabulate(shape, lambda n, c, *position: blend(real, [n, c], [t.around([n, *position]) for t in tables]))
-    return from_real(y, x.dtype)
+    return from_real(as_pixels(y), x.dtype)
 
 
 @op("AffineGrid", since=20, widen=True)
@@ -147,6 +147,7 @@ def deform_conv(
         shape = [batch, offset_group * window.taps * each, *window.output]
         require(given is None or guards.same_shape(given.shape, shape), f"{name} must have shape {guards.show(shape)}")
     _require_pixels(x)
+    x = as_pixels(x)
     points = (batch, offset_group, *window.kernel, *window.output)
 
     def row(part: Index, i: Sequence[Index]) -> Index:

@@ -58,6 +58,12 @@ class Convolution:
     window: Window
     groups: int
 
+    @property
+    def is_stencil(self) -> bool:
+        """Whether each group is as wide going out as coming in, and fits in the narrowest vector."""
+        filters, members = self.weights.shape[:2]
+        return self.groups > 1 and members in (1, 2, 4) and filters == self.groups * members
+
 
 @dataclass(frozen=True)
 class Pooling:

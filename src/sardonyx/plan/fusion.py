@@ -13,7 +13,7 @@ from .functions import FLOAT_FUNCTIONS
 from .index import Computed, atoms_of, hint, product
 from .recurrence import Recurrence
 from .selection import Selection
-from .tensor import Constant, Map, Reduce, Table, Tensor, work
+from .tensor import Constant, Map, Pixels, Reduce, Table, Tensor, work
 from .updates import Update
 
 _MAX_DEPTH = 64  # of a fused expression, which is rebuilt recursively
@@ -51,7 +51,12 @@ def fuse(tensors: Sequence[Tensor], outputs: Collection[Tensor], enabled: bool =
             stored[tensor] = None
             _count_routine(tensor, reads)
             continue
-        may_fuse = tensor not in outputs and depth[tensor] < _MAX_DEPTH and len(uses) <= _MAX_COPIES
+        may_fuse = (
+            tensor not in outputs
+            and not isinstance(tensor, Pixels)
+            and depth[tensor] < _MAX_DEPTH
+            and len(uses) <= _MAX_COPIES
+        )
         if isinstance(tensor, Reduce):
             root, path = next(iter(uses), (tensor, None))
             if not (enabled and may_fuse and len(uses) == 1 and path == _ALIGNED and stored[root] is None):

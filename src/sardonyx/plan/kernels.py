@@ -159,9 +159,10 @@ class Product(Kernel):
 
 @dataclass
 class Stencil(Kernel):
-    """A depthwise convolution, or with no `weights` (taps, channels) a pooling.
+    """A depthwise convolution, or with no `weights` a pooling.
 
-    `axes` and `source` are (batch, *space, channels).
+    `axes` and `source` are (batch, *space, channels), and `weights` (members, taps, channels). With several members, a
+    channel sums over that many neighbours: its group.
     """
 
     source: Buffer

@@ -32,8 +32,8 @@ def contraction_kernel(
             return _matmul(plan, pattern, axes, store, start)
         case Pooling(x, window):
             return _stencil(plan, x, window, None, axes, store, combine, start)
-        case Convolution(x, weights, window, groups) if weights.shape[:2] == (groups, 1) and groups > 1:
-            taps = transpose(reshape(weights, (groups, window.taps)), (1, 0))
+        case Convolution(x, weights, window) if pattern.is_stencil:
+            taps = transpose(reshape(weights, (*weights.shape[:2], window.taps)), (1, 2, 0))
             buffer = constant(taps.value()) if taps.is_constant else plan.copy(taps, allocate(taps.shape, taps.dtype))
             return _stencil(plan, x, window, buffer, axes, store, combine, start)
     return _convolution(plan, pattern, axes, store, start)

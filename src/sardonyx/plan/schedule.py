@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import functools
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from .contraction import Convolution, MatMul, Pooling
 from .descent import Descent
-from .expr import Expr, loads
+from .expr import Expr, loads, walk
 from .fusion import fuse, is_given
-from .index import Axis, Index, Lap, hinted_stride, product
+from .index import Axis, Index, Lap, hint, hinted_stride, product, stride
 from .kernels import Kernel, Nest, Ranking, Reduction, Repeat, Store, Walk, total
 from .memory import Buffer, Storage, allocate, channels_last, constant, dense
 from .nests import cut_at_branches, without_division
@@ -18,8 +22,10 @@ from .recurrence import Recurrence
 from .rows import fuse_rows
 from .selection import Selection
 from .substitute import Substitution
-from .tensor import Constant, Map, Reduce, Tensor, ancestry
+from .tensor import Constant, Map, Pixels, Reduce, Tensor, ancestry
 from .updates import Update
+
+_WRITTEN_OUT = 25  # taps
 
 
 def schedule(outputs: Mapping[int, Tensor], fusing: bool = True) -> list[Kernel]:
@@ -51,10 +57,10 @@ class Plan:
             unfilled = targets.pop(tensor, [])
             if tensor in stored:
                 anchor = stored[tensor]
-                own = not unfilled or (anchor is not None and anchor.pattern is not None)
+                own = not unfilled or isinstance(tensor, Pixels) or (anchor is not None and anchor.pattern is not None)
                 target = None if own else unfilled.pop()
                 if isinstance(tensor, Map):
-                    self._compute(tensor, anchor, target, tensor in windowed)
+                    self._compute(tensor, anchor, target, tensor in windowed or isinstance(tensor, Pixels))
                 else:
                     self._routine(tensor, target or allocate(tensor.shape, tensor.dtype))
             for target in unfilled:
@@ -78,14 +84,18 @@ class Plan:
         value = total(tensor.dtype) if isinstance(tensor, Reduce) else self._inliner(tensor, indices)(tensor.body)
         return self._inlined.setdefault((tensor, indices), value)
 
-    def _inliner(self, tensor: Map, indices: Sequence[Index]) -> Substitution:
-        return Substitution(dict(zip(tensor.axes, indices, strict=True)), self.element, origin=tensor.origin)
+    def _inliner(self, tensor: Map, indices: Sequence[Index], over: Sequence[Axis] = ()) -> Substitution:
+        return Substitution(dict(zip((*tensor.axes, *over), indices, strict=True)), self.element, origin=tensor.origin)
 
     def _compute(self, tensor: Tensor, anchor: Reduce | None, target: Buffer | None, windowed: bool) -> None:
         """Add the kernels that store `tensor`, which is the epilogue of `anchor`."""
         axes = tuple(Axis(size) for size in tensor.shape)
         value = self.element(tensor, axes)
-        if anchor is not None and anchor.pattern:
+        if anchor is not None and not windowed and (planar := self._along_rows(anchor, axes)) is not None:
+            target = target or allocate(tensor.shape, tensor.dtype)
+            ending = Substitution({}, nodes={node: planar for node in walk(value) if node.op == "total"})
+            self.add(Nest(axes, Store(target, axes, ending(value))))
+        elif anchor is not None and anchor.pattern:
             order = None if isinstance(anchor.pattern, MatMul) else channels_last(tensor.rank)
             target = allocate(tensor.shape, tensor.dtype, order, spaced=True)
             start = self._inliner(anchor, axes)(anchor.start)
@@ -101,15 +111,29 @@ class Plan:
                 inline = self._inliner(anchor, axes)
                 reduction = Reduction(anchor.over, anchor.combine, inline(anchor.start), inline(anchor.body))
             if target is None:
-                order = (
-                    channels_last(tensor.rank)
-                    if windowed
-                    else _order_of_reads(axes, reduction.term if reduction else value)
-                )
+                reads = reduction.term if reduction else value
+                order = channels_last(tensor.rank) if windowed else _order_of_reads(axes, reads)
                 target = allocate(tensor.shape, tensor.dtype, order, spaced=windowed)
             self.add(Nest(axes, Store(target, axes, value), reduction))
         self._buffers[tensor] = target
         self._inlined.clear()
+
+    def _along_rows(self, anchor: Reduce, axes: Sequence[Axis]) -> Expr | None:
+        """A small stencil written out tap by tap, if its input lies row by row: that spares two transpositions."""
+        pattern = anchor.pattern
+        if not (isinstance(pattern, Pooling) or (isinstance(pattern, Convolution) and pattern.is_stencil)):
+            return None
+        extents = [hint(axis.extent) for axis in anchor.over]
+        if math.prod(extents) > _WRITTEN_OUT or math.prod(extents) > pattern.window.taps or hint(axes[-1].extent) < 24:
+            return None
+        places = [Axis(size) for size in pattern.x.shape]
+        pixel = self.element(pattern.x, places)
+        if pixel.op != "load" or stride(pixel.detail.address(pixel.indices), places[-1]) != 1:
+            return None
+        terms = (self._inliner(anchor, [*axes, *tap], anchor.over)(anchor.body) for tap in np.ndindex(*extents))
+        return functools.reduce(
+            lambda a, b: a.apply(anchor.combine, b), terms, self._inliner(anchor, axes)(anchor.start)
+        )
 
     def _routine(self, tensor: Tensor, target: Buffer) -> None:
         match tensor:

@@ -151,6 +151,10 @@ class Table(Map):
         return self.elements.item(*map(hint, indices)) if _is_position(indices, self.shape) else None
 
 
+class Pixels(Map):
+    """A (batch, channels, *space) tensor that is stored with each pixel's channels together."""
+
+
 class Reduce(Map):
     """The element at `axes` is `start` combined with `body` at every point of `over`.
 
@@ -187,6 +191,12 @@ def tabulate(shape: Iterable[Index], element: Callable[..., Expr]) -> Tensor:
     """The tensor whose element at `indices` is `element(*indices)`."""
     axes = [Axis(size) for size in shape]
     return _folded(Map(axes, element(*points(axes))))
+
+
+def as_pixels(x: Tensor) -> Tensor:
+    """For an operator that reads or makes whole pixels at places that are data. Few channels are left as they are."""
+    axes = [Axis(size) for size in x.shape]
+    return x if x.is_constant or hint(x.shape[1]) < 8 else Pixels(axes, x[points(axes)])
 
 
 def reduce(
