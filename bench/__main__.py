@@ -71,9 +71,8 @@ def sequence_models(names: tuple[str, ...], threads: int, rounds: int) -> None:
         cells = [f"{seconds * 1e3:.4g}" for seconds in result.seconds.values()]
         cells += [f"{result.speedup('onnxruntime'):.2f}", f"{result.error:.0e}"]
         print(f"| {case.name} | {' | '.join(cells + [f'{s:.1f}' for s in result.first_result.values()])} |", flush=True)
-    print(
-        f"| Geometric mean | | | {statistics.geometric_mean(r.speedup('onnxruntime') for r in results.values()):.2f} | | | |"
-    )
+    mean = statistics.geometric_mean(result.speedup("onnxruntime") for result in results.values())
+    print(f"| Geometric mean | | | {mean:.2f} | | | |")
     _finish([result.error * _TOLERANCE / case.tolerance for case, result in results.items()])
 
 

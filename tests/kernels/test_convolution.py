@@ -3,7 +3,8 @@ import numpy as np
 import pytest
 from support import assert_close, labels, make_model, node, normal, session
 
-from sardonyx.cpu import winograd
+from sardonyx.cpu import winograd_choice
+from sardonyx.cpu.tile import choose_tile
 
 
 def pick(rng, *choices):
@@ -19,6 +20,7 @@ def test_random_convolution(rng, case):
         (1, 32, 48),
         (rng.integers(2, 40), 1, 1),
         (3, 7, 5),
+        (rng.integers(2, 9), *[pick(rng, 2, 4)] * 2),
         (4, 1, 2),
     )
     kernel = rng.integers(1, pick(rng, 2, 4, 6) if rank < 3 else 3, rank)
@@ -41,44 +43,72 @@ def test_random_convolution(rng, case):
         assert_close(running.run(None, {"x": given, **fed})[0], np.maximum(exact.conv(given, w, b, **attributes), 0))
 
 
-@pytest.fixture(params=[(2, None), (4, None), (6, None), (4, 2), (6, 1)], ids=str)
-def forced_winograd(request, monkeypatch):
-    """Each tile size, in separate stages or with so many register tiles to a task, whatever it costs."""
-    m, block = request.param
+def force_winograd(monkeypatch, number, block):
+    """One of the forms, in separate stages or with so many register tiles to a task, whatever it costs."""
 
     def choose(kernel, target):
-        tile = winograd.choose_tile(target, 24, kernel.columns, whole_panels=True)
-        return winograd.Choice(m, tile, block and block * tile.rows, 0)
+        forms, tile = list(winograd_choice.forms(kernel.window)), choose_tile(target, 24, kernel.columns, True)
+        return winograd_choice.Choice(forms[number % len(forms)], tile, block and block * tile.rows)
 
-    monkeypatch.setattr(winograd, "choose", choose)
+    monkeypatch.setattr(winograd_choice, "choose", choose)
 
 
-@pytest.mark.parametrize("free", [(), (0, 2, 3)], ids=["fixed", "free"])
-def test_winograd(rng, forced_winograd, free):
-    channels, filters = rng.integers(16, 50, 2)
-    attributes = {"dilations": rng.integers(1, 4, 2).tolist(), "pads": rng.integers(0, 4, 4).tolist()}
-    x, w, b = normal(rng, 2, channels, 17, 20), normal(rng, filters, channels, 3, 3), normal(rng, filters)
+WINOGRAD_CASES = [
+    ((3, 3), 1, None),
+    ((3, 3), 3, None),
+    ((3, 3), 5, None),
+    ((3, 3), 3, 2),
+    ((3, 3), 5, 1),
+    ((3, 3), 4, 1),
+    ((5, 5), 5, None),
+    ((2, 2), 3, 1),
+    ((7, 1), 2, None),
+    ((7,), 2, 2),
+    ((11,), 1, None),
+    ((3, 7, 3), 5, 1),
+]
+
+
+@pytest.mark.parametrize(("kernel", "form", "block"), WINOGRAD_CASES, ids=str)
+def test_winograd(rng, monkeypatch, kernel, form, block):
+    force_winograd(monkeypatch, form, block)
+    (channels, filters), rank = rng.integers(16, 50, 2), len(kernel)
+    attributes = {
+        "dilations": rng.integers(1, 4 if rank < 3 else 2, rank).tolist(),
+        "pads": rng.integers(0, 4, 2 * rank).tolist(),
+        "strides": [1 if taps > 1 else 2 for taps in kernel],
+    }
+
+    def image(batch):
+        least = (np.array(kernel) - 1) * attributes["dilations"] + 1
+        return normal(rng, batch, channels, *(least + rng.integers(0, 40 // rank, rank)))
+
+    x, w, b = image(2), normal(rng, filters, channels, *kernel), normal(rng, filters)
+    free = (0, *range(2, 2 + rank)) if rng.random() < 0.5 else ()
     running = session(make_model([node("Conv", "x w b", **attributes)], {"x": x}, {"w": w, "b": b}, free=free))
     assert any("winograd" in label for label in labels(running, {"x": x}))
-    others = [normal(rng, batch, channels, *rng.integers(7, 30, 2)) for batch in (1, 0, 3)]
-    for given in [x, *others] if free else [x]:
+    for given in [x, image(1), image(0), image(3)] if free else [x]:
         assert_close(running.run(None, {"x": given})[0], exact.conv(given, w, b, **attributes), 3e-5)
 
 
-@pytest.mark.parametrize("dilation", [1, 2])
-def test_an_outlier_harms_only_its_receptive_field(rng, forced_winograd, dilation):
-    attributes = {"dilations": [dilation] * 2, "pads": [dilation] * 4}
-    channels = 24
-    x, w = normal(rng, 1, channels, 19, 21), normal(rng, 20, channels, 3, 3)
+@pytest.mark.parametrize(("kernel", "form", "block"), [*WINOGRAD_CASES, ((3, 3), None, None)], ids=str)
+def test_an_outlier_harms_only_its_receptive_field(rng, monkeypatch, kernel, form, block):
+    if form is None:
+        monkeypatch.setattr(winograd_choice, "choose", lambda *_: None)
+    else:
+        force_winograd(monkeypatch, form, block)
+    rank, dilation = len(kernel), pick(rng, 1, 2)
+    attributes = {"dilations": [dilation] * rank, "pads": [taps // 2 * dilation for taps in kernel] * 2}
+    x, w = normal(rng, 1, 24, *[(50,), (19, 21), (3, 12, 9)][rank - 1]), normal(rng, 20, 24, *kernel)
     running = session(make_model([node("Conv", "x w", **attributes)], {"x": x}, {"w": w}))
     clean = exact.conv(x, w, **attributes)
     for outlier in 1e8, np.inf, -np.inf, np.nan:
-        for row, column in (0, 0), (18, 20), *zip(rng.integers(0, 19, 4), rng.integers(0, 21, 4), strict=True):
+        for place in 0, x.size - 1, *rng.integers(0, x.size, 4):
             spoiled = x.copy()
-            spoiled[0, rng.integers(channels), row, column] = outlier
+            spoiled.flat[place] = outlier
             [y], expected = running.run(None, {"x": spoiled}), exact.conv(spoiled, w, **attributes)
             outside = expected == clean
-            assert (~outside).sum() <= 9 * 20
+            assert 0 < (~outside).sum() <= np.prod(kernel) * 20
             assert_close(y[outside], clean[outside], 3e-5)
             assert_close(y[~outside], expected[~outside], 3e-5)
 

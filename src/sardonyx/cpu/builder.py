@@ -317,6 +317,15 @@ class Function:
             counter.set(following)
             self.write(f"br {following < count}, label %{top}, label %{done}\n{done}:")
 
+    def grid(self, ranges: Sequence[tuple[Index, Index]]) -> Iterator[tuple[Index, ...]]:
+        """Nested loops, the first outermost."""
+        if not ranges:
+            yield ()
+            return
+        for i in self.loop(*ranges[0]):
+            for rest in self.grid(ranges[1:]):
+                yield i, *rest
+
     def vector_loop(
         self, start: Index, stop: Index, width: int, remainder: int | None = None
     ) -> Iterator[tuple[Index, Lanes]]:

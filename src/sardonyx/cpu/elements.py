@@ -85,8 +85,10 @@ class Elements:
                 return self._load(x)
             case "branch":
                 return self._branch(x)
-            case "div" if x.dtype == F32 and (inner := _one_plus_exp_operand(x.operands[1])) is not None:
+            case "div" if x.dtype == F32 and (inner := _one_plus(x.operands[1], "exp")) is not None:
                 return self._value(x.operands[0]) / maths.one_plus_exp(self._value(inner))
+            case "add" if x.dtype == F32 and (inner := _one_plus(x, "erf")) is not None:  # GELU, written out
+                return maths.apply("normal_cdf", self._value(inner) * 2**0.5) * 2
             case "tanh" if x.dtype == F32 and (inner := _softplus_operand(x.operands[0])) is not None:
                 return maths.tanh_of_softplus(self._value(inner))
         operands = [self._value(operand) for operand in x.operands]
@@ -181,11 +183,12 @@ def _is_quick_gather(x: Expr, lane: Axis) -> bool:
     return len(nodes) <= 4 and all(node.op in ("load", "cast", "add", "min", "max") for node in nodes)
 
 
-def _one_plus_exp_operand(x: Expr) -> Expr | None:
+def _one_plus(x: Expr, function: str) -> Expr | None:
+    """The `a` of `1 + function(a)`."""
     if x.op == "add":
-        one, power = sorted(x.operands, key=lambda operand: operand.op != "const")
-        if one.op == "const" and one.detail == 1 and power.op == "exp":
-            return power.operands[0]
+        one, other = sorted(x.operands, key=lambda operand: operand.op != "const")
+        if one.op == "const" and one.detail == 1 and other.op == function:
+            return other.operands[0]
     return None
 
 
@@ -193,7 +196,7 @@ def _softplus_operand(x: Expr) -> Expr | None:
     """The `a` of `softplus(a)` or of `log(exp(a) + 1)`."""
     if x.op == "softplus":
         return x.operands[0]
-    return _one_plus_exp_operand(x.operands[0]) if x.op == "log" else None
+    return _one_plus(x.operands[0], "exp") if x.op == "log" else None
 
 
 def cost(*expressions: Expr) -> int:

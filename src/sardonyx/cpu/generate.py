@@ -13,13 +13,13 @@ from ..plan.index import Index
 from ..plan.index import product as product_of
 from ..plan.kernels import Kernel, Nest, Product, Ranking, Repeat, Rows, Stencil, Walk
 from ..plan.memory import Storage
-from . import descent, loops, packing, product, rows, selection, stencil, winograd
+from . import descent, loops, packing, product, rows, selection, stencil, winograd, winograd_choice
 from .kernel import Argument, Base, Offset, TaskFunction
 from .target import Target
 from .tile import TileShape, choose_tile
 from .weights import Weights
 
-Algorithm = TileShape | tuple[TileShape, ...] | winograd.Choice | None
+Algorithm = TileShape | tuple[TileShape, ...] | winograd_choice.Choice | None
 
 
 @dataclass(frozen=True)
@@ -88,8 +88,8 @@ def _prepared(kernel: Kernel, target: Target, weights: Weights, optimizing: bool
         return [(kernel, None)]
     dtype = F32
     if optimizing and isinstance(kernel.weights, np.ndarray):
-        if choice := winograd.choose(kernel, target):
-            return [(replace(kernel, weights=winograd.pack(kernel.weights, choice, weights)), choice)]
+        if choice := winograd_choice.choose(kernel, target):
+            return [(replace(kernel, weights=winograd_choice.pack(kernel, choice, weights)), choice)]
         dtype = F32 if kernel.window else packing.exact_type(kernel.weights)
     tile = choose_tile(target, _tuned_for(product_of(kernel.rows)), _tuned_for(kernel.columns), paired=dtype == BF16)
     panels, fills = packing.pack(kernel, tile, dtype, weights)
@@ -113,7 +113,7 @@ def _functions(kernel: Kernel, algorithm: Algorithm, target: Target, weights: We
             yield descent.generate(walk, target)
         case Stencil() as window, _:
             yield stencil.generate(window, target, weights)
-        case Product() as layer, winograd.Choice() as choice:
+        case Product() as layer, winograd_choice.Choice() as choice:
             yield from winograd.generate(layer, choice, target, weights)
         case Product() as layer, TileShape() as tile:
             yield from product.generate(layer, tile, target, weights)

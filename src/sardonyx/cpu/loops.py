@@ -143,12 +143,7 @@ def _block_range(axis: Axis, block: int, number: Index) -> tuple[Index, Index]:
 
 
 def _points(k: TaskFunction, axes: Sequence[Axis], ranges: Ranges) -> Iterator[Position]:
-    if not axes:
-        yield {}
-        return
-    for i in k.loop(*ranges[axes[0]]):
-        for rest in _points(k, axes[1:], ranges):
-            yield {axes[0]: i, **rest}
+    return (dict(zip(axes, point, strict=True)) for point in k.grid([ranges[axis] for axis in axes]))
 
 
 def _vectors(

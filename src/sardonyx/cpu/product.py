@@ -39,7 +39,6 @@ RowPointers = Callable[[Index], list[Pointer]]
 def generate(kernel: Product, tile: TileShape, target: Target, weights: Weights) -> Iterator[TaskFunction]:
     rows, flops = product(kernel.rows), 2 * product(axis.extent for axis in kernel.axes) * kernel.depth
     k = sweep(kernel, tile, target, weights, "conv" if kernel.window else "matmul", flops)
-    yield k
     assert isinstance(kernel.weights, Buffer)
     if kernel.window is None and not isinstance(rows, int) and kernel.weights.storage.place == "constant":
         # The run's size decides which of two steps has any tasks.
@@ -52,6 +51,7 @@ def generate(kernel: Product, tile: TileShape, target: Target, weights: Weights)
             flops * (1 - many),
         )
         yield few
+    yield k
 
 
 def _stream(kernel: Product, tile: TileShape, target: Target, weights: Weights) -> TaskFunction:

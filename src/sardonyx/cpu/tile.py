@@ -34,7 +34,7 @@ class TileShape:
 
         def step(vectors: int) -> float:
             loads = self.rows + vectors
-            return max(self.rows * vectors / _FMA_UNITS, loads / 2, _FMA_LATENCY) + 0.05 * loads if vectors else 0
+            return max(self.rows * vectors / _FMA_UNITS, loads / 2, _FMA_LATENCY + 1) + 0.05 * loads if vectors else 0
 
         panels, rest = divmod(columns, self.columns)
         last = self.vectors if rest and whole_panels else math.ceil(rest / self.lanes)

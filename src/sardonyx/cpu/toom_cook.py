@@ -1,4 +1,4 @@
-"""The algebra of Winograd's F(m, 3): m outputs of a 3-tap filter from m + 2 products.
+"""The algebra of Winograd's F(m, r): m outputs of an r-tap filter from n = m + r - 1 products.
 
 Both polynomials are evaluated at a few points and at infinity, multiplied there, and interpolated.
 """
@@ -7,60 +7,72 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
 from .values import Value
 
-# Zero, then pairs of opposite points, whose rows share their sums. These keep the rounding error lowest.
-_POINTS = {2: (0, 1, -1), 4: (0, 2 / 3, -2 / 3, 3 / 2, -3 / 2), 6: (0, 1, -1, 2, -2, 1 / 2, -1 / 2)}
-SIZES = tuple(_POINTS)
+# For each n: zero, then pairs of opposite points, whose rows share their sums. These keep the rounding error lowest.
+_POINTS = {4: (0, 1, -1), 6: (0, 2 / 3, -2 / 3, 3 / 2, -3 / 2), 8: (0, 1, -1, 2, -2, 1 / 2, -1 / 2)}
+PRODUCT_COUNTS = tuple(_POINTS)
 
 
-class Transforms:
-    def __init__(self, m: int) -> None:
-        self.m, self.n = m, m + 2
-        self._points = points = np.array(_POINTS[m], np.float64)
-        others = [np.delete(points, j) for j in range(len(points))]
-        norms = np.array([np.prod(point - rest) for point, rest in zip(points, others, strict=True)])
-        self._inputs = np.round([*(np.append(np.poly(rest)[::-1], 0) for rest in others), np.poly(points)[::-1]], 12)
-        self.weights = np.vstack([np.vander(points, 3, increasing=True) / norms[:, None], [0, 0, 1]])
-        self._norms = norms
+@dataclass(frozen=True)
+class Transform:
+    """F(1, 1) leaves an axis as it is."""
+
+    m: int = 1
+    r: int = 1
+
+    @property
+    def n(self) -> int:
+        return self.m + self.r - 1
+
+    @functools.cached_property
+    def for_weights(self) -> np.ndarray:
+        """The (n, r) matrix from taps to factors."""
+        if self.n == 1:
+            return np.ones((1, 1))
+        points = np.array(_POINTS[self.n], np.float64)
+        norms = np.array([np.prod(point - np.delete(points, j)) for j, point in enumerate(points)])
+        return np.vstack([np.vander(points, self.r, increasing=True) / norms[:, None], np.eye(self.r)[-1]])
+
+    @functools.cached_property
+    def _for_inputs(self) -> np.ndarray:
+        points = _POINTS[self.n]
+        rows = [np.append(np.poly(np.delete(points, j))[::-1], 0) for j in range(len(points))]
+        return np.round([*rows, np.poly(points)[::-1]], 12)
 
     def forward(self, values: Sequence[Value]) -> list[Value]:
         """n inputs to n factors."""
         results = []
-        for row in self._inputs:
+        for row in self._for_inputs:
             halves = [_signed_sum(list(zip(row[parity::2], values[parity::2], strict=True))) for parity in (0, 1)]
             results.append(_weighted_sum([half for half in halves if half]))
         return results
 
     def backward(self, values: Sequence[Value]) -> list[Value]:
         """n products to m outputs."""
-        results = []
+        results, points = [], _POINTS[self.n]
         for power in range(self.m):
-            pairs = range(1, self.n - 1, 2)
-            terms = [
-                (self._points[j] ** power, values[j] - values[j + 1] if power % 2 else values[j] + values[j + 1])
-                for j in pairs
-            ]
-            results.append(
-                _weighted_sum([(float(power == 0), values[0]), (float(power == self.m - 1), values[-1]), *terms])
-            )
+            pairs = [(points[j] ** power, values[j], values[j + 1]) for j in range(1, self.n - 1, 2)]
+            terms = [(factor, a - b if power % 2 else a + b) for factor, a, b in pairs]
+            results.append(_weighted_sum([(power == 0, values[0]), (power == self.m - 1, values[-1]), *terms]))
         return results
 
-    def taps(self, values: Sequence[Value]) -> list[Value]:
-        """The filter back from the transformed weights numbered `telling`."""
-        at_zero, at_point, at_opposite, at_infinity = values
-        return [
-            at_zero * self._norms[0],
-            (at_point - at_opposite) * (self._norms[1] / (2 * self._points[1])),
-            at_infinity,
-        ]
-
     @property
-    def telling(self) -> tuple[int, ...]:
-        return 0, 1, 2, self.n - 1
+    def telling(self) -> list[int]:
+        """The factors that `taps` needs."""
+        return sorted({*range(self.r // 2 * 2 + 1 if self.r > 2 else 1), self.n - 1} & set(range(self.n)))
+
+    def taps(self, factors: Sequence[Value]) -> list[Value]:
+        """The filter, back from its `telling` factors."""
+        matrix = self.for_weights[self.telling]
+        inverse = np.round(np.linalg.pinv(matrix), 12)
+        inverse[[0, -1]] = 0  # the ends need one factor each, so that a zero there stays exact
+        inverse[0, 0], inverse[-1, -1] = 1 / matrix[0, 0], 1
+        return [_weighted_sum(list(zip(row, factors, strict=True))) for row in inverse]
 
 
 def _signed_sum(terms: list[tuple[float, Value]]) -> tuple[float, Value] | None:

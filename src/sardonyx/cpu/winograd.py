@@ -1,4 +1,4 @@
-"""Code for 3x3 convolutions of stride 1 by Winograd's F(m x m, 3 x 3): transform, multiply, transform back.
+"""Code for convolution by Winograd's algorithm: transform tiles of pixels, multiply plane by plane, transform back.
 
 With small weights one task takes a few tiles through all three stages inside the cache. With large ones each stage is a
 step, so that the weights are read once.
@@ -7,117 +7,36 @@ step, so that the weights are read once.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from ..plan.contraction import Window
 from ..plan.dtypes import BOOL, F32, I32
 from ..plan.expr import const
-from ..plan.index import Axis, Index, ceil_div, hint, minimum, product, round_up, unflatten
+from ..plan.index import Axis, Index, ceil_div, dense_strides, flatten, hint, minimum, product, round_up, unflatten
 from ..plan.kernels import Product, Store, total
 from ..plan.memory import Buffer, Storage, allocate, pitch
-from .builder import Lanes, Variable
-from .elements import Elements
+from .builder import Lanes, Pointer, Variable
+from .elements import Elements, cost
 from .kernel import TaskFunction
-from .packing import panels_of
 from .product import Foresight, Multiplier, describe, pixel_or, sweep
-from .target import SHARED_CACHE_BYTES, Target
-from .tile import TileShape, choose_tile
-from .toom_cook import SIZES, Transforms
+from .target import Target
+from .toom_cook import Transform
 from .values import Value
 from .weights import Weights
+from .winograd_choice import Choice, pieces, tile_counts
 
 # A tile is redone directly if its largest pixel is this many times its smallest, since errors scale with that.
 _CONTRAST = 256
-_MIN_CHANNELS = 8  # with fewer, a pixel is too often small by chance
-
-# Bytes that a core moves in a cycle.
-_FROM_MEMORY, _FROM_SHARED_CACHE = 5, 16
-_TRANSFORM_CYCLES = 3.5  # for each vector of each plane
-
-
-@dataclass(frozen=True)
-class Choice:
-    m: int
-    tile: TileShape
-    block: int | None  # tiles that a task takes through every stage, if it does
-    cycles: float
-
-
-def _tile_counts(window: Window, m: int) -> list[Index]:
-    """A dilated convolution is several plain ones, interleaved."""
-    return [
-        size // (m * d) * d + minimum(size % (m * d), d)
-        for size, d in zip(window.output, window.dilations, strict=True)
-    ]
-
-
-def choose(kernel: Product, target: Target) -> Choice | None:
-    """The cheapest form, or None if that is the direct one."""
-    window, source = kernel.window, kernel.weights
-    if not (
-        window
-        and window.kernel == (3, 3)
-        and window.strides == (1, 1)
-        and kernel.batch == (1,)
-        and isinstance(source, np.ndarray)
-    ):
-        return None
-    channels, filters = source.shape[-2:]
-    if min(channels, filters) < _MIN_CHANNELS or not np.isfinite(source.sum()):
-        return None
-
-    def overlapped(computing: float, waiting: float) -> float:
-        return max(computing, waiting) + 0.3 * min(computing, waiting)
-
-    choices = []
-    for m in SIZES:
-        planes, tiles = (m + 2) ** 2, max(hint(kernel.rows[0] * product(_tile_counts(window, m))), 1)
-        weight_bytes = 4 * planes * channels * filters
-        transforms = tiles * planes * _TRANSFORM_CYCLES * (channels + filters) / target.lanes
-        tile = choose_tile(target, tiles, filters, whole_panels=True)
-        products = planes * (channels + 6) * tile.cycles(tiles, filters, whole_panels=True)
-        tile_bytes = 4 * planes * (channels + filters)
-        between_stages = (
-            2
-            * tiles
-            * tile_bytes
-            / (_FROM_SHARED_CACHE if tiles * tile_bytes < 4 * SHARED_CACHE_BYTES else _FROM_MEMORY)
-        )
-        choices.append(
-            Choice(m, tile, None, transforms + between_stages + overlapped(products, weight_bytes / _FROM_MEMORY))
-        )
-        block = min(target.l2_bytes * 7 // 8 // tile_bytes, tiles // 8) // tile.rows * tile.rows
-        if block and weight_bytes <= SHARED_CACHE_BYTES:
-            rereading = math.ceil(tiles / block) * weight_bytes / _FROM_SHARED_CACHE
-            choices.append(
-                Choice(m, tile, block, transforms + overlapped(products, rereading) + weight_bytes / _FROM_MEMORY)
-            )
-    best = min(choices, key=lambda choice: choice.cycles)
-    pixels = hint(product(kernel.rows))
-    direct = 9 * channels * choose_tile(target, pixels, filters).cycles(pixels, filters)
-    return best if best.cycles < overlapped(direct, source.nbytes / _FROM_MEMORY) else None
-
-
-def pack(source: np.ndarray, choice: Choice, weights: Weights) -> Buffer:
-    """The transformed weights, as (planes, panels, 1, channels, tile columns)."""
-    [taps], width, one_side = source, choice.tile.columns, Transforms(choice.m).weights
-    both_sides = np.kron(one_side, one_side).astype(F32)
-    planes, (channels, filters) = len(both_sides), taps.shape[1:]
-
-    def fill(out: np.ndarray) -> None:
-        for number, panel in enumerate(panels_of(taps, width)):
-            np.matmul(both_sides, panel.reshape(9, -1), out=out[:, number].reshape(planes, -1))
-
-    return weights.packed(taps, "winograd", (planes, math.ceil(filters / width), 1, channels, width), fill)
+_PREFETCHED = 1024  # weights
 
 
 def generate(kernel: Product, choice: Choice, target: Target, weights: Weights) -> Iterator[TaskFunction]:
     layer = _Layer(kernel, choice, weights)
     flops = 2 * product(kernel.rows) * kernel.depth * kernel.columns
-    label = f"winograd F{choice.m}"
+    label = "winograd " + "x".join(f"F({t.m},{t.r})" for t in choice.transforms if t.n > 1)
     if choice.block:
         k = TaskFunction(target, f"{label} {describe(kernel)}", flops)
         [number] = k.task([ceil_div(layer.tiles, choice.block)])
@@ -127,8 +46,8 @@ def generate(kernel: Product, choice: Choice, target: Target, weights: Weights) 
             layer.transform_input(k, minimum(first + t, layer.tiles - 1), factors, t)
         planes = layer.plane_products(factors, products)
         cached = 4 * hint(layer.panels.storage.size) <= target.l2_bytes // 4
-        foresight = Foresight(0 if cached else math.ceil(1024 / (layer.channels * choice.tile.columns)))
-        for plane in k.loop(0, layer.n**2):
+        foresight = Foresight(0 if cached else math.ceil(_PREFETCHED / (layer.depth * choice.tile.columns)))
+        for plane in k.loop(0, factors.shape[0]):
             panels = k.pointer(layer.panels, [plane, 0, 0, 0, 0])
             multiplier = Multiplier(k, planes, choice.tile, [plane], panels, weights, foresight)
             for panel in k.loop(0, layer.panels.shape[1]):
@@ -158,22 +77,38 @@ def _staggered(shape: Sequence[Index], scratch: bool) -> Buffer:
     return Buffer(Storage("scratch" if scratch else "arena", F32, planes * plane), tuple(shape), (plane, row, 1))
 
 
+def _pass(
+    k: TaskFunction,
+    change: Callable[[Sequence[Value]], list[Value]],
+    sources: Sequence[Pointer],
+    targets: Sequence[Pointer],
+    count: Index,
+) -> None:
+    """Transform along one line of a tile, for `count` channels."""
+    for c, lanes in k.vector_loop(0, count, k.target.lanes):
+        for target, value in zip(targets, change([(source + c).load(lanes) for source in sources]), strict=True):
+            (target + c).store(value)
+
+
 class _Layer:
+    """A tile is transformed `down` its first transformed axis, and then `across` the second if there is one."""
+
     def __init__(self, kernel: Product, choice: Choice, weights: Weights) -> None:
         assert kernel.window
         assert isinstance(kernel.weights, Buffer)
-        self.kernel, self.window, self.tile, self.weights = kernel, kernel.window, choice.tile, weights
-        self.transforms = Transforms(choice.m)
-        self.m, self.n = choice.m, choice.m + 2
-        self.grid = [kernel.rows[0], *_tile_counts(self.window, self.m)]
-        self.tiles = product(self.grid)
-        self.channels, self.filters = hint(kernel.weights.shape[-2]), hint(kernel.columns)
+        self.kernel, self.window, self.panels = kernel, kernel.window, kernel.weights
+        self.tile, self.transforms, self.weights = choice.tile, choice.transforms, weights
+        self.down, self.across, *_ = [*(t for t in self.transforms if t.n > 1), Transform()]
+        self.pieces, self.grid = pieces(self.window, self.transforms), tile_counts(self.window, self.transforms)
+        self.tiles = kernel.rows[0] * product(self.grid)
+        self.depth, self.filters = hint(self.panels.shape[-2]), hint(kernel.columns)
+        self.channels = self.depth // math.prod(self.pieces)
         self.padded_filters = hint(round_up(self.filters, self.tile.columns))
-        self.panels = kernel.weights
 
     def stages(self, tiles: Index, scratch: bool) -> tuple[Buffer, Buffer]:
-        return _staggered((self.n**2, tiles, self.channels), scratch), _staggered(
-            (self.n**2, tiles, self.padded_filters), scratch
+        planes = self.down.n * self.across.n
+        return _staggered((planes, tiles, self.depth), scratch), _staggered(
+            (planes, tiles, self.padded_filters), scratch
         )
 
     def plane_products(self, factors: Buffer, products: Buffer) -> Product:
@@ -182,50 +117,54 @@ class _Layer:
 
     def _origin(self, k: TaskFunction, tile: Index) -> tuple[Index, list[Index]]:
         """A tile's image and its first output pixel."""
-        image, *place = unflatten(k.let(tile, self.tiles), self.grid)
-        axes = zip(place, self.window.dilations, self.window.output, strict=True)
-        return image, [k.let(t // d * (self.m * d) + t % d, size) for t, d, size in axes]
+        image, *place = unflatten(k.let(tile, self.tiles), [self.kernel.rows[0], *self.grid])
+        axes = zip(place, self.window.dilations, self.window.output, self.transforms, strict=True)
+        return image, [k.let(i // d * (t.m * d) + i % d if t.m > 1 else i, size) for i, d, size, t in axes]
+
+    def _tap(self, piece: Index, i: Index, j: Index) -> list[Index]:
+        """Where in the window a piece's step `i` down and `j` across lies."""
+        steps, corners = iter((i, j)), zip(unflatten(piece, self.pieces), self.transforms, strict=True)
+        return [corner * t.r + (next(steps) if t.n > 1 else 0) for corner, t in corners]
 
     def transform_input(self, k: TaskFunction, tile: Index, factors: Buffer, row: Index) -> None:
-        n, width = self.n, k.target.lanes
+        down, across = self.down, self.across
         image, origin = self._origin(k, tile)
-        halfway = _staggered((n, n, self.channels), scratch=True)
+        halfway = _staggered((down.n, across.n, self.channels), scratch=True)
         zeros = self.weights.filled(self.channels, 0)
-        for j in k.loop(0, n):
-            done: Index = 0
-            for run in self.kernel.runs:
-                pixels = [pixel_or(k, run, [0, image], self.window.source(origin, (i, j)), zeros) for i in range(n)]
-                for c, lanes in k.vector_loop(0, run.shape[-1], width):
-                    for i, value in enumerate(self.transforms.forward([(pixel + c).load(lanes) for pixel in pixels])):
-                        k.pointer(halfway, (i, j, done + c)).store(value)
-                done += run.shape[-1]
-        for line in k.loop(0, n):
-            for c, lanes in k.vector_loop(0, self.channels, width):
-                for place, value in enumerate(
-                    self.transforms.forward([k.pointer(halfway, (line, j, c)).load(lanes) for j in range(n)])
-                ):
-                    k.pointer(factors, (line * n + place, row, c)).store(value)
+        for piece in k.loop(0, math.prod(self.pieces)):
+            start = piece * self.channels
+            for j in k.loop(0, across.n):
+                places = [self.window.source(origin, self._tap(piece, i, j)) for i in range(down.n)]
+                done: Index = 0
+                for run in self.kernel.runs:
+                    targets = [
+                        k.pointer(halfway, (i, j, done)) if across.n > 1 else k.pointer(factors, (i, row, start + done))
+                        for i in range(down.n)
+                    ]
+                    pixels = [pixel_or(k, run, [0, image], place, zeros) for place in places]
+                    _pass(k, down.forward, pixels, targets, run.shape[-1])
+                    done += run.shape[-1]
+            for line in k.loop(0, down.n if across.n > 1 else 0):
+                sources = [k.pointer(halfway, (line, j, 0)) for j in range(across.n)]
+                targets = [k.pointer(factors, (line * across.n + j, row, start)) for j in range(across.n)]
+                _pass(k, across.forward, sources, targets, self.channels)
 
     def transform_output(self, k: TaskFunction, tile: Index, products: Buffer, row: Index) -> None:
-        m, n, lanes = self.m, self.n, Lanes(k.target.lanes)
+        down, across, count = self.down, self.across, round_up(self.filters, k.target.lanes)
         image, origin = self._origin(k, tile)
-        halfway, sums = (
-            _staggered((m, n, self.padded_filters), scratch=True),
-            _staggered((m, m, self.padded_filters), scratch=True),
-        )
-        for j in k.loop(0, n):
-            for f in k.loop(0, self.filters, lanes.width):
-                for i, value in enumerate(
-                    self.transforms.backward([k.pointer(products, (i * n + j, row, f)).load(lanes) for i in range(n)])
-                ):
-                    k.pointer(halfway, (i, j, f)).store(value)
-        for line in k.loop(0, m):
-            for f in k.loop(0, self.filters, lanes.width):
-                for place, value in enumerate(
-                    self.transforms.backward([k.pointer(halfway, (line, j, f)).load(lanes) for j in range(n)])
-                ):
-                    k.pointer(sums, (line, place, f)).store(value)
+        sums = halfway = _staggered((down.m, across.n, self.padded_filters), scratch=True)
+        for j in k.loop(0, across.n):
+            sources = [k.pointer(products, (i * across.n + j, row, 0)) for i in range(down.n)]
+            _pass(k, down.backward, sources, [k.pointer(halfway, (i, j, 0)) for i in range(down.m)], count)
+        if across.n > 1:
+            sums = _staggered((down.m, across.m, self.padded_filters), scratch=True)
+            for line in k.loop(0, down.m):
+                sources = [k.pointer(halfway, (line, j, 0)) for j in range(across.n)]
+                _pass(k, across.backward, sources, [k.pointer(sums, (line, j, 0)) for j in range(across.m)], count)
 
+        steps = iter(sums.strides)
+        strides = (*(next(steps) if t.n > 1 else 0 for t in self.transforms), 1)
+        sums = replace(sums, shape=(*(t.m for t in self.transforms), self.padded_filters), strides=strides)
         first_try = Variable(k.const(True, BOOL))
         with k.repeat() as go_on:
             doubtful = self._finish(k, image, origin, sums)
@@ -235,52 +174,64 @@ class _Layer:
 
     def _finish(self, k: TaskFunction, image: Index, origin: Sequence[Index], sums: Buffer) -> Value:
         """Run the epilogue on a tile. Returns whether an outlier, infinity or NaN may be smeared over it."""
-        axes, width = self.kernel.axes, k.target.lanes
-        extents = zip(self.window.output, origin, self.window.dilations, strict=True)
-        height, breadth = (minimum(self.m, ceil_div(size - start, d)) for size, start, d in extents)
+        axes, dilations = self.kernel.axes, self.window.dilations
+        width = k.target.lanes * (2 if cost(self.kernel.store.value) > 16 and self.filters >= 2 * k.target.lanes else 1)
+        extents = zip(self.transforms, self.window.output, origin, dilations, strict=True)
+        sides = [1 if t.m == 1 else minimum(t.m, ceil_div(size - start, d)) for t, size, start, d in extents]
         # As integers, the magnitudes of floats keep their order, with infinity and NaN on top.
-        peaks, highest = k.local(self.m**2 * width, I32), Variable(k.const(0, I32, width))
-        for i in k.loop(0, height):
-            for j in k.loop(0, breadth):
-                pixel = [start + step * d for start, step, d in zip(origin, (i, j), self.window.dilations, strict=True)]
-                peak = Variable(k.const(0, I32, width))
-                for f, lanes in k.vector_loop(0, self.filters, width):
-                    position = dict(zip(axes, (0, image, *pixel, f), strict=True))
-                    value = k.pointer(sums, (i, j, f)).load(lanes) + Elements(k, position, axes[-1], lanes)(
-                        self.kernel.start
-                    )
-                    peak.set(peak.get().max(abs(value).bitcast(I32).resized(width)))
-                    Elements(k, position, axes[-1], lanes, value).store(self.kernel.store)
-                (peaks + (i * breadth + j) * width).store(peak.get())
-                highest.set(highest.get().max(peak.get()))
+        peaks, highest = k.local(self.down.m * self.across.m * width, I32), Variable(k.const(0, I32, width))
+        for place in k.grid([(0, side) for side in sides]):
+            pixel = [start + step * d for start, step, d in zip(origin, place, dilations, strict=True)]
+            peak = Variable(k.const(0, I32, width))
+            for f, lanes in k.vector_loop(0, self.filters, width):
+                position = dict(zip(axes, (0, image, *pixel, f), strict=True))
+                value = k.pointer(sums, (*place, f)).load(lanes) + Elements(k, position, axes[-1], lanes)(
+                    self.kernel.start
+                )
+                peak.set(peak.get().max(abs(value).bitcast(I32).resized(width)))
+                Elements(k, position, axes[-1], lanes, value).store(self.kernel.store)
+            (peaks + flatten(place, dense_strides(sides)) * width).store(peak.get())
+            highest.set(highest.get().max(peak.get()))
         largest = highest.get().fold("max")
         floor = (largest.bitcast(F32) * (1 / _CONTRAST)).bitcast(I32)
         doubtful = Variable(largest >= int(np.float32(np.inf).view(I32)))
-        for number in k.loop(0, height * breadth):
+        for number in k.loop(0, product(sides)):
             doubtful.set(doubtful.get() | ~((peaks + number * width).load(Lanes(width)) >= floor).any())
         return doubtful.get()
 
     def _redo_directly(self, k: TaskFunction, image: Index, origin: Sequence[Index], sums: Buffer) -> None:
-        """The weights have no direct form in memory, so each panel's is recovered from the transformed one."""
-        m, size, lanes = self.m, self.channels * self.tile.columns, Lanes(k.target.lanes)
-        taps, telling = allocate((3, 3, size), F32, scratch=True), self.transforms.telling
-        before = tuple(padding - start for padding, start in zip(self.window.before, origin, strict=True))
-        window = Window((3, 3), self.window.dilations, self.window.dilations, before, (m, m))
+        window, size, m = self.window, self.channels * self.tile.columns, self.down.m
+        axes = list(zip(self.transforms, window.strides, window.dilations, window.before, origin, strict=True))
+        strides = tuple(d if t.m > 1 else stride for t, stride, d, _, _ in axes)
+        before = tuple(padding - start * stride for _, stride, _, padding, start in axes)
+        window = Window(window.kernel, strides, window.dilations, before, sums.shape[:-1])
         runs = tuple(
-            replace(run, shape=run.shape[2:], strides=run.strides[2:], offset=run.address([0, image, 0, 0, 0]))
+            replace(run, shape=run.shape[2:], strides=run.strides[2:], offset=run.offset + image * run.strides[1])
             for run in self.kernel.runs
         )
-        axes = tuple(Axis(extent) for extent in sums.shape)
-        direct = Product(axes, Store(sums, axes, total(F32)), 0, runs, taps, const(0, F32), window, padded=True)
-        shape = replace(self.tile, rows=m if m <= self.tile.rows else m // 2)
+        taps, points = allocate((window.taps + 1, size), F32, scratch=True), tuple(map(Axis, sums.shape))
+        direct = Product(points, Store(sums, points, total(F32)), 0, runs, taps, const(0, F32), window, padded=True)
+        shape = replace(self.tile, rows=min(m, self.tile.rows))
         for panel in k.loop(0, self.panels.shape[1]):
-            for e in k.loop(0, size, lanes.width):
-                grid = [
-                    [(k.pointer(self.panels, (i * self.n + j, panel, 0, 0, 0)) + e).load(lanes) for i in telling]
-                    for j in telling
+            self._recover_taps(k, panel, taps)
+            multiplier = Multiplier(k, direct, shape, [], k.pointer(taps, (-panel * window.taps, 0)), self.weights)
+            multiplier.multiply((0, ceil_div(m * self.across.m, shape.rows)), (panel, panel + 1))
+
+    def _recover_taps(self, k: TaskFunction, panel: Index, taps: Buffer) -> None:
+        """The weights have no direct form in memory, so a panel's is worked out. Padding goes to a spare last row."""
+        down, across, kernel, lanes = self.down, self.across, self.window.kernel, Lanes(k.target.lanes)
+        for piece in k.loop(0, math.prod(self.pieces)):
+            for e in k.loop(0, taps.shape[1], lanes.width):
+                start = k.pointer(self.panels, (0, panel, 0, piece * self.channels, e))
+                planes = [[i * across.n + j for i in down.telling] for j in across.telling]
+                columns = [
+                    down.taps([(start + p * self.panels.strides[0]).load(lanes) for p in line]) for line in planes
                 ]
-                for i, line in enumerate(zip(*map(self.transforms.taps, grid), strict=True)):
-                    for j, value in enumerate(self.transforms.taps(line)):
-                        k.pointer(taps, (i, j, e)).store(value)
-            multiplier = Multiplier(k, direct, shape, [], k.pointer(taps, (0, 0, 0)) + -panel * 9 * size, self.weights)
-            multiplier.multiply((0, m * m // shape.rows), (panel, panel + 1))
+                for i, line in enumerate(zip(*columns, strict=True)):
+                    for j, value in enumerate(across.taps(line)):
+                        tap = self._tap(piece, i, j)
+                        beyond = sum(step // size for step, size in zip(tap, kernel, strict=True))
+                        number = minimum(
+                            flatten(tap, dense_strides(kernel)) + beyond * self.window.taps, self.window.taps
+                        )
+                        k.pointer(taps, (number, e)).store(value)

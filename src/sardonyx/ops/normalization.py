@@ -79,7 +79,7 @@ def layer_normalization_1(
     stash_type: int = 1,
     **_: object,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """ONNX Runtime's operator from before the standard's. It gives the type of `scale`, and ignores unknown attributes."""
+    """ONNX Runtime's own, older operator. It gives the type of `scale`, and ignores unknown attributes."""
     wide = x.cast(scale.dtype) if scale.dtype.itemsize > x.dtype.itemsize else x
     y, mean, inverse = layer_normalization(wide, scale, bias, axis=axis, epsilon=epsilon, stash_type=stash_type)
     return y.cast(scale.dtype), mean, inverse

@@ -35,13 +35,7 @@ def is_given(tensor: Tensor) -> bool:
 def fuse(tensors: Sequence[Tensor], outputs: Collection[Tensor], enabled: bool = True) -> dict[Tensor, Reduce | None]:
     """Each of `tensors` that is to be stored, with the reduction whose epilogue it is, if any."""
     computed = [tensor for tensor in tensors if not is_given(tensor)]
-    in_epilogue: set[Tensor] = set()
-    for tensor in computed:
-        aligned = [x.detail for x in tensor.loads if _is_aligned(tensor, x)] if isinstance(tensor, Map) else []
-        if (isinstance(tensor, Reduce) and tensor.pattern) or not in_epilogue.isdisjoint(aligned):
-            in_epilogue.add(tensor)
-
-    spread = _cheaply_spread(computed)
+    in_epilogue, recomputable = _possible_epilogues(computed), _cheaply_spread(computed).keys() | _deviations(computed)
     stored: dict[Tensor, Reduce | None] = {}
     reads: dict[Tensor, dict[_Use, float]] = defaultdict(dict)
     depth: dict[Tensor, int] = defaultdict(int)
@@ -65,7 +59,7 @@ def fuse(tensors: Sequence[Tensor], outputs: Collection[Tensor], enabled: bool =
             _count_reduction(tensor, root, reads)
             continue
         recomputed = (
-            enabled and tensor in spread and tensor not in outputs and all(path != _OPERAND for _, path in uses)
+            enabled and tensor in recomputable and tensor not in outputs and all(path != _OPERAND for _, path in uses)
         )
         if not (recomputed or (may_fuse and _worth_inlining(tensor, uses, tensor in in_epilogue, enabled))):
             stored[tensor], depth[tensor] = None, 0
@@ -78,6 +72,29 @@ def fuse(tensors: Sequence[Tensor], outputs: Collection[Tensor], enabled: bool =
             for (root, path), count in uses.items():
                 reads[source][root, path if same or path == _OPERAND else (path, node)] = count * (share or 1)
     return stored
+
+
+def _possible_epilogues(tensors: Sequence[Tensor]) -> set[Tensor]:
+    """Contractions, and what follows them element by element with no reduction reading in between."""
+    found: set[Tensor] = set()
+    reduced = {source for tensor in tensors if isinstance(tensor, Reduce) for source in tensor.sources}
+    for tensor in tensors:
+        aligned = {x.detail for x in tensor.loads if _is_aligned(tensor, x)} if isinstance(tensor, Map) else set()
+        if (isinstance(tensor, Reduce) and tensor.pattern) or (aligned & found) - reduced:
+            found.add(tensor)
+    return found
+
+
+def _deviations(tensors: Sequence[Tensor]) -> set[Tensor]:
+    """Single operations between a tensor and a reduction of it, such as `x - mean`, which are no dearer than a load."""
+    found: set[Tensor] = set()
+    for tensor in tensors:
+        if type(tensor) is Map and tensor.body.op in ("add", "sub", "mul") and tensor.body.depth == 2:
+            x, summary = (operand.detail for operand in tensor.body.operands)
+            parts = [summary, *summary.sources] if isinstance(summary, Tensor) and len(tensor.sources) == 2 else []
+            if any(isinstance(part, Reduce) and not part.pattern and x in part.sources for part in parts):
+                found.add(tensor)
+    return found
 
 
 def _cheaply_spread(tensors: Sequence[Tensor]) -> dict[Tensor, int]:
