@@ -59,6 +59,8 @@ def is_coarse(model):
 @pytest.mark.skipif(not CORPUS.exists(), reason="the corpus is not beside this checkout")
 @pytest.mark.parametrize("folder", sorted(CORPUS.glob("*/")) or [CORPUS], ids=lambda folder: folder.name)
 def test_corpus(folder):
+    if folder.name == "transform-dropout_ratio":
+        pytest.skip("its stored outputs are one draw of an unseeded Dropout in training mode")
     tolerance = 1e-2 if is_coarse(onnx.load(folder / "model.onnx", load_external_data=False)) else 1e-4
     for actual, expected in results(folder):
         assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)

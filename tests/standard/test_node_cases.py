@@ -14,7 +14,14 @@ with warnings.catch_warnings():
     warnings.simplefilter("ignore")
     CASES = {case.name: case for case in collect_testcases()}
 
-EXCUSED = {}
+EXCUSED = {
+    **{
+        f"test_bernoulli{kind}{form}": "it depends on NumPy's random stream"
+        for kind in ("", "_double", "_seed")
+        for form in ("", "_expanded")
+    },
+    "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": "it counts padding, but has none",
+}
 
 
 def plain(value):

@@ -209,15 +209,22 @@ class Function:
         self._bound[axis] = value
         return axis
 
+    def _opaque(self, x: Index) -> Value:
+        """LLVM's loop optimiser would work a minimum out again in each inner loop, if it could see it."""
+        value = self.index(x)
+        return self.pure(f"freeze {value}", I64, 1, value)
+
     def size(self, x: Index, most: int) -> Share:
         """`x`, which lies in `[1, most]`, for use as an extent."""
         share = Share(most)
-        self._bound[share] = self.index(x)
+        self._bound[share] = self._opaque(x)
         return share
 
     def let(self, x: Index, extent: Index) -> Index:
         """`x`, which lies in `[0, extent)`, as one register: what is derived from it is then quick to simplify."""
-        return x if isinstance(x, int) else 0 if extent == 1 else self.bind(self.index(x), extent)
+        if isinstance(x, int) or extent == 1:
+            return x if isinstance(x, int) else 0
+        return self.bind(self._opaque(x), extent)
 
     def index(self, x: Index, resolve: Callable[[Atom], Value] | None = None) -> Value:
         return functools.reduce(Value.__add__, self.index_parts(x, resolve) or [self.const(0)])

@@ -96,9 +96,11 @@ def _vector_axis(nest: Nest, lanes: int) -> Axis | None:
         extent = max(typical(axis.extent), 1)
         vectors = math.ceil(extent / lanes)
         steps = [stride(address, axis) for address in addresses]
-        scattered = sum(3 if step is None else 0 if step in (0, 1) else 0.5 if step in (-1, 2) else 1 for step in steps)
+        scattered = sum(
+            1.5 if step is None else 0 if step in (0, 1) else 0.5 if step in (-1, 2) else 1 for step in steps
+        )
         # Lines are written whole only along the target's innermost axes.
-        jump = 0 if reduction or abs(hinted_stride(addresses[0], axis)) <= 16 else 1
+        jump = 0 if reduction or abs(hinted_stride(addresses[0], axis)) <= 16 else 2
         folding = 2 * lanes if reduction and axis in reduction.over else 0
         return (steady * vectors + folding + 2) / extent + scattered + jump
 

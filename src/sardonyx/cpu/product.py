@@ -7,6 +7,7 @@ tiles of rows past it, reading the rows where they lie.
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -26,7 +27,8 @@ from .weights import Weights
 
 _TASK_CYCLES = 8_000
 _ENOUGH_TASKS = 32
-_UNROLLED_EPILOGUE = 12  # instructions; a longer one loops over the tile's rows
+_UNROLLED_EPILOGUE = 12  # instructions; a longer one waits for a whole block of panels
+_INTERLEAVED = 4  # vectors
 _FEW_ROWS = 3
 _STREAMED_BYTES = 32 << 10  # of weights in a task
 _STREAM_LEAD = 2 << 10  # bytes
@@ -63,7 +65,7 @@ def _stream(kernel: Product, tile: TileShape, target: Target, weights: Weights) 
     *batch, number = k.task([*kernel.batch, ceil_div(panels, block)])
     start = k.pointer(kernel.weights, [*batch, 0, 0, 0, 0])
     multiplier = Multiplier(k, kernel, tile, batch, start, weights, Foresight(streaming=True))
-    multiplier.multiply((0, product(kernel.rows)), (number * block, minimum(number * block + block, panels)))
+    multiplier.multiply((0, product(kernel.rows)), (number * block, minimum(number * block + block, panels)), block)
     return k
 
 
@@ -108,12 +110,13 @@ def sweep(kernel: Product, tile: TileShape, target: Target, weights: Weights, la
     foresight = Foresight(
         panels_ahead=block if matrices * panels > block and 1 < tiles < _FEW_TILES else 0,
         streaming=tiles == 1,
-        block=(first_panel, block) if matrices * row_bytes > 2 * target.l2_bytes else None,
+        block=(first_panel, block) if matrices * row_bytes > 2 * target.l2_bytes and tiles >= 16 else None,
     )
     multiplier = Multiplier(k, kernel, tile, batch, k.pointer(kernel.weights, [*batch, 0, 0, 0, 0]), weights, foresight)
     multiplier.multiply(
         (first_tile, minimum(first_tile + chunk, tile_count)),
         (first_panel, first_panel + minimum(block, panel_count - first_panel)),
+        block,
     )
     return k
 
@@ -139,22 +142,27 @@ class Multiplier:
     weights: Weights
     foresight: Foresight = Foresight()
 
-    def multiply(self, tiles: tuple[Index, Index], panels: tuple[Index, Index]) -> None:
-        """Compute a range of tiles of rows by a range of panels."""
+    def multiply(self, tiles: tuple[Index, Index], panels: tuple[Index, Index], most: Index = 1) -> None:
+        """Compute a range of tiles of rows by a range of at `most` so many panels."""
         k, width, lanes = self.k, self.tile.columns, self.tile.lanes
         whole, rest = self.kernel.columns // width, self.kernel.columns % width
+        waiting = None
+        if cost(self.kernel.store.value) > _UNROLLED_EPILOGUE:
+            waiting = replace(allocate((self.tile.rows, most * width), F32, scratch=True), offset=-panels[0] * width)
         for number in k.loop(*tiles):
             rows = [self._row(number, r) for r in range(self.tile.rows)]
             sources = [self._row_pointers(run, rows) for run in self.kernel.runs]
             for panel in k.loop(panels[0], panels[1] if rest == 0 else minimum(panels[1], whole)):
-                self._compute(number, rows, panel, [Lanes(lanes)] * self.tile.vectors, sources)
+                self._compute(number, rows, panel, [Lanes(lanes)] * self.tile.vectors, sources, waiting)
             if rest != 0:
                 with k.when(k.below(whole, panels[1])):
                     if isinstance(rest, int):
                         vectors = [Lanes(min(lanes, rest - start)) for start in range(0, rest, lanes)]
                     else:
                         vectors = [k.first_lanes(rest - start, lanes) for start in range(0, width, lanes)]
-                    self._compute(number, rows, whole, vectors, sources)
+                    self._compute(number, rows, whole, vectors, sources, waiting)
+            if waiting:
+                self._finish_rows(number, waiting, panels[0] * width, minimum(panels[1] * width, self.kernel.columns))
 
     def _row(self, number: Index, r: Index) -> Row:
         """The indices of a tile's row. The last tile repeats rows, so that it needs no code of its own."""
@@ -190,7 +198,13 @@ class Multiplier:
         return lambda tap: [Pointer((table + tap * len(rows) + r).load(), F32) for r in range(len(rows))]
 
     def _compute(
-        self, number: Index, rows: Sequence[Row], panel: Index, vectors: Sequence[Lanes], sources: Sequence[RowPointers]
+        self,
+        number: Index,
+        rows: Sequence[Row],
+        panel: Index,
+        vectors: Sequence[Lanes],
+        sources: Sequence[RowPointers],
+        waiting: Buffer | None,
     ) -> None:
         k, kernel, shape = self.k, self.kernel, self.tile
         columns = [(panel * shape.columns + v * shape.lanes, lanes) for v, lanes in enumerate(vectors)]
@@ -207,26 +221,24 @@ class Multiplier:
                 ]
                 tile.accumulate(pointers, run.strides[-1], weights, shape.columns, run.shape[-1], prefetches)
                 done += run.shape[-1]
-
-        def finish(row: Row, totals: Sequence[Value]) -> None:
+        for r, (row, totals) in enumerate(zip(rows, tile.totals(), strict=True)):
             for (column, lanes), total in zip(columns, totals, strict=True):
-                self._elements(row, column, lanes, total.resized(lanes.width)).store(kernel.store)
+                if waiting:
+                    k.pointer(waiting, (r, column)).store(total)
+                else:
+                    self._elements(row, column, lanes, total.resized(lanes.width)).store(kernel.store)
 
-        if cost(kernel.store.value) <= _UNROLLED_EPILOGUE:
-            for row, totals in zip(rows, tile.totals(), strict=True):
-                finish(row, totals)
-            return
-        spilled = k.local(shape.rows * shape.columns, F32)
-        for r, totals in enumerate(tile.totals()):
-            for v, total in enumerate(totals):
-                (spilled + r * shape.columns + v * shape.lanes).store(total)
-        for i in k.loop(0, shape.rows):
-            row, start = self._row(number, i), spilled + i * shape.columns
-            if any(lanes.mask is not None for lanes in vectors):
-                finish(row, [(start + v * shape.lanes).load(Lanes(shape.lanes)) for v in range(len(vectors))])
-            else:  # as one long vector, whose parts LLVM interleaves
-                whole = Lanes(sum(lanes.width for lanes in vectors))
-                self._elements(row, columns[0][0], whole, start.load(whole)).store(kernel.store)
+    def _finish_rows(self, number: Index, waiting: Buffer, start: Index, stop: Index) -> None:
+        """Run a long epilogue on several vectors at once: each is a chain that would leave the processor waiting."""
+        k, lanes, columns = self.k, self.tile.lanes, self.kernel.columns
+        wide = lanes * (_INTERLEAVED if typical(columns) >= _INTERLEAVED * lanes else 1)
+        middle = start + (stop - start) // wide * wide
+        for r in k.loop(0, self.tile.rows):
+            row = self._row(number, r)
+            most = ((column, Lanes(wide)) for column in k.loop(start, middle, wide))
+            rest = k.vector_loop(middle, stop, lanes, columns % lanes if isinstance(columns, int) else None)
+            for column, part in itertools.chain(most, rest):
+                self._elements(row, column, part, k.pointer(waiting, (r, column)).load(part)).store(self.kernel.store)
 
     def _coming_weights(self, number: Index, panel: Index, done: Index) -> Iterator[Prefetch]:
         """Each tile of rows asks for its own share of a coming panel."""

@@ -68,4 +68,5 @@ def _multiply(k: TaskFunction, member: Product, tile: TileShape, weights: Weight
     assert isinstance(member.weights, Buffer)
     batch = [0] * member.batch_rank
     multiplier = Multiplier(k, member, tile, batch, k.pointer(member.weights, [*batch, 0, 0, 0, 0]), weights)
-    multiplier.multiply((0, ceil_div(product(member.rows), tile.rows)), (0, ceil_div(member.columns, tile.columns)))
+    panels = ceil_div(member.columns, tile.columns)
+    multiplier.multiply((0, ceil_div(product(member.rows), tile.rows)), (0, panels), panels)

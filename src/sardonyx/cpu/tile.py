@@ -42,6 +42,7 @@ class TileShape:
         return math.ceil(rows / self.rows) * (panels * step(self.vectors) + step(last)) * split_lines
 
 
+@functools.lru_cache(maxsize=1024)
 def choose_tile(target: Target, rows: int, columns: int, whole_panels: bool = False, paired: bool = False) -> TileShape:
     """The fastest shape that leaves registers for a row of weights and one input. `paired` vectors are even."""
     rows, columns = max(rows, 1), max(columns, 1)

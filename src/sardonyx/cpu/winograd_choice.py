@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -25,7 +26,7 @@ _MAX_TAPS = 5  # of one transform; a longer window is cut into pieces
 _MAX_BLOCK = 48  # tiles
 
 # Bytes that a core moves in a cycle.
-_FROM_MEMORY, _FROM_SHARED_CACHE = 5, 16
+_FROM_MEMORY, _FROM_SHARED_CACHE = 4, 16
 _PASS_CYCLES = 1.75  # for each vector of each plane, in each pass of a transform
 _PLANE_CYCLES, _PIXEL_CYCLES = 2, 8  # to find an input pixel, and to guard an output pixel
 
@@ -53,12 +54,14 @@ def tile_counts(window: Window, transforms: Sequence[Transform]) -> list[Index]:
 
 
 def forms(window: Window) -> Iterator[tuple[Transform, ...]]:
-    """For each number of products, the best transform along the last axis that allows one, or along the last two."""
+    """For each number of products, the best transform along the last axis that allows one, then along the last two."""
     axes = [axis for axis, taps in enumerate(window.kernel) if taps > 1 and window.strides[axis] == 1]
-    for n in PRODUCT_COUNTS:
-        best = {axis: _fewest_products(n, window.kernel[axis]) for axis in axes}
-        for chosen in dict.fromkeys([tuple(axes[-1:]), tuple(axes[-2:])]) if axes else ():
-            yield tuple(best[axis] if axis in chosen else Transform() for axis in range(len(window.kernel)))
+    for rank in range(1, min(len(axes), 2) + 1):
+        for counts in itertools.product(PRODUCT_COUNTS, repeat=rank):
+            best = {
+                axis: _fewest_products(n, window.kernel[axis]) for axis, n in zip(axes[-rank:], counts, strict=True)
+            }
+            yield tuple(best.get(axis, Transform()) for axis in range(len(window.kernel)))
 
 
 def _fewest_products(n: int, taps: int) -> Transform:
