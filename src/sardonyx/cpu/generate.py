@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ..plan.dtypes import BF16, F32
+from ..plan.dtypes import BF16, F32, I16
 from ..plan.fingerprint import Fingerprint
 from ..plan.index import Index
 from ..plan.index import product as product_of
@@ -86,12 +86,14 @@ def _prepared(kernel: Kernel, target: Target, weights: Weights, optimizing: bool
         return [*(step for member in members for step in member[:-1]), (replace(kernel, members=packed), tiles)]
     if not isinstance(kernel, Product):
         return [(kernel, None)]
-    dtype = F32
-    if optimizing and isinstance(kernel.weights, np.ndarray):
+    dtype = kernel.runs[0].dtype
+    if optimizing and isinstance(kernel.weights, np.ndarray) and dtype == F32:
         if choice := winograd_choice.choose(kernel, target):
             return [(replace(kernel, weights=winograd_choice.pack(kernel, choice, weights)), choice)]
         dtype = F32 if kernel.window else packing.exact_type(kernel.weights)
-    tile = choose_tile(target, _tuned_for(product_of(kernel.rows)), _tuned_for(kernel.columns), paired=dtype == BF16)
+    tile = choose_tile(
+        target, _tuned_for(product_of(kernel.rows)), _tuned_for(kernel.columns), paired=dtype in (BF16, I16)
+    )
     panels, fills = packing.pack(kernel, tile, dtype, weights)
     return [*((fill, None) for fill in fills), (replace(kernel, weights=panels), tile)]
 

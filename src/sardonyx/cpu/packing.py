@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ..plan.dtypes import BF16, F16, F32
+from ..plan.dtypes import BF16, F16, F32, I16
 from ..plan.expr import below, branch
 from ..plan.index import Axis, Index, ceil_div, hint, minimum
 from ..plan.kernels import Computation, Nest, Product, Store
@@ -42,6 +42,8 @@ def pack(kernel: Product, tile: TileShape, dtype: np.dtype, weights: Weights) ->
             if dtype == BF16:  # each 32-bit lane holds that lane of two neighbouring vectors
                 pairs = panel.reshape(*panel.shape[:-1], -1, 2, tile.lanes).view(np.uint32)
                 panel = (pairs[..., 0, :] >> 16 | pairs[..., 1, :]).view(BF16).reshape(panel.shape)
+            elif dtype == I16:  # each 32-bit lane holds two neighbouring steps of depth
+                panel = panel.reshape(-1, 2, tile.columns).swapaxes(1, 2).reshape(panel.shape)
             out[..., number, :, :, :] = panel
 
     return weights.packed(source, "panels", [hint(size) for size in shape], fill, dtype), []
@@ -49,7 +51,7 @@ def pack(kernel: Product, tile: TileShape, dtype: np.dtype, weights: Weights) ->
 
 def panels_of(matrix: np.ndarray, width: int) -> Iterator[np.ndarray]:
     """Its columns, `width` at a time, the last filled up with zeros. Each is valid until the next is asked for."""
-    panel = np.empty((*matrix.shape[:-1], width), F32)
+    panel = np.empty((*matrix.shape[:-1], width), matrix.dtype)
     for start in range(0, matrix.shape[-1], width):
         part = matrix[..., start : start + width]
         panel[..., : part.shape[-1]], panel[..., part.shape[-1] :] = part, 0

@@ -148,7 +148,10 @@ class Multiplier:
         whole, rest = self.kernel.columns // width, self.kernel.columns % width
         waiting = None
         if cost(self.kernel.store.value) > _UNROLLED_EPILOGUE:
-            waiting = replace(allocate((self.tile.rows, most * width), F32, scratch=True), offset=-panels[0] * width)
+            waiting = replace(
+                allocate((self.tile.rows, most * width), self.kernel.start.dtype, scratch=True),
+                offset=-panels[0] * width,
+            )
         for number in k.loop(*tiles):
             rows = [self._row(number, r) for r in range(self.tile.rows)]
             sources = [self._row_pointers(run, rows) for run in self.kernel.runs]
@@ -195,7 +198,7 @@ class Multiplier:
         for tap in k.loop(0, window.taps):
             for r, (outer, position) in enumerate(places(tap)):
                 (table + tap * len(rows) + r).store(pixel_or(k, run, outer, position, zeros).address())
-        return lambda tap: [Pointer((table + tap * len(rows) + r).load(), F32) for r in range(len(rows))]
+        return lambda tap: [Pointer((table + tap * len(rows) + r).load(), run.dtype) for r in range(len(rows))]
 
     def _compute(
         self,

@@ -5,7 +5,7 @@ from typing import Any
 from ..errors import Unsupported
 from ..plan import guards
 from ..plan.contraction import matmul
-from ..plan.dtypes import F32, U8
+from ..plan.dtypes import F32, I8, I16, I32, U8
 from ..plan.expr import Expr, from_index, require
 from ..plan.index import Index, ceil_div
 from ..plan.tensor import Constant, Tensor, stretchable, tabulate
@@ -34,10 +34,18 @@ def _by_column(parameter: Tensor, b: Tensor) -> Tensor:
     return stretchable(parameter, (*b.shape[:-2], 1, b.shape[-1]))
 
 
+def _factors(a: Tensor, a_zero: Tensor | None, b: Tensor, b_zero: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Centred 8-bit codes fit in int16, whose products are fast and never saturate."""
+    if not all(x is None or x.dtype in (U8, I8) for x in (a, a_zero, b, b_zero)):
+        return centred(a, a_zero), centred(b, b_zero)
+    a, b = (x.cast(I16) if zero is None else x.cast(I16) - zero.cast(I16) for x, zero in ((a, a_zero), (b, b_zero)))
+    return a, b
+
+
 @op("MatMulInteger")
 def matmul_integer(a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None) -> Tensor:
-    a = centred(a, None if a_zero is None else _by_row(a_zero, a))
-    b = centred(b, None if b_zero is None else _by_column(b_zero, b))
+    a_zero, b_zero = None if a_zero is None else _by_row(a_zero, a), None if b_zero is None else _by_column(b_zero, b)
+    a, b = _factors(a, a_zero, b, b_zero)
     return matmul(a, b) if a.dtype == b.dtype else matmul(a.cast(F32), b.cast(F32))  # one may hold 8-bit floats
 
 
@@ -74,8 +82,11 @@ def _convolved(
     unknown = set(window) - {"auto_pad", "dilations", "group", "kernel_shape", "pads", "strides"}
     if unknown:
         raise Unsupported(f"the attribute {min(unknown)!r} is not supported")
-    x = centred(x, None if x_zero is None else per_tensor(x_zero))
-    return conv(x, centred(weights, None if w_zero is None else spread(w_zero, weights, 0)), bias, **window)
+    x_zero = None if x_zero is None else per_tensor(x_zero)
+    w_zero = None if w_zero is None else spread(w_zero, weights, 0)
+    require(bias is None or bias.dtype == I32, "its bias must be int32")
+    x, weights = _factors(x, x_zero, weights, w_zero)
+    return conv(x, weights, bias, **window)
 
 
 @op("ConvInteger")

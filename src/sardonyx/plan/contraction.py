@@ -8,11 +8,13 @@ from dataclasses import dataclass
 
 from ..errors import InvalidArgument, InvalidGraph
 from . import guards
-from .dtypes import F32, HALVES
+from .dtypes import F32, HALVES, I16, I32, extremes, is_integer
 from .expr import Expr, require
 from .index import Index, hint
 from .tensor import Constant, Tensor, broadcast_shapes, identity, reduce, stretchable
-from .views import padded_at, reshape
+from .views import pad, padded_at, replaced, reshape
+
+_EXACT_TERMS = 256  # so many products of centred 8-bit codes, which is what int16 holds here, sum exactly in float32
 
 
 @dataclass(frozen=True)
@@ -60,9 +62,13 @@ class Convolution:
 
     @property
     def is_stencil(self) -> bool:
-        """Whether each group is as wide going out as coming in, and fits in the narrowest vector."""
-        filters, members = self.weights.shape[:2]
-        return self.groups > 1 and members in (1, 2, 4) and filters == self.groups * members
+        return self.x.dtype == F32 and _small_groups(self.weights, self.groups)
+
+
+def _small_groups(weights: Tensor, groups: int) -> bool:
+    """Whether each group is as wide going out as coming in, and fits in the narrowest vector."""
+    filters, members = weights.shape[:2]
+    return groups > 1 and members in (1, 2, 4) and filters == groups * members
 
 
 @dataclass(frozen=True)
@@ -85,8 +91,18 @@ def _settled(weights: Tensor) -> Tensor:
     return Constant(weights.value()) if weights.is_constant else weights
 
 
+def _times(a: Expr, b: Expr) -> Expr:
+    return a.cast(I32) * b.cast(I32) if a.dtype == I16 else a * b
+
+
+def _even(x: Tensor, axis: int, size: int) -> Tensor:
+    """With a zero added to an odd axis: processors multiply int16 two at a time."""
+    x, nothing = reshape(x, replaced(x.shape, axis, size)), [0] * x.rank
+    return pad(x, nothing, replaced(nothing, axis, size % 2), 0)
+
+
 def matmul(a: Tensor, b: Tensor) -> Tensor:
-    """NumPy's `a @ b`."""
+    """NumPy's `a @ b`, except that int16 is summed as int32."""
     _check_types(a, b)
     if a.dtype in HALVES:
         return matmul(a.cast(F32), b.cast(F32)).cast(a.dtype)
@@ -97,21 +113,25 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
         return reshape(y, y.shape[1:] if b.rank == 1 else (*y.shape[:-2], y.shape[-1]))
     if b.rank == 1:
         return reshape(matmul(a, reshape(b, (*b.shape, 1))), a.shape[:-1])
+    in_pairs = a.dtype == I16 and b.is_constant
+    if in_pairs:
+        a, b = _even(a, a.rank - 1, hint(b.shape[-2])), _even(b, b.rank - 2, hint(b.shape[-2]))
     batch = broadcast_shapes(a.shape[:-2], b.shape[:-2])
     a, b = stretchable(a, batch + a.shape[-2:]), _settled(stretchable(b, batch + b.shape[-2:]))
     depth = b.shape[-2] if isinstance(b.shape[-2], int) else a.shape[-1]
 
     def term(i: list[Index], k: list[Index]) -> Expr:
-        return a.broadcast_at([*i[:-1], *k]) * b.broadcast_at([*i[:-2], *k, i[-1]])
+        return _times(a.broadcast_at([*i[:-1], *k]), b.broadcast_at([*i[:-2], *k, i[-1]]))
 
     # Packing pays only if it is done once or serves several rows. Otherwise the general reduction reads in place.
     one_row = not b.is_constant and guards.equal(a.shape[-2], 1) and (b.rank > 2 or a.rank == 2)
-    pattern = MatMul(a, b) if a.dtype == F32 and b.shape[-1] != 1 and not one_row else None
+    pattern = MatMul(a, b) if (a.dtype == F32 or in_pairs) and b.shape[-1] != 1 and not one_row else None
     return reduce((*batch, a.shape[-2], b.shape[-1]), [depth], "add", term, pattern=pattern)
 
 
 def convolve(x: Tensor, weights: Tensor, bias: Tensor | None, window: Window, groups: int = 1) -> Tensor:
-    _check_types(x, weights, bias)
+    """As in `matmul`, int16 is summed as int32, which is then the type of the bias."""
+    _check_types(x, weights, None if x.dtype == I16 else bias)
     if x.dtype in HALVES:
         return convolve(x.cast(F32), weights.cast(F32), None if bias is None else bias.cast(F32), window, groups).cast(
             x.dtype
@@ -123,12 +143,18 @@ def convolve(x: Tensor, weights: Tensor, bias: Tensor | None, window: Window, gr
         raise InvalidArgument(f"{subject} do not fit an input of shape {guards.show(x.shape)}")
     require(bias is None or guards.same_shape(bias.shape, [filters]), f"the bias must have shape [{filters}]")
     x = reshape(x, (x.shape[0], depth * groups, *x.shape[2:]))
+    in_pairs = x.dtype == I16 and weights.is_constant and (groups == 1 or depth % 2 == 0)
+    if x.dtype == I16 and _small_groups(weights, groups) and depth * window.taps <= _EXACT_TERMS:
+        sums = convolve(x.cast(F32), weights.cast(F32), None, window, groups).cast(I32)
+        return sums if bias is None else sums + reshape(bias, (filters, *[1] * len(window.kernel)))
+    if in_pairs and depth % 2:
+        x, weights, depth = _even(x, 1, depth), _settled(_even(weights, 1, depth)), depth + 1
 
     def term(i: list[Index], r: list[Index]) -> Expr:
         channel = i[1] // max(filters // groups, 1) * depth + r[0]
-        return padded_at(x, [i[0], channel, *window.source(i[2:], r[1:])], 0) * weights[[i[1], *r]]
+        return _times(padded_at(x, [i[0], channel, *window.source(i[2:], r[1:])], 0), weights[[i[1], *r]])
 
-    pattern = Convolution(x, weights, window, groups) if x.dtype == F32 and 0 not in x.shape else None
+    pattern = Convolution(x, weights, window, groups) if (x.dtype == F32 or in_pairs) and 0 not in x.shape else None
     start = None if bias is None else lambda i: bias[i[1]]
     return reduce((x.shape[0], filters, *window.output), (depth, *window.kernel), "add", term, start, pattern)
 
@@ -137,6 +163,8 @@ def pool(x: Tensor, combine: str, window: Window) -> Tensor:
     """Combine each window of (batch, channels, *space) by add or max. Padding takes no part."""
     if x.dtype in HALVES:
         return pool(x.cast(F32), combine, window).cast(x.dtype)
+    if is_integer(x.dtype) and x.dtype.itemsize < 4 and combine == "max":
+        return pool(x.cast(F32), combine, window).max(extremes(x.dtype)[0]).cast(x.dtype)
     wide = [axis for axis, size in enumerate(window.kernel) if size > 1]
     if len(wide) > 1 and window.taps > 12 * math.prod(window.strides):
         return _pool_by_axes(x, combine, window)

@@ -10,6 +10,7 @@ import numpy as np
 
 from .channels import Run, channel_runs, progressions
 from .contraction import Convolution, MatMul, Pattern, Pooling, Window
+from .dtypes import I16
 from .expr import Expr, const
 from .index import Axis, Index, hint
 from .kernels import Computation, Kernel, Nest, Product, Stencil, Store
@@ -40,11 +41,11 @@ def contraction_kernel(
 
 
 def strided(plan: Plan, x: Tensor) -> Buffer:
-    """`x` as a view of memory that exists, or else as a copy."""
+    """`x` as a view of memory that exists, or else as a copy. Pairs of int16 along its last axis stay together."""
     axes = [Axis(size) for size in x.shape]
     element = plan.element(x, axes)
     view = element.detail.view(axes, element.detail.address(element.indices)) if element.op == "load" else None
-    if view is None:
+    if view is None or (x.dtype == I16 and view.strides[-1] != 1):
         view = plan.copy(x, allocate(x.shape, x.dtype))
         view.pinned = True
     return view
@@ -128,7 +129,7 @@ def _convolution(plan: Plan, pattern: Convolution, axes: tuple[Axis, ...], store
         if groups == 1 and window.dilations[-1] == 1:  # a row of taps is one run of adjacent values
             depth *= window.kernel[-1]
             window = replace(window, kernel=(*window.kernel[:-1], 1))
-    elif groups == 1 and isinstance(weights, np.ndarray):
+    elif groups == 1 and isinstance(weights, np.ndarray) and x.dtype != I16:
         runs = _runs(plan, x)
         buffers = [run.buffer.transposed(order) for run in runs]
         channels = np.concatenate([run.channels for run in runs])
