@@ -1,6 +1,7 @@
 import ctypes
 import itertools
 import mmap
+import os
 import zlib
 from dataclasses import replace
 
@@ -11,6 +12,9 @@ from sardonyx.api import feeds
 from sardonyx.cpu import target as targets
 from sardonyx.runtime import pages
 from sardonyx.runtime.outputs import OutputMemory
+
+# Tests must compile what they test, and so must their subprocesses.
+os.environ["SARDONYX_CACHE"] = "0"
 
 
 @pytest.fixture
