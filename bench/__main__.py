@@ -76,6 +76,16 @@ def sequence_models(names: tuple[str, ...], threads: int, rounds: int) -> None:
     _finish([result.error * _TOLERANCE / case.tolerance for case, result in results.items()])
 
 
+@main.command("checks")
+@click.argument("names", nargs=-1)
+def sequence_checks(names: tuple[str, ...]) -> None:
+    """New shapes, attention's memory, greedy tokens, and Kokoro on each side of its chaotic part."""
+    from . import checks
+
+    for name in names or checks.CHECKS:
+        print(checks.in_a_fresh_process(name), flush=True)
+
+
 @main.command("operators")
 @click.argument("patterns", nargs=-1)
 @threads_option

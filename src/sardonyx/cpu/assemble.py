@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import hashlib
 import itertools
 import sys
 from collections.abc import Hashable, Iterable, Mapping, Sequence
@@ -21,7 +20,7 @@ from ..runtime.program import KernelInfo, Number, Output, Ref, Stretch
 from . import sizer
 from .generate import GeneratedStep, generate_steps
 from .kernel import Argument, Base, Failure, Offset
-from .machine import compile_module, debug_level
+from .machine import Compiler, debug_level
 from .scheduler import scheduler_code
 from .target import Target
 from .weights import Weights
@@ -40,8 +39,11 @@ class Backend:
     overlapping: bool = False
 
     def assemble(self, kernels: Sequence[Kernel], outputs: Mapping[int, Tensor], guards: Sequence[Guard]) -> Stretch:
-        steps = generate_steps(kernels, self.target, self.weights, self.optimizing)
-        return _Linker(self.target, self.overlapping).link(steps, outputs, guards, self.weights)
+        compiler, steps = Compiler(self.target), []
+        for step in generate_steps(kernels, self.target, self.weights, self.optimizing):
+            compiler.add(step.text)
+            steps.append(step)
+        return _Linker(self.target, self.overlapping, compiler).link(steps, outputs, guards, self.weights)
 
 
 def _overlaps(steps: Sequence[GeneratedStep], regions: Mapping[Storage, int]) -> list[bool]:
@@ -65,17 +67,9 @@ def _overlaps(steps: Sequence[GeneratedStep], regions: Mapping[Storage, int]) ->
 
 
 class _Linker:
-    def __init__(self, target: Target, overlapping: bool) -> None:
-        self._target, self._overlapping = target, overlapping
-        self._code: dict[str, bytes] = {}
+    def __init__(self, target: Target, overlapping: bool, compiler: Compiler) -> None:
+        self._target, self._overlapping, self._compiler = target, overlapping, compiler
         self._derived: dict[Index, int] = {}
-
-    def _compile(self, text: str) -> str:
-        """Functions are named by their text, so equal ones are compiled once."""
-        name = "k" + hashlib.sha256(text.encode()).hexdigest()[:24]
-        if name not in self._code:
-            self._code[name] = compile_module(text.replace("@unnamed(", f"@{name}(", 1), self._target)
-        return name
 
     def _number(self, size: Index) -> Number:
         return Ref(self._derived.setdefault(size, len(self._derived))) if isinstance(size, Poly) else int(size)
@@ -121,8 +115,8 @@ class _Linker:
             return argument
 
         infos = tuple(map(self._describe, steps))
-        names = [self._compile(step.text) for step in steps]
-        kernels = {name: number for number, name in enumerate(self._code)}
+        names = [self._compiler.add(step.text) for step in steps]
+        kernels = {name: number for number, name in enumerate(dict.fromkeys(names))}
         rows: list[Index] = []
         arguments: list[Index] = []
         overlaps = _overlaps(steps, regions) if self._overlapping else [False] * len(steps)
@@ -146,9 +140,9 @@ class _Linker:
         if guards or self._derived:
             counts = dict.fromkeys(storage.size for storage in storages if isinstance(storage.size, Poly))
             function, result = sizer.generate(guards, list(self._derived), counts, self._target)
-            sizer_name = self._compile(function.module("unnamed", result))
+            sizer_name = self._compiler.add(function.module("unnamed", result))
         return Stretch(
-            code=self._code,
+            code=self._compiler.finish(),
             scheduler=scheduler_code(self._target),
             kernels=tuple(kernels),
             sizer=sizer_name,

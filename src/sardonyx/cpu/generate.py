@@ -44,21 +44,19 @@ class GeneratedStep:
 
 def generate_steps(
     kernels: Sequence[Kernel], target: Target, weights: Weights, optimizing: bool
-) -> list[GeneratedStep]:
-    steps: list[GeneratedStep] = []
+) -> Iterator[GeneratedStep]:
     known: dict[Hashable, tuple[list[Storage], list[GeneratedStep]]] = {}
     for planned in kernels:
         if isinstance(planned, Repeat):
             *body, last = generate_steps(planned.body, target, weights, optimizing)
-            steps += *body, replace(last, laps=planned.laps, span=len(body) + 1)
+            yield from (*body, replace(last, laps=planned.laps, span=len(body) + 1))
             continue
         for kernel, algorithm in _prepared(planned, target, weights, optimizing):
             mark = Fingerprint((kernel, algorithm))
             if mark.key not in known:
                 known[mark.key] = mark.storages, list(map(_finished, _functions(kernel, algorithm, target, weights)))
             storages, patterns = known[mark.key]
-            steps += _rebound(patterns, dict(zip(storages, mark.storages, strict=True)), kernel)
-    return steps
+            yield from _rebound(patterns, dict(zip(storages, mark.storages, strict=True)), kernel)
 
 
 def _finished(k: TaskFunction) -> GeneratedStep:

@@ -211,7 +211,7 @@ class _Layer:
         )
         taps, points = allocate((window.taps + 1, size), F32, scratch=True), tuple(map(Axis, sums.shape))
         direct = Product(points, Store(sums, points, total(F32)), 0, runs, taps, const(0, F32), window, padded=True)
-        shape = replace(self.tile, rows=min(m, self.tile.rows))
+        shape = replace(self.tile, rows=2)  # this is rarely run, but always compiled
         for panel in k.loop(0, self.panels.shape[1]):
             self._recover_taps(k, panel, taps)
             multiplier = Multiplier(k, direct, shape, [], k.pointer(taps, (-panel * window.taps, 0)), self.weights)

@@ -1,0 +1,124 @@
+"""What the sequence models must show besides their speed."""
+
+import multiprocessing
+import resource
+import statistics
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime
+from onnx import helper
+
+import sardonyx
+
+from . import sequences
+from .race import relative_error
+
+
+def _runner(engine, model) -> Callable[[list[np.ndarray]], list[np.ndarray]]:
+    options = engine.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 2, 3
+    session = engine.InferenceSession(model if isinstance(model, Path) else model.SerializeToString(), options)
+    names = [port.name for port in session.get_inputs()]
+    return lambda inputs: session.run(None, dict(zip(names, inputs, strict=True)))
+
+
+def _resident_megabytes() -> float:
+    return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize() / 1e6
+
+
+def new_shapes() -> str:
+    """MiniLM on lengths that it has not seen, each then repeated."""
+    run, extra = _runner(sardonyx, sequences.minilm_path()), []
+    run(sequences.sentences(1, 200))
+    for length in np.random.default_rng(0).permutation(np.arange(4, 129)):
+        inputs, times = sequences.sentences(1, length), []
+        for _ in range(2):
+            began = time.perf_counter()
+            run(inputs)
+            times.append(time.perf_counter() - began)
+        extra.append(times[0] - times[1])
+    return f"a new length costs {statistics.median(extra) * 1e3:.2f} ms more than a repeated one (median)"
+
+
+def many_shapes() -> str:
+    """10,000 shapes of MiniLM would take an hour, so this is one attention layer with three free sizes."""
+    run, marks = _runner(sardonyx, _attention(["batch", 2, "queries", 16], ["batch", 2, "keys", 16])), []
+    shapes = np.random.default_rng(0).permutation(list(np.ndindex(4, 50, 50))) + np.array([1, 2, 2])
+    for number, (batch, queries, keys) in enumerate(shapes):
+        run([np.ones((batch, 2, n, 16), np.float32) for n in (queries, keys, keys)])
+        if number in (1000, len(shapes) - 1):
+            marks.append(_resident_megabytes())
+    return f"memory grows by {marks[1] - marks[0]:.1f} MB from the 1,000th shape to the 10,000th"
+
+
+def _attention(queries: list, keys: list) -> onnx.ModelProto:
+    shapes = {"q": queries, "k": keys, "v": keys}
+    inputs = [helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, shape) for name, shape in shapes.items()]
+    nodes = [helper.make_node("Attention", list(shapes), ["y"], is_causal=1)]
+    graph = helper.make_graph(nodes, "attention", inputs, [onnx.ValueInfoProto(name="y")])
+    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 23)])
+
+
+def attention_memory() -> str:
+    """Causal attention with 12 heads of 64. At 8,192 tokens its scores alone would take 3,221 MB."""
+    run, grown = _runner(sardonyx, _attention(*[[1, 12, "length", 64]] * 2)), {}
+    run([np.ones((1, 12, 128, 64), np.float32)] * 3)
+    before = _resident_megabytes()
+    for length in 1024, 2048, 4096, 8192:
+        held = run([np.ones((1, 12, length, 64), np.float32)] * 3)
+        grown[length] = round(_resident_megabytes() - before)
+        del held
+    return f"attention's memory in MB, output included, by length: {grown}"
+
+
+def greedy_tokens() -> str:
+    def generate(engine) -> list[int]:
+        run, tokens = _runner(engine, sequences.decoder_path()), []
+        new, cache = (
+            np.array([[1, 4093, 198, 1780, 314, 260, 3575, 282, 4649, 47, 2, 198]]),
+            sequences.decoding(1, 0)[3:],
+        )
+        for _ in range(64):
+            past, count = cache[0].shape[2], new.shape[1]
+            logits, *cache = run([new, np.ones((1, past + count), np.int64), past + np.arange(count)[None], *cache])
+            new = logits[:, -1:].argmax(-1)
+            tokens.append(new.item())
+        return tokens
+
+    same = sum(a == b for a, b in zip(generate(sardonyx), generate(onnxruntime), strict=True))
+    return f"SmolLM2 gives ONNX Runtime's token at {same} of 64 greedy steps"
+
+
+def kokoro_halves() -> str:
+    """Its waveform is chaotic in the phase of its harmonic source, so each side of that is compared on its own."""
+    [case] = sequences.kokoro()
+    model, inputs = onnx.load(case.path), case.inputs()
+    producers = {name: node for node in model.graph.node for name in node.output}
+    noise = next(node for node in model.graph.node if node.op_type == "Conv" and "noise_convs" in node.name)
+    source = noise.input[0]
+    pitch = next(node.output[0] for node in model.graph.node if node.op_type == "Conv" and "F0_proj" in node.name)
+    durations = next(node.output[0] for node in model.graph.node if node.op_type == "Round")
+    model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in (source, pitch, durations))
+    ours, theirs = (_runner(engine, model)(inputs) for engine in (sardonyx, onnxruntime))
+
+    del model.graph.output[1:]
+    model.graph.node.remove(producers[source])
+    model.graph.input.append(helper.make_tensor_value_info(source, onnx.TensorProto.FLOAT, None))
+    [waveform] = _runner(sardonyx, model)([*inputs, theirs[1]])
+    errors = relative_error(ours[2], theirs[2]), relative_error(waveform, theirs[0])
+    equal = "equal" if np.array_equal(ours[3], theirs[3]) else "DIFFERENT"
+    return "Kokoro's durations are {}; the error is {:.0e} up to its harmonic source and {:.0e} after".format(
+        equal, *errors
+    )
+
+
+CHECKS = {check.__name__: check for check in (new_shapes, many_shapes, attention_memory, greedy_tokens, kokoro_halves)}
+
+
+def in_a_fresh_process(name: str) -> str:
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        return pool.apply(CHECKS[name])
