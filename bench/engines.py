@@ -45,6 +45,7 @@ ENGINES = {"sardonyx": _session, "onnxruntime": _session, "openvino": _openvino,
 
 
 def _serve(engine: str, threads: int, pipe: Connection) -> None:
+    os.environ["SARDONYX_CACHE"] = "0"  # the time to the first result is a cold one
     run = None
     while True:
         request = pipe.recv()

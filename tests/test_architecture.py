@@ -6,7 +6,21 @@ import pytest
 import sardonyx
 
 ROOT = Path(sardonyx.__file__).parent
-LAYERS = ["errors", "maps", "ports", "runtime", "plan", "graph", "cpu", "ops", "rewrites", "compiler", "api"]
+LAYERS = [
+    "errors",
+    "maps",
+    "ports",
+    "interface",
+    "runtime",
+    "cache",
+    "plan",
+    "graph",
+    "cpu",
+    "ops",
+    "rewrites",
+    "compiler",
+    "api",
+]
 
 
 def imports(path):
@@ -29,7 +43,7 @@ def test_imports_point_one_way(layer):
     assert used - {"__version__"} <= set(LAYERS[: LAYERS.index(layer) + 1])
 
 
-@pytest.mark.parametrize("layer", ["runtime", "plan", "cpu"])
+@pytest.mark.parametrize("layer", ["runtime", "cache", "plan", "cpu"])
 def test_the_machine_side_knows_nothing_of_onnx(layer):
     assert not {name.split(".")[0] for name in imported_by(layer)} & {"onnx", "onnx_ir"}
 

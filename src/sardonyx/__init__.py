@@ -1,6 +1,8 @@
 """Sardonyx: an ONNX inference runtime that compiles each model to machine code."""
 
-from . import custom, rewrites
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from .alias import alias_onnxruntime
 from .api.binding import IOBinding
 from .api.engine import Engine, EngineConfig, EngineError, EngineErrorCode, InferenceResult, TensorData, TensorShape
@@ -14,13 +16,17 @@ from .api.environment import (
     set_default_logger_severity,
     set_default_logger_verbosity,
 )
-from .api.models import evaluate, optimize
 from .api.options import ExecutionMode, ExecutionOrder, GraphOptimizationLevel, RunOptions, SessionOptions
-from .api.session import InferenceSession, ModelMetadata, NodeArg
+from .api.session import InferenceSession, NodeArg
 from .api.values import OrtValue
 from .errors import EPFail, Error, Fail, InvalidArgument, InvalidGraph, InvalidProtobuf, NoSuchFile, RuntimeException
 from .errors import Unsupported as NotImplemented  # noqa: A004
+from .interface import ModelMetadata
 from .runtime.randomness import set_seed
+
+if TYPE_CHECKING:
+    from . import custom, rewrites
+    from .api.models import evaluate, optimize
 
 __version__ = "0.1.0"
 
@@ -66,3 +72,16 @@ __all__ = [
     "set_default_logger_verbosity",
     "set_seed",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """These import onnx and the compiler, which a cache hit does without."""
+    if name in ("custom", "rewrites"):
+        return importlib.import_module(f"{__name__}.{name}")
+    if name in ("evaluate", "optimize"):
+        return getattr(importlib.import_module(f"{__name__}.api.models"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -12,6 +12,13 @@ from .api.type_helper import TypeHelper
 ONNXRUNTIME_VERSION = "1.32.0"  # the release whose interface this follows
 
 
+def _from_backend(name: str) -> Any:
+    """It imports onnx, so it waits until it is used: tools probe every module for names such as `__file__`."""
+    if name.startswith("__") and name != "__all__":
+        raise AttributeError(f"module 'onnxruntime.backend' has no attribute {name!r}")
+    return getattr(importlib.import_module("sardonyx.backend"), name)
+
+
 def alias_onnxruntime() -> None:
     """For the rest of this process. Nothing on disk changes, and calling it again does nothing."""
     present = sys.modules.get("onnxruntime")
@@ -22,13 +29,14 @@ def alias_onnxruntime() -> None:
             "the real onnxruntime has already been imported, so some code may be holding it: "
             "call sardonyx.alias_onnxruntime() before any import of it, or start with `sardonyx exec`"
         )
-    sardonyx, backend = (importlib.import_module(name) for name in ("sardonyx", "sardonyx.backend"))
-    public = {name: getattr(sardonyx, name) for name in sardonyx.__all__}
+    sardonyx = importlib.import_module("sardonyx")
+    public = {name: value for name, value in vars(sardonyx).items() if name in sardonyx.__all__}
+    public["__getattr__"] = sardonyx.__getattr__
     versions = {"__version__": ONNXRUNTIME_VERSION, "__sardonyx_version__": sardonyx.__version__}
     extras = {"__all__": sardonyx.__all__, "__file__": sardonyx.__file__}
     modules: dict[str, Mapping[str, Any]] = {
         "": {**public, **versions, **extras, "get_version_string": lambda: ONNXRUNTIME_VERSION},
-        ".backend": {name: getattr(backend, name) for name in backend.__all__},
+        ".backend": {"__getattr__": _from_backend},
         ".capi": {},
         ".capi._pybind_state": public,
         ".capi.onnxruntime_inference_collection": public,

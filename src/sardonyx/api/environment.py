@@ -53,9 +53,13 @@ def set_default_logger_severity(severity: int) -> None:
     _default_severity = severity
 
 
-def log(severity: int, threshold: int, logid: str, message: object) -> None:
+def is_logged(severity: int, threshold: int) -> bool:
     """A negative `threshold` stands for the default."""
-    if severity >= (threshold if threshold >= 0 else _default_severity):
+    return severity >= (threshold if threshold >= 0 else _default_severity)
+
+
+def log(severity: int, threshold: int, logid: str, message: object) -> None:
+    if is_logged(severity, threshold):
         print(f"[{'VIWEF'[severity]}:sardonyx:{logid}] {message}", file=sys.stderr)
 
 

@@ -12,6 +12,7 @@ from onnx_ir.passes.common import NameFixPass
 
 from ..compiler.executable import Executable
 from ..compiler.lowering import graph_body
+from ..compiler.tracing import Tracing
 from ..cpu import target
 from ..cpu.assemble import Backend
 from ..errors import Error, Fail, InvalidArgument
@@ -146,7 +147,7 @@ def evaluate(
             values.update(zip(node.outputs, evaluate_node(node, inputs, opsets, custom_operators), strict=False))
     except NotEvaluated:
         backend, settings = Backend(target.current_target()), Settings(default_threads())
-        return Executable(graph_body(graph, opsets), [], backend, settings, custom_operators).run([])
+        return Executable(Tracing(graph_body(graph, opsets), [], backend, settings, custom_operators)).run([])
     return [detach(values[value]) for value in graph.outputs]
 
 

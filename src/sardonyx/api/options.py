@@ -7,15 +7,17 @@ import operator
 import os
 from dataclasses import dataclass, field, fields
 from enum import IntEnum
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
 from ..errors import InvalidArgument, Unsupported
-from ..ops.registry import CustomOperator
-from ..rewrites import Transformer
 from ..runtime.cancellation import Cancellation
 from .values import OrtValue
+
+if TYPE_CHECKING:
+    from ..ops.registry import CustomOperator
+    from ..rewrites import Transformer
 
 
 class GraphOptimizationLevel(IntEnum):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 import os
 import time
@@ -10,11 +11,13 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ..errors import Error, InvalidArgument
+from ..interface import ModelMetadata
 from ..ports import Port
 from ..runtime.interpreter import HOST_LABEL, detach
 from ..runtime.native import Timing
@@ -25,25 +28,12 @@ from .profiling import Trace
 from .runner import Runner
 from .values import OrtValue
 
-_NO_VERSION = 2**63 - 1  # what ONNX Runtime reports for a model that has none
-
 
 @dataclass(frozen=True)
 class NodeArg:
     name: str
     type: str
     shape: list[int | str | None]
-
-
-@dataclass(frozen=True)
-class ModelMetadata:
-    producer_name: str
-    graph_name: str
-    domain: str
-    description: str
-    graph_description: str
-    version: int
-    custom_metadata_map: dict[str, str]
 
 
 class InferenceSession:
@@ -68,11 +58,11 @@ class InferenceSession:
         self._model_bytes = path_or_bytes if isinstance(path_or_bytes, bytes) else None
         self._sess_options = (sess_options or SessionOptions()).copy()
         self.__use(choose_providers(providers, provider_options))
-        self.__load()
+        self.__load(path_or_bytes)
 
-    def __load(self) -> None:
-        options, source = self._sess_options, self._model_bytes if self._model_path is None else self._model_path
-        assert source is not None
+    def __load(self, source: str | os.PathLike[str] | bytes) -> None:
+        options = self._sess_options
+        self.__source = source if isinstance(source, bytes) else Path(source).absolute()
         self.__trace = Trace(options.profile_file_prefix) if options.enable_profiling else None
         start = time.monotonic()
         self.__runner = Runner(source, options.copy())
@@ -83,15 +73,17 @@ class InferenceSession:
             self.__save_trace = weakref.finalize(self, self.__trace.save)  # at most once, and at the latest then
         log(INFO, options.log_severity_level, options.logid, f"session created in {time.monotonic() - start:.3f} s")
 
-    def __getstate__(self) -> dict[str, Any]:
-        """The model's path or bytes and the options, from which the copy compiles again."""
-        return {name: value for name, value in vars(self).items() if not name.startswith("_InferenceSession__")}
+    def __getstate__(self) -> tuple[Path | bytes, dict[str, Any]]:
+        """The model's bytes or its full path, and the options, from which the copy loads it again."""
+        public = {name: value for name, value in vars(self).items() if not name.startswith("_InferenceSession__")}
+        return self.__source, public
 
-    def __setstate__(self, state: Mapping[str, Any]) -> None:
-        vars(self).update(state)
+    def __setstate__(self, state: tuple[Path | bytes, Mapping[str, Any]]) -> None:
+        source, public = state
+        vars(self).update(public)
         self._sess_options = self._sess_options.copy()
         self._sess_options.optimized_model_filepath = ""
-        self.__load()
+        self.__load(source)
 
     def run(
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: RunOptions | None = None
@@ -200,25 +192,16 @@ class InferenceSession:
         return self.__trace.start_time_ns if self.__trace else 0
 
     def get_inputs(self) -> list[NodeArg]:
-        return list(map(_node_arg, self.__runner.inputs.values()))
+        return list(map(node_arg, self.__runner.inputs.values()))
 
     def get_outputs(self) -> list[NodeArg]:
-        return list(map(_node_arg, self.__runner.outputs))
+        return list(map(node_arg, self.__runner.outputs))
 
     def get_overridable_initializers(self) -> list[NodeArg]:
-        return list(map(_node_arg, self.__runner.overridable.values()))
+        return list(map(node_arg, self.__runner.overridable.values()))
 
     def get_modelmeta(self) -> ModelMetadata:
-        model = self.__runner.model
-        return ModelMetadata(
-            producer_name=model.producer_name or "",
-            graph_name=model.graph.name or "",
-            domain=model.domain or "",
-            description=model.doc_string or "",
-            graph_description=model.graph.doc_string or "",
-            version=_NO_VERSION if model.model_version is None else model.model_version,
-            custom_metadata_map=dict(model.metadata_props),
-        )
+        return copy.deepcopy(self.__runner.supplier.interface.metadata)
 
     def get_session_options(self) -> SessionOptions:
         return self._sess_options
@@ -254,7 +237,7 @@ def _select(outputs: list[Any], positions: list[int]) -> list[Any]:
     return chosen
 
 
-def _node_arg(port: Port) -> NodeArg:
+def node_arg(port: Port) -> NodeArg:
     return NodeArg(port.name, port.type, list(port.shape or ()))
 
 

@@ -4,10 +4,9 @@ import importlib
 from typing import Any
 
 import numpy as np
-import onnx
 
-from ..graph.tensors import dtype_of
 from .session import InferenceSession, NodeArg
+from .values import dtype_for
 
 
 def _ports(session: InferenceSession) -> list[NodeArg]:
@@ -34,11 +33,13 @@ class TypeHelper:
 
     @staticmethod
     def ort_type_to_onnx_type(ort_type: str) -> int:
+        import onnx
+
         return onnx.TensorProto.DataType.Value(ort_type.removeprefix("tensor(").removesuffix(")").upper())
 
     @staticmethod
     def ort_type_to_numpy_type(ort_type: str) -> type:
-        return dtype_of(TypeHelper.ort_type_to_onnx_type(ort_type)).type
+        return dtype_for(TypeHelper.ort_type_to_onnx_type(ort_type)).type
 
     @staticmethod
     def ort_type_to_torch_type(ort_type: str) -> Any:

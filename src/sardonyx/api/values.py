@@ -9,9 +9,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import onnx
-
-from ..graph.tensors import dtype_of
 
 _DLPACK_CPU = (1, 0)
 
@@ -24,7 +21,7 @@ def check_device(device_type: str) -> None:
 def _layout(shape: Sequence[int], element_type: Any) -> tuple[tuple[int, ...], np.dtype]:
     """`element_type` is NumPy's, or an `onnx.TensorProto` code."""
     sizes = tuple(map(operator.index, shape))
-    dtype = dtype_of(element_type) if isinstance(element_type, int) else np.dtype(element_type)
+    dtype = dtype_for(element_type) if isinstance(element_type, int) else np.dtype(element_type)
     if any(size < 0 for size in sizes):
         raise RuntimeError(f"the shape {list(sizes)} has a negative size")
     if dtype.kind in "OUS":
@@ -43,11 +40,22 @@ def array_at(pointer: int, shape: Sequence[int], element_type: Any) -> np.ndarra
     return np.frombuffer(memoryview(memory), dtype).reshape(sizes)
 
 
+def dtype_for(element_type: int) -> np.dtype:
+    """onnx is imported only here and below, where its codes are asked for: a cache hit does without it."""
+    from ..graph.tensors import dtype_of
+
+    return dtype_of(element_type)
+
+
 def element_code(dtype: np.dtype) -> int:
+    import onnx
+
     return int(onnx.helper.np_dtype_to_tensor_dtype(dtype))
 
 
 def _type_name(value: Any) -> str:
+    import onnx
+
     if isinstance(value, list):
         return f"seq({_type_name(value[0])})" if value else "seq()"
     if isinstance(value, np.ndarray):
@@ -85,7 +93,7 @@ class OrtValue:
     @classmethod
     def ortvalue_from_numpy_with_onnx_type(cls, data: np.ndarray, onnx_element_type: int) -> OrtValue:
         """The array's bits, read as another type of the same width."""
-        array, dtype = cls.ortvalue_from_numpy(data).numpy(), dtype_of(onnx_element_type)
+        array, dtype = cls.ortvalue_from_numpy(data).numpy(), dtype_for(onnx_element_type)
         if dtype.itemsize != array.itemsize or dtype.hasobject:
             raise RuntimeError(f"elements of {array.dtype} cannot be read as {dtype}")
         return cls(array.view(dtype))

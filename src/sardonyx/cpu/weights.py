@@ -1,9 +1,9 @@
 """Constants in the form that kernels read them, made once and shared by all programs of a session."""
 
-import hashlib
 from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
+from blake3 import blake3
 
 from ..plan.dtypes import F32
 from ..plan.memory import Buffer, constant
@@ -50,4 +50,4 @@ def _digest(array: np.ndarray) -> Hashable:
     """Identifies contents. Memory order spares a transposed view its copy."""
     order = sorted(range(array.ndim), key=lambda axis: -array.strides[axis])
     data = np.ascontiguousarray(array.transpose(order)).reshape(-1).view(np.uint8)
-    return hashlib.sha256(data.data).digest(), array.dtype, array.shape, tuple(order)
+    return blake3(data.data).digest(), array.dtype, array.shape, tuple(order)

@@ -1,0 +1,61 @@
+"""Compile a graph for one run's inputs."""
+
+from __future__ import annotations
+
+import sys
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ..cpu.assemble import Backend
+from ..cpu.machine import debug_level
+from ..ops.registry import CustomOperator
+from ..ops.tracer import NeedsData, Subprogram
+from ..plan.dtypes import is_native
+from ..ports import Port
+from ..runtime.native import Settings, Timing
+from .executable import Executable, Traced
+from .lowering import Body, Lowering
+from .recorder import Recorder
+
+
+@dataclass(frozen=True)
+class Tracing:
+    """The `Trace` of an `Executable`. `ports` describes each of the body's inputs."""
+
+    body: Body
+    ports: Sequence[Port]
+    backend: Backend
+    settings: Settings
+    custom: Sequence[CustomOperator] = ()
+    nested: bool = False
+
+    def __call__(self, inputs: Sequence[Any] | None, profile: list[Timing] | None) -> Traced | None:
+        began = time.perf_counter()
+        lowering = Lowering(self._nest, self.custom)
+        recorder = Recorder(self.backend, self.settings, len(self.ports), inputs, lowering.live, profile)
+        lowering.recorder = recorder
+        try:
+            given = [_admit(recorder, slot, port) for slot, port in enumerate(self.ports)]
+            traced = recorder.finish(self.body(lowering, given), detached=not self.nested)
+        except NeedsData:
+            if inputs is not None:
+                raise
+            return None
+        finally:
+            del lowering.recorder  # a cycle would keep the weights until the collector ran
+        if debug_level() >= 1:
+            print(f"compiled a variant in {time.perf_counter() - began:.2f} s", file=sys.stderr)
+        return traced
+
+    def _nest(self, body: Body, ports: Sequence[Port]) -> Subprogram:
+        return Executable(replace(self, body=body, ports=ports, nested=True)).run
+
+
+def _admit(recorder: Recorder, slot: int, port: Port) -> Any:
+    if port.is_tensor and port.dtype is not None and is_native(port.dtype) and port.shape is not None:
+        sizes = [size for size in port.shape if isinstance(size, int)]
+        if len(sizes) == len(port.shape):
+            return recorder.declared(slot, port.dtype, sizes)
+    return recorder.admit(slot, port.shape)
