@@ -9,15 +9,18 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from ..plan.dtypes import I32, I64, U32
+from ..plan.dtypes import BOOL, I32, I64, U32
 from ..plan.index import Index, ceil_div
-from ..runtime.abi import ARRAY_DATA, TUPLE_ITEMS, Context, Mailbox, Step
+from ..runtime.abi import ARRAY_DATA, INTERRUPTED, TUPLE_ITEMS, Context, Mailbox, PoolHeader, Step
 from .builder import Function, Pointer, Variable
 from .machine import compile_module
 from .target import TARGETS, Target
 from .values import POINTER, Value
 
 _SPINS_BEFORE_YIELDING = 2_000
+_CHEAP_CLOCK = 6  # CLOCK_MONOTONIC_COARSE on Linux, which takes nanoseconds to read, and CLOCK_MONOTONIC on macOS
+_SIGNAL_INTERVAL = 100_000_000  # nanoseconds; each look at the signals may have to wait for the GIL
+_LAPS_PER_CLOCK = 16
 
 
 @functools.cache
@@ -62,7 +65,7 @@ def _wait_while(k: Function, condition: Callable[[], Value]) -> None:
 
 @contextmanager
 def _floating_point_mode(k: Function, flush: Value) -> Iterator[None]:
-    """The default rounding on every thread, and the caller's own mode back afterwards."""
+    """The default rounding, and the thread's own mode back afterwards."""
     if k.target.architecture == "x86_64":
         saved, wanted = k.local(1, U32), k.local(1, U32)
         k.call("llvm.x86.sse.stmxcsr", None, 1, saved.address())
@@ -77,6 +80,22 @@ def _floating_point_mode(k: Function, flush: Value) -> Iterator[None]:
         k.call("llvm.aarch64.set.fpcr", None, 1, mode)
 
 
+def _heed_signals(k: Function, context: Pointer, pool: Pointer, deadline: Variable) -> None:
+    """Once the `deadline` has passed, let Python run its signal handlers. One that raises ends the run."""
+    clock = k.local(2, I64)
+    k.call("clock_gettime", I32, 1, k.const(_CHEAP_CLOCK, I32), clock.address())
+    now = clock.load() * 10**9 + (clock + 1).load()
+    with k.when(now > deadline.get()):
+        with k.when(deadline.get() > 0), _floating_point_mode(k, k.const(False, BOOL)):
+            gil = k.call(_follow(pool + PoolHeader.TAKE_GIL).base, I32, 1)
+            with k.when(k.call(_follow(pool + PoolHeader.CHECK_SIGNALS).base, I32, 1) < 0):
+                places = ((context + Context.EXCEPTION + n).address() for n in range(3))
+                k.call(_follow(pool + PoolHeader.FETCH_ERROR).base, None, 1, *places)
+                (context + Context.STOP).atomic("xchg", k.const(INTERRUPTED))
+            k.call(_follow(pool + PoolHeader.RELEASE_GIL).base, None, 1, gil)
+        deadline.set(now + _SIGNAL_INTERVAL)
+
+
 def _work(target: Target) -> Function:
     k = Function(target, [POINTER, I64])
     context, me = Pointer(k.parameters[0], I64), k.bind(k.parameters[1])
@@ -88,6 +107,12 @@ def _work(target: Target) -> Function:
     profiled = ~(context + Context.CLOCKS).load().equals(0)
     timing = profiled & k.index(me).equals(0)
     done, due = Variable(k.const(0)), Variable(k.const(0))  # tasks since the last wait: this thread's, and all
+
+    pool, deadline = _follow(context + Context.POOL), Variable(k.const(0))
+    on_main_thread = k.call("pthread_self", I64, 1).equals((pool + PoolHeader.MAIN_THREAD).load())
+
+    def running() -> Value:
+        return (context + Context.STOP).atomic("load").equals(0)
 
     def read_clock(number: Index) -> None:
         with k.when(timing):
@@ -103,7 +128,7 @@ def _work(target: Target) -> Function:
     with _floating_point_mode(k, (context + Context.FLUSH_DENORMALS).load() > 0):
         read_clock(0)
         with k.repeat() as while_steps_remain:
-            while_steps_remain(position.get() < (context + Context.STEPS).load())
+            while_steps_remain((position.get() < (context + Context.STEPS).load()) & running())
             number, lap = k.bind(position.get()), laps_done.get()
             step, finished = table + number * Step.WORDS, counters + number
             kernel, tasks = _follow(step + Step.KERNEL), _number(step + Step.TASKS)
@@ -119,15 +144,16 @@ def _work(target: Target) -> Function:
                 with k.repeat() as go_on:
                     claimed = claims.atomic("load")
                     task = first + claimed - lap * (end - first)
-                    go_on(task < end)
+                    go_on((task < end) & running())
                     with k.when(claims.atomic("cmpxchg", claimed, claimed + 1).equals(claimed)):
-                        with k.when((context + Context.STOP).atomic("load").equals(0)):
-                            k.call(kernel.base, None, 1, arguments.address(), context.base, scratch, task, lap)
+                        k.call(kernel.base, None, 1, arguments.address(), context.base, scratch, task, lap)
                         done.set(done.get() + 1)
+                        with k.when(on_main_thread & (lap & (_LAPS_PER_CLOCK - 1)).equals(0)):
+                            _heed_signals(k, context, pool, deadline)
             with k.when((step + Step.OVERLAPS).load().equals(0) | profiled):
                 with k.when(done.get() > 0):
                     finished.atomic("add", done.get())
-                _wait_while(k, lambda: finished.atomic("load") < due.get() * (lap + 1))
+                _wait_while(k, lambda: (finished.atomic("load") < due.get() * (lap + 1)) & running())
                 done.set(k.const(0))
                 due.set(k.const(0))
                 read_clock(number + 1)

@@ -5,41 +5,82 @@ onnx-ir's inliner refuses omitted outputs, graphs as attributes, and any functio
 
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
 
 import onnx
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, helper
 
 from ..errors import InvalidGraph, Unsupported
+from .limits import MAX_CALL_DEPTH, MAX_EXPANDED_BYTES, MAX_GRAPH_DEPTH, MAX_NODES, within
 
-_MAX_DEPTH = 100
+_Key = tuple[str, str, str]
+
+_NAME_IN_PREFIX = 64  # characters
 
 
 def inline_functions(model: onnx.ModelProto) -> None:
     functions = {(function.domain, function.name, function.overload): function for function in model.functions}
-    serials = itertools.count()
+    serials, spent = itertools.count(), _Size()
 
-    def expanded(nodes: Iterable[NodeProto], depth: int) -> Iterator[NodeProto]:
+    def expanded(nodes: Iterable[NodeProto], depth: int, nesting: int) -> Iterator[NodeProto]:
         for node in nodes:
             function = functions.get((node.domain, node.op_type, node.overload))
             if function is None:
                 for attribute in node.attribute:
                     if attribute.HasField("g"):
-                        expand(attribute.g, depth)
+                        expand(attribute.g, depth, nesting + 1)
                 yield node
                 continue
-            if depth == _MAX_DEPTH:
-                raise InvalidGraph(f"the function {function.name!r} calls itself, or is nested {_MAX_DEPTH} deep")
+            _check_depth(function, depth)
             _import_opsets(function, model)
-            yield from expanded(_instance(function, node, f"{function.name}#{next(serials)}/"), depth + 1)
+            body = _instance(function, node, f"{function.name[:_NAME_IN_PREFIX]}#{next(serials)}/")
+            # Attributes that are passed on can make more than was foreseen.
+            spent.add(len(body), sum(part.ByteSize() for part in body))
+            yield from expanded(body, depth + 1, nesting)
 
-    def expand(graph: GraphProto, depth: int) -> None:
-        nodes = list(expanded(graph.node, depth))
+    def expand(graph: GraphProto, depth: int, nesting: int) -> None:
+        within(nesting, MAX_GRAPH_DEPTH, "the nesting of subgraphs")
+        nodes = list(expanded(graph.node, depth, nesting))
         graph.ClearField("node")
         graph.node.extend(nodes)
 
     if functions:
-        expand(model.graph, 0)
+        _foresee(model.graph, functions, {}, 0)
+        expand(model.graph, 0, 0)
         model.ClearField("functions")
+
+
+@dataclass
+class _Size:
+    """What the expansion of calls makes."""
+
+    nodes: int = 0
+    bytes: int = 0
+
+    def add(self, nodes: int, size: int) -> None:
+        self.nodes, self.bytes = self.nodes + nodes, self.bytes + size
+        within(self.nodes, MAX_NODES, "the number of nodes that functions expand to")
+        within(self.bytes, MAX_EXPANDED_BYTES, "the number of bytes that functions expand to")
+
+
+def _foresee(
+    body: FunctionProto | GraphProto, functions: Mapping[_Key, FunctionProto], known: dict[_Key, _Size], depth: int
+) -> _Size:
+    """Refuse an expansion that is too large before making any of it. Each function is measured once."""
+    total = _Size()
+    for node in _all_nodes(body):
+        if function := functions.get(key := (node.domain, node.op_type, node.overload)):
+            if key not in known:
+                _check_depth(function, depth)
+                known[key] = _foresee(function, functions, known, depth + 1)
+                known[key].add(len(function.node), function.ByteSize())
+            total.add(known[key].nodes, known[key].bytes)
+    return total
+
+
+def _check_depth(function: FunctionProto, depth: int) -> None:
+    if depth == MAX_CALL_DEPTH:
+        raise InvalidGraph(f"the function {function.name!r} calls itself, or is nested {MAX_CALL_DEPTH} deep")
 
 
 def _import_opsets(function: FunctionProto, model: onnx.ModelProto) -> None:

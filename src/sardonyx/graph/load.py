@@ -14,6 +14,8 @@ from ..errors import Fail, InvalidArgument, InvalidGraph, InvalidProtobuf, NoSuc
 from ..ports import Port
 from .functions import inline_functions
 from .gradients import attach_bodies
+from .limits import MAX_GRAPH_DEPTH, MAX_NODES, MAX_OPSET, within
+from .names import check_defined, decode_names, described
 from .tensors import array_of, densify, dtype_of, read_tensor, tensor_of
 
 
@@ -33,6 +35,8 @@ def load(source: str | os.PathLike[str] | bytes) -> LoadedModel:
     for function in proto.functions:
         _prepare(function, folder)
     inline_functions(proto)
+    within(sum(len(graph.node) for graph in _graphs(proto.graph)), MAX_NODES, "the number of nodes")
+    check_defined(proto.graph)
     defaults = {tensor.name for tensor in proto.graph.initializer}
     ports = [_port(value) for value in proto.graph.input]
     outputs = tuple(map(_port, proto.graph.output))
@@ -50,7 +54,6 @@ def load(source: str | os.PathLike[str] | bytes) -> LoadedModel:
         raise InvalidGraph(f"the graph is malformed: {cause}") from error
     for part in model.graphs():
         _read_weights(part, folder)
-        _check_defined(part)
     attach_bodies(model.graph)
     # Before IR version 4 every initialiser had to be listed as an input, so being listed meant nothing.
     overridable = tuple(port for port in ports if port.name in defaults and proto.ir_version >= 4)
@@ -72,6 +75,9 @@ def _parse(source: str | os.PathLike[str] | bytes) -> tuple[onnx.ModelProto, Pat
         raise InvalidArgument(f"cannot load a model from {subject}: it holds no graph")
     if not proto.opset_import:
         raise Fail(f"cannot load a model from {subject}: it names no opset, so it may be cut short")
+    for entry in (*proto.opset_import, *(entry for function in proto.functions for entry in function.opset_import)):
+        if not 0 <= entry.version <= MAX_OPSET or isinstance(entry.domain, bytes):
+            raise Fail(f"cannot load a model from {subject}: there is no opset {entry.version} of {entry.domain!r}")
     return proto, path and path.parent
 
 
@@ -81,23 +87,25 @@ def _diagnosis(path: Path | None) -> str:
     return "it is not an ONNX file, or it is damaged or cut short"
 
 
-def _graphs(body: onnx.GraphProto | onnx.FunctionProto) -> Iterator[onnx.GraphProto]:
+def _graphs(body: onnx.GraphProto | onnx.FunctionProto, depth: int = 0) -> Iterator[onnx.GraphProto]:
+    within(depth, MAX_GRAPH_DEPTH, "the nesting of subgraphs")
     if isinstance(body, onnx.GraphProto):
         yield body
     for node in body.node:
         for attribute in node.attribute:
             if attribute.HasField("g"):
-                yield from _graphs(attribute.g)
+                yield from _graphs(attribute.g, depth + 1)
 
 
 def _prepare(body: onnx.GraphProto | onnx.FunctionProto, folder: Path | None) -> None:
-    """Rewrite what onnx-ir cannot hold: sparse tensors, and external data in attributes."""
+    """Rewrite what onnx-ir cannot hold: sparse tensors, names that are not text, and external data in attributes."""
     for part in (body, *_graphs(body)):
         if isinstance(part, onnx.GraphProto):
             part.initializer.extend(densify(sparse, folder) for sparse in part.sparse_initializer)
             del part.sparse_initializer[:]
+        decode_names(part)
         for attribute in (attribute for node in part.node for attribute in node.attribute):
-            if attribute.type == AttributeProto.SPARSE_TENSOR:
+            if attribute.type == AttributeProto.SPARSE_TENSOR and not attribute.ref_attr_name:
                 name = attribute.name.removeprefix("sparse_")
                 attribute.CopyFrom(onnx.helper.make_attribute(name, densify(attribute.sparse_tensor, folder)))
             elif attribute.t.data_location == onnx.TensorProto.EXTERNAL:
@@ -124,25 +132,8 @@ def _read_weights(graph: ir.Graph, folder: Path | None) -> None:
         value.const_value = tensor_of(array, name)
 
 
-def _check_defined(graph: ir.Graph) -> None:
-    def is_defined(value: ir.Value | None) -> bool:
-        return value is None or value.producer() is not None or value.is_graph_input() or value.is_initializer()
-
-    for node in graph:
-        for value in node.inputs:
-            if value is not None and not is_defined(value):
-                raise InvalidArgument(f"{describe(node)} reads {value.name!r}, which nothing produces")
-    for output in graph.outputs:
-        if not is_defined(output):
-            raise InvalidGraph(f"nothing produces the output {output.name!r}")
-
-
 def describe(node: ir.Node) -> str:
-    kind = f"{node.domain}.{node.op_type}" if node.domain else node.op_type
-    unnamed = not node.name or (node.name.startswith(f"node_{node.op_type}_") and node.outputs)
-    return (
-        f"{kind} node producing {node.outputs[0].name!r}" if unnamed and node.outputs else f"{kind} node {node.name!r}"
-    )
+    return described(node.domain, node.op_type, node.name, [output.name for output in node.outputs[:1]])
 
 
 def _type_name(kind: onnx.TypeProto) -> str:

@@ -1,7 +1,10 @@
 """The contents of a model's tensors, inline or in files beside it."""
 
 import math
+import os
 import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path, PurePosixPath, PureWindowsPath
 
 import numpy as np
@@ -10,6 +13,8 @@ import onnx_ir as ir
 from onnx import TensorProto, numpy_helper
 
 from ..errors import Fail, InvalidGraph, NoSuchFile
+from ..runtime.resources import require_memory
+from .limits import MAX_EXPANDED_BYTES, within
 
 
 def dtype_of(element_type: int) -> np.dtype:
@@ -24,8 +29,21 @@ def array_of(tensor: ir.TensorProtocol) -> np.ndarray:
     if isinstance(tensor, ir.serde.TensorProtoTensor):
         return read_tensor(tensor.raw)
     if isinstance(tensor, ir.StringTensor):
-        return np.array([text.decode() for text in tensor.string_data()], object).reshape(tensor.shape.numpy())
+        with _fitting(tensor.name, tensor.shape.numpy()):
+            return np.array([text.decode() for text in tensor.string_data()], object).reshape(tensor.shape.numpy())
+    if isinstance(tensor, ir.ExternalTensor):  # onnx-ir would open it by rules of its own
+        raise InvalidGraph(f"the tensor {tensor.name!r} cannot have external data in this place")
     return tensor.numpy()
+
+
+@contextmanager
+def _fitting(name: str | None, shape: Sequence[int]) -> Iterator[None]:
+    if any(size < 0 for size in shape):
+        raise InvalidGraph(f"the tensor {name!r} has a negative size in its shape {list(shape)}")
+    try:
+        yield
+    except (ValueError, TypeError, OverflowError, MemoryError) as error:
+        raise InvalidGraph(f"the data of the tensor {name!r} does not fit its shape {list(shape)}: {error}") from error
 
 
 def tensor_of(array: np.ndarray, name: str | None = None) -> ir.TensorProtocol:
@@ -37,9 +55,7 @@ def tensor_of(array: np.ndarray, name: str | None = None) -> ir.TensorProtocol:
 def read_tensor(proto: TensorProto, folder: Path | None = None) -> np.ndarray:
     """Large external data is mapped, not read."""
     dtype = dtype_of(proto.data_type)
-    if any(size < 0 for size in proto.dims):
-        raise InvalidGraph(f"the tensor {proto.name!r} has a negative size in its shape {list(proto.dims)}")
-    try:
+    with _fitting(proto.name, proto.dims):
         if proto.data_location != TensorProto.EXTERNAL:
             return numpy_helper.to_array(proto)
         bits = ir.DataType(proto.data_type).bitwidth
@@ -47,31 +63,34 @@ def read_tensor(proto: TensorProto, folder: Path | None = None) -> np.ndarray:
         if bits >= 8:
             return data.view(dtype).reshape(proto.dims)
         return numpy_helper.to_array(TensorProto(data_type=proto.data_type, dims=proto.dims, raw_data=data.tobytes()))
-    except (ValueError, TypeError, OverflowError) as error:
-        raise InvalidGraph(
-            f"the data of the tensor {proto.name!r} does not fit its shape {list(proto.dims)}: {error}"
-        ) from error
 
 
 def _external_bytes(proto: TensorProto, folder: Path | None, size: int) -> np.ndarray:
     entries = {entry.key: entry.value for entry in proto.external_data}
-    location, offset = entries.get("location", ""), int(entries.get("offset", 0))
+    location = os.fsdecode(entries.get("location", ""))
     subject = f"the external data {location!r} of the tensor {proto.name!r}"
     if folder is None:
         raise Fail(f"{subject} cannot be found: give the model as a path")
-    path = folder / location
     escapes = any(form.anchor or ".." in form.parts for form in (PurePosixPath(location), PureWindowsPath(location)))
-    if escapes or not any(path.resolve().is_relative_to(home) for home in _homes(folder)):
+    path = None if escapes or "\0" in location else Path(os.path.realpath(folder / location))
+    if path is None or not any(path.is_relative_to(home) for home in _homes(folder)):
         raise Fail(f"{subject} lies outside the model's folder")
-    if not path.is_file():
-        raise NoSuchFile(f"{subject} does not exist")
-    if offset < 0 or int(entries.get("length", size)) != size or offset + size > path.stat().st_size:
-        raise Fail(
-            f"{subject} needs {size} bytes at offset {offset}, which disagrees with its length or its file's size"
-        )
-    if size < 1 << 16:
-        return np.fromfile(path, np.uint8, size, offset=offset)
-    return np.asarray(_mapped(path)[offset : offset + size])
+    try:
+        offset, length = int(entries.get("offset", 0)), int(entries.get("length", size))
+    except ValueError:
+        raise Fail(f"{subject} has an offset or a length that is not a number") from None
+    try:
+        if not path.is_file():
+            raise NoSuchFile(f"{subject} does not exist")
+        if offset < 0 or length != size or offset + size > path.stat().st_size:
+            raise Fail(
+                f"{subject} needs {size} bytes at offset {offset}, which disagrees with its length or its file's size"
+            )
+        if size < 1 << 16:
+            return np.fromfile(path, np.uint8, size, offset=offset)
+        return np.asarray(_mapped(path)[offset : offset + size])
+    except OSError as error:
+        raise Fail(f"{subject} cannot be read: {error.strerror}") from error
 
 
 def _homes(folder: Path) -> list[Path]:
@@ -92,14 +111,13 @@ def _mapped(path: Path) -> np.memmap:
 
 def densify(sparse: onnx.SparseTensorProto, folder: Path | None) -> TensorProto:
     values, places = read_tensor(sparse.values, folder), read_tensor(sparse.indices, folder)
-    try:
+    size = math.prod(sparse.dims) * values.itemsize
+    within(size, MAX_EXPANDED_BYTES, f"the number of bytes in the sparse tensor {sparse.values.name!r}")
+    require_memory(3 * size)  # the array, and protobuf's copies
+    with _fitting(sparse.values.name, sparse.dims):
         if values.shape != places.shape[:1]:
             raise ValueError(f"it has {values.size} values but indices of shape {list(places.shape)}")
         array = np.full(sparse.dims, "" if values.dtype == object else 0, values.dtype)
         coordinates = (places,) if places.ndim == 1 else tuple(places.T)
         array.flat[np.ravel_multi_index(coordinates, (array.size,) if places.ndim == 1 else array.shape)] = values
-    except (ValueError, TypeError, MemoryError) as error:
-        raise InvalidGraph(
-            f"the sparse tensor {sparse.values.name!r} does not fit its shape {list(sparse.dims)}: {error}"
-        ) from error
     return numpy_helper.from_array(array, sparse.values.name)

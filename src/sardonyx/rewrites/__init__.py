@@ -1,6 +1,7 @@
 """ONNX-to-ONNX rules that know no hardware. What they leave is still standard ONNX."""
 
 from .conv_fusion import ConvAddFusion, ConvBatchNormalizationFusion, ConvMulFusion
+from .denormals import DenormalWeightElimination
 from .elimination import IdentityElimination, UnsqueezeElimination
 from .folding import ConstantFolding
 from .rules import ANY_OPERATOR, Outcome, Rule, RuleBasedTransformer, Transformer
@@ -17,6 +18,7 @@ def basic_transformer() -> RuleBasedTransformer:
         ConvMulFusion,
         ConvAddFusion,
         LogSoftmaxFusion,
+        DenormalWeightElimination,
     )
     return RuleBasedTransformer(rule() for rule in rules)
 
@@ -28,6 +30,7 @@ __all__ = [
     "ConvBatchNormalizationFusion",
     "ConvMulFusion",
     "Declined",
+    "DenormalWeightElimination",
     "IdentityElimination",
     "LogSoftmaxFusion",
     "Outcome",

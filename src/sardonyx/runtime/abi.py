@@ -24,12 +24,14 @@ class Context(IntEnum):
     SPINS = 9
     CLOCKS = 10  # if set, receives a timespec at the start and after each step
     POOL = 11
-    STOP = 12  # the number of a failed check, or CANCELLED
+    STOP = 12  # the number of a failed check, CANCELLED or INTERRUPTED
+    EXCEPTION = 13  # three words: what a signal handler raised, as PyErr_Fetch gives it
     JOINED = 16
     BASES = 24  # the arena, then the launch's arrays, then the constants
 
 
 CANCELLED = -1
+INTERRUPTED = -2
 
 
 class Step(IntEnum):
@@ -44,8 +46,19 @@ class Step(IntEnum):
     WORDS = 6
 
 
+class PoolHeader(IntEnum):
+    """The pool's first record. The addresses of Python's functions let a long run call signal handlers."""
+
+    WORKERS = 0
+    MAIN_THREAD = 1
+    TAKE_GIL = 2
+    CHECK_SIGNALS = 3
+    FETCH_ERROR = 4
+    RELEASE_GIL = 5
+
+
 class Mailbox(IntEnum):
-    """One worker's record in the pool. The pool's first record holds only the number of workers."""
+    """One worker's record in the pool."""
 
     JOB = 0  # 0, or a context on offer, or that plus 1 once taken
     ASLEEP = 1

@@ -1,8 +1,8 @@
-"""Stop runs from another thread."""
+"""Stop runs from another thread, or from a signal handler."""
 
 from __future__ import annotations
 
-import threading
+import ctypes
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -11,6 +11,7 @@ import numpy as np
 
 from ..errors import Fail
 from .abi import CANCELLED, Context
+from .locks import Lock
 
 # Subprograms are called by host functions that know nothing of runs, so the flag travels beside the arguments.
 current: ContextVar[Cancellation | None] = ContextVar("cancellation", default=None)
@@ -20,19 +21,24 @@ def cancelled() -> Fail:
     return Fail("the run was cancelled, because its terminate flag is set")
 
 
+def raise_from_handler(words: np.ndarray) -> None:
+    """Raise what a signal handler raised in the run of this native context, such as `KeyboardInterrupt`."""
+    ctypes.pythonapi.PyErr_Restore(*map(ctypes.c_void_p, words[Context.EXCEPTION :][:3].tolist()))
+
+
 class Cancellation:
     """A flag, and the native contexts that must hear of it."""
 
     def __init__(self) -> None:
         self.is_set = False
-        self._lock = threading.RLock()  # a signal handler may set the flag on a thread that holds it
+        self._lock = Lock()  # re-entrant: a signal handler may set the flag on a thread that holds it
         self._running: dict[int, np.ndarray] = {}
 
     def set(self, is_set: bool) -> None:
         with self._lock:
             self.is_set = is_set
             for words in self._running.values() if is_set else ():
-                words[Context.STOP] = CANCELLED
+                words[Context.STOP] = words[Context.STOP] or CANCELLED
 
     def check(self) -> None:
         if self.is_set:

@@ -6,7 +6,6 @@ import ctypes
 import functools
 import itertools
 import math
-import threading
 import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -15,9 +14,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..errors import InvalidArgument, RuntimeException
-from . import cancellation, pages
-from .abi import CANCELLED, Context, Step
+from . import cancellation, pages, resources
+from .abi import CANCELLED, INTERRUPTED, Context, Step
 from .library import Library
+from .locks import Lock
 from .outputs import SMALLEST, OutputMemory
 from .pool import shared_pool
 from .program import Number, Ref, Stretch
@@ -25,6 +25,7 @@ from .program import Number, Ref, Stretch
 REMEMBERED_SHAPES = 64
 _SPINS = 10_000  # some tenths of a millisecond: enough to bridge back-to-back runs
 _WORTH_RELEASING = 1 << 16  # bytes of arena
+_LARGE_RUN = 128 << 20  # bytes of arena and outputs
 
 Slots = Mapping[int, Any] | Sequence[Any]
 _current_cancellation = cancellation.current.get
@@ -38,7 +39,7 @@ class IdleMemory:
     """The working memory that one session's stretches keep between runs."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = Lock()
         self._holders: weakref.WeakSet[_Code] = weakref.WeakSet()
 
     def add(self, holder: _Code) -> None:
@@ -143,13 +144,24 @@ class Launch:
         self._table = code.table.copy()
         self._table[stretch.patches[0]] = derived[stretch.patches[1]]
         self._tasks = self._table[Step.TASKS : len(stretch.steps) * Step.WORDS : Step.WORDS]
-        self._threads = min(code.settings.threads, int(self._tasks.max(initial=1)))
+        # More threads than processors could only wait for each other.
+        self._threads = min(code.settings.threads, resources.processors(), int(self._tasks.max(initial=1)))
         self._outputs = []
+        output_bytes = 0
         for output in stretch.outputs:
             shape = tuple(map(self._number, output.shape))
-            large = math.prod(shape) * output.dtype.itemsize >= SMALLEST
-            self._outputs.append((shape, output.dtype, code.outputs.new_array if large else pages.new_array))
+            size = math.prod(shape) * output.dtype.itemsize
+            self._outputs.append((shape, output.dtype, code.outputs.new_array if size >= SMALLEST else pages.new_array))
+            output_bytes += size
         self._arena_bytes, self._scratch_bytes = self._number(stretch.arena_bytes), self._number(stretch.scratch_bytes)
+        self._bytes = output_bytes + self._arena_bytes + self._threads * self._scratch_bytes
+        self._is_large = self._bytes >= _LARGE_RUN
+
+    def _require_memory(self, into: Sequence[np.ndarray | None] | None) -> None:
+        """Blocks that each fit may not fit together."""
+        code = self._code
+        held = [*(context.arena for context in code.idle[-1:]), *code.outputs.idle.copy(), *(into or ())]
+        resources.require_memory(self._bytes, sum(array.nbytes for array in held if array is not None))
 
     def _number(self, number: Number) -> int:
         return self._derived[number.position] if isinstance(number, Ref) else number
@@ -160,6 +172,8 @@ class Launch:
         """The outputs, for which the arrays `into` are used where they fit. Every small model's call pays for this."""
         code, arrays, outputs = self._code, [], []
         pool = code.pool
+        if self._is_large:
+            self._require_memory(into)
         for slot in self._inputs:
             arrays.append(slots[slot])
         try:
@@ -185,6 +199,8 @@ class Launch:
         else:
             with flag.watching(context.words):
                 stop = self._timed(context, (*arrays, *outputs), profile)
+        if stop == INTERRUPTED:
+            cancellation.raise_from_handler(context.words)
         code.idle.append(context)
         if stop:
             raise cancellation.cancelled() if stop == CANCELLED else InvalidArgument(code.stretch.failures[stop - 1])

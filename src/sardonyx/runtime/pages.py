@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..errors import RuntimeException
+from .resources import require_memory
 
 _HUGE_PAGE = 2 << 20
 _CACHE_LINE = 64
@@ -20,6 +21,7 @@ def allocate(size: int) -> np.ndarray:
     if size < _HUGE_PAGE // 4:
         raw, alignment = np.zeros(size + _CACHE_LINE, np.uint8), _CACHE_LINE
     else:
+        require_memory(size)
         try:
             region = mmap.mmap(-1, size + 2 * _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
         except OSError as error:

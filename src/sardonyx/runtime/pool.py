@@ -1,31 +1,39 @@
-"""The process's one pool of worker threads. Once started they never leave native code."""
+"""The process's one pool of worker threads. They run only native code, and Python does not know of them."""
 
 import ctypes
 import functools
 import math
 import os
+import signal
 import threading
-from pathlib import Path
 
+import llvmlite.binding as llvm
 import numpy as np
 
-from . import pages
-from .abi import Mailbox
+from . import pages, resources
+from .abi import Mailbox, PoolHeader
 from .library import Library
+from .locks import Lock
 
 MAX_THREADS = 256
 
+_FAULTS = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL}
+_PYTHON_CALLS = {
+    PoolHeader.TAKE_GIL: "PyGILState_Ensure",
+    PoolHeader.CHECK_SIGNALS: "PyErr_CheckSignals",
+    PoolHeader.FETCH_ERROR: "PyErr_Fetch",
+    PoolHeader.RELEASE_GIL: "PyGILState_Release",
+}
+
 
 @functools.cache
+def _quota() -> float:
+    return resources.processor_quota()
+
+
 def default_threads() -> int:
     """The processors that this process may use, by its affinity mask and its container's quota."""
-    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    limit = Path("/sys/fs/cgroup/cpu.max")
-    if limit.exists():
-        quota, period = limit.read_text().split()
-        if quota != "max":
-            count = min(count, math.ceil(int(quota) / int(period)))
-    return min(count, MAX_THREADS)
+    return math.ceil(min(resources.processors(), _quota(), MAX_THREADS))
 
 
 class Pool:
@@ -36,31 +44,47 @@ class Pool:
         self.launch = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.py_object)(
             self._library.address("launch")
         )
-        self._serve = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self._library.address("serve"))
-        self._mailboxes = pages.allocate(MAX_THREADS * Mailbox.WORDS * 8).view(np.int64).reshape(MAX_THREADS, -1)
-        self.address = self._mailboxes.ctypes.data
-        self._forget_workers()
-        os.register_at_fork(after_in_child=self._forget_workers)
+        self._records = pages.allocate(MAX_THREADS * Mailbox.WORDS * 8).view(np.uint64).reshape(MAX_THREADS, -1)
+        self.address = self._records.ctypes.data
+        self._lock = Lock()
+        self._reset()
+        os.register_at_fork(after_in_child=self._reset)
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))  # workers still read it while the interpreter shuts down
 
-    def _forget_workers(self) -> None:
-        self._mailboxes[:] = 0
-        self._lock = threading.Lock()
+    def _reset(self) -> None:
+        self._records[:] = 0
         self.threads = 1
+        self._records[0, PoolHeader.MAIN_THREAD] = threading.main_thread().ident
+        for word, name in _PYTHON_CALLS.items():
+            self._records[0, word] = ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value
 
     def grow(self, threads: int) -> None:
-        libc = ctypes.CDLL(None)
+        """If the system refuses a thread, the others do its share."""
         with self._lock:
-            while self.threads < threads:
-                mailbox = self._mailboxes[self.threads].ctypes.data
-                libc.pthread_mutex_init(ctypes.c_void_p(mailbox + 8 * Mailbox.MUTEX), None)
-                libc.pthread_cond_init(ctypes.c_void_p(mailbox + 8 * Mailbox.CONDITION), None)
-                threading.Thread(target=self._serve, args=(mailbox,), name="sardonyx", daemon=True).start()
-                self._mailboxes[0, 0] = self.threads
-                self.threads += 1
+            mask = signal.pthread_sigmask(signal.SIG_BLOCK, ())
+            try:
+                # Workers inherit the mask, and so leave the program's signals to its own threads.
+                signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - _FAULTS)
+                while self.threads < threads:
+                    self.threads += 1
+                    self._start_worker(self.threads - 1)
+            finally:
+                signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    def _start_worker(self, number: int) -> None:
+        libc, mailbox, pointer = ctypes.CDLL(None), self._records[number].ctypes.data, ctypes.c_void_p
+        libc.pthread_mutex_init(pointer(mailbox + 8 * Mailbox.MUTEX), None)
+        libc.pthread_cond_init(pointer(mailbox + 8 * Mailbox.CONDITION), None)
+        libc.pthread_create(ctypes.byref(pointer()), None, pointer(self._library.address("serve")), pointer(mailbox))
+        self._records[0, PoolHeader.WORKERS] = number
 
 
 _pools: list[Pool] = []
-_creating = threading.Lock()
+_creating = Lock()
+
+# A fork in the middle of another thread's call would leave LLVM locked and half changed in the child.
+_llvm_lock = llvm.ffi.lib._lock._lock
+os.register_at_fork(before=_llvm_lock.acquire, after_in_parent=_llvm_lock.release, after_in_child=_llvm_lock.release)
 
 
 def shared_pool(code: bytes) -> Pool:
