@@ -27,8 +27,8 @@ def programs(monkeypatch):
     """Each program that is compiled."""
     compiled, finish = [], executable.Recorder.finish
 
-    def recording(self, results):
-        loaded, outputs = finish(self, results)
+    def recording(self, *arguments, **keywords):
+        loaded, outputs = finish(self, *arguments, **keywords)
         compiled.append(loaded.program)
         return loaded, outputs
 

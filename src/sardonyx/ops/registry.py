@@ -18,7 +18,7 @@ import onnx_ir as ir
 from ..errors import Error, Fail, InvalidGraph, Unsupported
 from ..graph.load import describe
 from ..graph.tensors import array_of
-from ..plan.dtypes import F32, HALVES
+from ..plan.dtypes import HALVES
 from ..plan.tensor import Constant, NeedsValue, Tensor
 from ..runtime.interpreter import call_host
 from .expansion import expansion
@@ -104,17 +104,13 @@ class Call:
         half = None
         if self.operator.widen:
             half = next((x.dtype for x in inputs if isinstance(x, Tensor) and x.dtype in HALVES), None)
-            inputs = [x.cast(F32) if isinstance(x, Tensor) and x.dtype in HALVES else x for x in inputs]
+            inputs = [x.widened() if isinstance(x, Tensor) else x for x in inputs]
         with _explained():
             results = self.operator.function(
                 *inputs, **self.attributes, **({"tracer": tracer} if self.operator.traces else {})
             )
         results = list(results) if isinstance(results, tuple) else [results]
-        return (
-            results
-            if half is None
-            else [y.cast(half) if isinstance(y, Tensor) and y.dtype == F32 else y for y in results]
-        )
+        return results if half is None else [y.narrowed(half) if isinstance(y, Tensor) else y for y in results]
 
     def evaluate(self, inputs: Sequence[Any]) -> list[Any]:
         """The outputs for NumPy inputs, computed in NumPy."""

@@ -105,7 +105,7 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     """NumPy's `a @ b`, except that int16 is summed as int32."""
     _check_types(a, b)
     if a.dtype in HALVES:
-        return matmul(a.cast(F32), b.cast(F32)).cast(a.dtype)
+        return matmul(a.widened(), b.widened()).narrowed(a.dtype)
     if not (a.rank and b.rank and guards.equal(a.shape[-1], b.shape[max(b.rank - 2, 0)])):
         raise InvalidArgument(f"cannot multiply matrices of shapes {guards.show(a.shape)} and {guards.show(b.shape)}")
     if a.rank == 1:
@@ -133,9 +133,8 @@ def convolve(x: Tensor, weights: Tensor, bias: Tensor | None, window: Window, gr
     """As in `matmul`, int16 is summed as int32, which is then the type of the bias."""
     _check_types(x, weights, None if x.dtype == I16 else bias)
     if x.dtype in HALVES:
-        return convolve(x.cast(F32), weights.cast(F32), None if bias is None else bias.cast(F32), window, groups).cast(
-            x.dtype
-        )
+        bias = None if bias is None else bias.widened()
+        return convolve(x.widened(), weights.widened(), bias, window, groups).narrowed(x.dtype)
     weights = _settled(reshape(weights, [guards.fixed(size) for size in weights.shape]))
     filters, depth = map(hint, weights.shape[:2])
     if groups < 1 or filters % groups or not guards.equal(x.shape[1], depth * groups):
@@ -162,7 +161,7 @@ def convolve(x: Tensor, weights: Tensor, bias: Tensor | None, window: Window, gr
 def pool(x: Tensor, combine: str, window: Window) -> Tensor:
     """Combine each window of (batch, channels, *space) by add or max. Padding takes no part."""
     if x.dtype in HALVES:
-        return pool(x.cast(F32), combine, window).cast(x.dtype)
+        return pool(x.widened(), combine, window).narrowed(x.dtype)
     if is_integer(x.dtype) and x.dtype.itemsize < 4 and combine == "max":
         return pool(x.cast(F32), combine, window).max(extremes(x.dtype)[0]).cast(x.dtype)
     wide = [axis for axis, size in enumerate(window.kernel) if size > 1]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from .dtypes import F32, HALVES
+from .dtypes import HALVES
 from .expr import Expr
 from .index import Index, ceil_div, hint, product
 from .tensor import Tensor, identity, reduce
@@ -17,7 +17,7 @@ def reduce_axes(x: Tensor, combine: str, axes: Sequence[int], keep: bool = True)
     """Combine `x` along `axes` by add, mul, min or max. With `keep` they stay, with size 1."""
     axes = sorted(axes)
     if x.dtype in HALVES:
-        return reduce_axes(x.cast(F32), combine, axes, keep).cast(x.dtype)
+        return reduce_axes(x.widened(), combine, axes, keep).narrowed(x.dtype)
     terms = hint(product(x.shape[axis] for axis in axes))
     if terms >= 8 * _CHUNK and not x.is_constant:
         x = _in_chunks(x, combine, axes)

@@ -44,6 +44,7 @@ class Tensor(Operators):
     sources: tuple[Tensor, ...] = ()
     is_constant = False  # depends on no input and no size
     origin = ""  # the node that made it, for messages and profiles
+    unrounded: Tensor | None = None  # the float32 result that this 16-bit one stands for
     slot: int | None = None  # where a run keeps it, if it comes from outside the current native stretch
 
     def __init__(self, shape: Iterable[Index], dtype: np.dtype) -> None:
@@ -83,6 +84,18 @@ class Tensor(Operators):
 
     def cast(self, dtype: np.dtype) -> Tensor:
         return self if dtype == self.dtype else tabulate(self.shape, lambda *i: self[i].cast(dtype))
+
+    def widened(self) -> Tensor:
+        """A 16-bit float as float32, to compute with. As in ONNX Runtime, a chain of operators rounds only at its end."""
+        return self if self.dtype not in HALVES else self.cast(F32) if self.unrounded is None else self.unrounded
+
+    def narrowed(self, half: np.dtype) -> Tensor:
+        """The way back from `widened`."""
+        if self.dtype != F32:
+            return self
+        result = self.cast(half)
+        result.unrounded = None if self.is_constant else self
+        return result
 
     def value(self) -> np.ndarray:
         """The contents, for what shapes a program, such as axes. Each other value costs a compilation."""
@@ -334,20 +347,17 @@ def stretchable(x: Tensor, shape: Sequence[Index]) -> Tensor:
 def elementwise(function: Callable[..., Expr], *operands: Any) -> Tensor:
     """`function` of the broadcast operands' elements. Operands that are not tensors are passed as they are.
 
-    16-bit floats are computed in 32 bits and rounded once.
+    16-bit floats are computed in 32 bits.
     """
     tensors = [operand for operand in operands if isinstance(operand, Tensor)]
+    half = next((tensor.dtype for tensor in tensors if tensor.dtype in HALVES), None)
+    if half is not None and all(tensor.dtype in (half, BOOL) for tensor in tensors):
+        return elementwise(function, *(x.widened() if isinstance(x, Tensor) else x for x in operands)).narrowed(half)
     shape = broadcast_shapes(*(tensor.shape for tensor in tensors))
     fitted = {tensor: stretchable(tensor, shape) for tensor in tensors}
-    half = next((tensor.dtype for tensor in tensors if tensor.dtype in HALVES), None)
-    if any(tensor.dtype not in (half, BOOL) for tensor in tensors):
-        half = None
 
     def element(*indices: Index) -> Expr:
         values = {tensor: fit.broadcast_at(indices) for tensor, fit in fitted.items()}
-        if half is not None:
-            values = {tensor: value.cast(F32) if value.dtype == half else value for tensor, value in values.items()}
-        result = function(*(values[x] if isinstance(x, Tensor) else x for x in operands))
-        return result.cast(half) if half is not None and result.dtype == F32 else result
+        return function(*(values[x] if isinstance(x, Tensor) else x for x in operands))
 
     return tabulate(shape, element)
