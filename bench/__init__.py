@@ -1,1 +1,5 @@
 """Benchmarks: `python -m bench --help`."""
+
+import os
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"

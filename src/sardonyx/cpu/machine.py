@@ -10,10 +10,11 @@ import threading
 
 import llvmlite.binding as llvm
 
+from ..runtime.locks import Lock
 from .target import Target
 
 _REMEMBERED = 512  # functions, for the next stretch or variant
-_lock = threading.Lock()
+_lock = Lock()
 
 
 @functools.cache

@@ -26,7 +26,7 @@ _MAX_TAPS = 5  # of one transform; a longer window is cut into pieces
 _MAX_BLOCK = 48  # tiles
 
 # Bytes that a core moves in a cycle.
-_FROM_MEMORY, _FROM_SHARED_CACHE = 4, 16
+_FROM_MEMORY, _FROM_SHARED_CACHE = 3, 16
 _PASS_CYCLES = 1.75  # for each vector of each plane, in each pass of a transform
 _PLANE_CYCLES, _PIXEL_CYCLES = 2, 8  # to find an input pixel, and to guard an output pixel
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ..errors import InvalidArgument
+from ..runtime.resources import require_memory
 from . import expr, guards
 from .dtypes import BOOL, F32, HALVES, I64, extremes, is_integer, is_native
 from .evaluate import Grid, hinted_value
@@ -86,7 +87,7 @@ class Tensor(Operators):
         return self if dtype == self.dtype else tabulate(self.shape, lambda *i: self[i].cast(dtype))
 
     def widened(self) -> Tensor:
-        """A 16-bit float as float32, to compute with. As in ONNX Runtime, a chain of operators rounds only at its end."""
+        """A 16-bit float as float32, to compute with. As in ONNX Runtime, a chain rounds only at its end."""
         return self if self.dtype not in HALVES else self.cast(F32) if self.unrounded is None else self.unrounded
 
     def narrowed(self, half: np.dtype) -> Tensor:
@@ -300,6 +301,8 @@ def compute(tensor: Tensor) -> np.ndarray:
             continue
         assert isinstance(part, Map)
         axes = (*part.axes, *(part.over if isinstance(part, Reduce) else ()))
+        if part.body.op not in ("const", "load"):
+            require_memory(8 * work(part))
         values = np.broadcast_to(Grid(axes, arrays.__getitem__).value(part.body), [hint(axis.extent) for axis in axes])
         if isinstance(part, Reduce):
             combine: Any = FUNCTIONS[part.combine]
