@@ -1,6 +1,7 @@
 """Name the files that a model keeps its external data in."""
 
 import mmap
+import os
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -23,7 +24,7 @@ def external_locations(path: Path) -> list[str]:
 def _locations(message: Message) -> Iterator[str]:
     if isinstance(message, onnx.TensorProto):
         if message.data_location == onnx.TensorProto.EXTERNAL:
-            yield from (str(entry.value) for entry in message.external_data if entry.key == "location")
+            yield from (os.fsdecode(entry.value) for entry in message.external_data if entry.key == "location")
         return
     for field, value in message.ListFields():
         if field.message_type and field.message_type.full_name not in _LEAVES:

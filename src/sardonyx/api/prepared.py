@@ -1,13 +1,16 @@
 """A model that is loaded and has a session's options applied: what a session compiles from."""
 
 import functools
+import gc
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
+from ..compiler.executable import Trace, Traced
 from ..compiler.lowering import graph_body
 from ..compiler.tracing import Tracing
 from ..cpu import target
@@ -18,12 +21,13 @@ from ..interface import Interface, ModelMetadata
 from ..ops.registry import bind
 from ..ports import Port
 from ..rewrites import Outcome, basic_transformer
-from ..runtime.native import Settings
+from ..runtime.native import Settings, Timing
 from .environment import VERBOSE, log
 from .models import Source, open_model, save, transform
 from .options import ExecutionMode, GraphOptimizationLevel, SessionOptions
 
 _NO_VERSION = 2**63 - 1  # what ONNX Runtime reports for a model that has none
+_WORTH_COLLECTING = 4 << 20  # bytes of weights
 
 
 class PreparedModel:
@@ -64,7 +68,7 @@ class PreparedModel:
         parallel = self._options.execution_mode == ExecutionMode.ORT_PARALLEL
         return Backend(target.current_target(), self._optimizing, overlapping=parallel)
 
-    def tracing(self, ports: Sequence[Port]) -> Tracing:
+    def tracing(self, ports: Sequence[Port]) -> Trace:
         """Of the model with these inputs. Weights that are listed as inputs but not fed are constants."""
         model = self._model
         if self.interface.overridable:
@@ -77,7 +81,17 @@ class PreparedModel:
             by_name[port.name].const_value = None
             graph.inputs.append(by_name[port.name])
         body = graph_body(self._rewritten(model).graph, model.opset_imports)
-        return Tracing(body, ports, self._backend, self._settings, self._options.custom_operators)
+        trace = Tracing(body, ports, self._backend, self._settings, self._options.custom_operators)
+        weights = (value.const_value for part in model.graphs() for value in part.initializers.values())
+        large = sum(tensor.nbytes for tensor in weights if tensor is not None) >= _WORTH_COLLECTING
+        return functools.partial(_collecting, trace) if large else trace
+
+
+def _collecting(trace: Trace, inputs: Sequence[Any] | None, profile: list[Timing] | None) -> Traced | None:
+    """Loading and generating leave cycles that refer to weights. The collector counts objects, not their bytes."""
+    if traced := trace(inputs, profile):
+        gc.collect()
+    return traced
 
 
 def _empty(reference: weakref.ref[ir.Graph]) -> None:

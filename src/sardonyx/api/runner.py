@@ -1,7 +1,6 @@
 """A model with its options applied and its programs compiled: what a session runs."""
 
 import os
-import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,6 +9,7 @@ import numpy as np
 from ..compiler.executable import Executable, signature
 from ..errors import InvalidArgument
 from ..ports import Port
+from ..runtime.locks import Lock
 from ..runtime.native import Settings, Timing
 from ..runtime.pool import MAX_THREADS, default_threads
 from . import feeds
@@ -28,7 +28,7 @@ class Runner:
         self.overridable = {port.name: port for port in interface.overridable}
         self.outputs = interface.outputs
         self._names = tuple(self.inputs)
-        self._lock = threading.Lock()
+        self._lock = Lock()
         self._overriding: dict[tuple[str, ...], Executable] = {}
         self.usual = Executable(self.supplier.usual)
         self.usual.compile_ahead()

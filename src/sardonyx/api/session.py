@@ -183,6 +183,10 @@ class InferenceSession:
         self.__runner.run(input_feed, timings)
         return [timing for timing in timings if timing.label != HOST_LABEL]
 
+    def wait_for_cache(self) -> str:
+        """Wait until what has been compiled is in the cache. The result is "", or the reason why it is not."""
+        return self.__runner.supplier.wait_for_cache()
+
     def end_profiling(self) -> str:
         """Write the Chrome trace and return its path, or "" if none is being taken."""
         trace, self.__trace = self.__trace, None
@@ -192,13 +196,13 @@ class InferenceSession:
         return self.__trace.start_time_ns if self.__trace else 0
 
     def get_inputs(self) -> list[NodeArg]:
-        return list(map(node_arg, self.__runner.inputs.values()))
+        return list(map(_node_arg, self.__runner.inputs.values()))
 
     def get_outputs(self) -> list[NodeArg]:
-        return list(map(node_arg, self.__runner.outputs))
+        return list(map(_node_arg, self.__runner.outputs))
 
     def get_overridable_initializers(self) -> list[NodeArg]:
-        return list(map(node_arg, self.__runner.overridable.values()))
+        return list(map(_node_arg, self.__runner.overridable.values()))
 
     def get_modelmeta(self) -> ModelMetadata:
         return copy.deepcopy(self.__runner.supplier.interface.metadata)
@@ -237,7 +241,7 @@ def _select(outputs: list[Any], positions: list[int]) -> list[Any]:
     return chosen
 
 
-def node_arg(port: Port) -> NodeArg:
+def _node_arg(port: Port) -> NodeArg:
     return NodeArg(port.name, port.type, list(port.shape or ()))
 
 

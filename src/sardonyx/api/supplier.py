@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import os
-import threading
 import warnings
 from collections.abc import Sequence
 from dataclasses import fields
@@ -20,6 +19,7 @@ from ..cpu import target
 from ..cpu.machine import debug_level
 from ..ports import Port
 from ..runtime.interpreter import LoadedProgram
+from ..runtime.locks import Lock
 from ..runtime.native import Settings, Timing
 from .environment import INFO, VERBOSE, is_logged, log
 from .options import SessionOptions
@@ -57,7 +57,7 @@ _NOT_IN_KEY = {
 class Supplier:
     def __init__(self, source: Source, options: SessionOptions, settings: Settings) -> None:
         self._options, self._settings = options, settings
-        self._lock = threading.Lock()
+        self._lock = Lock()
         self._prepared: PreparedModel | None = None
         self._usual: Trace | None = None
         self._cached: CachedModel | None = None
@@ -80,10 +80,8 @@ class Supplier:
             if isinstance(error, folder.NotPrivate):
                 warnings.warn(f"the compile cache is not used: {error}", stacklevel=1)
 
-    @property
-    def cache_problem(self) -> str:
-        """Why a program did not reach the cache, if any did not."""
-        return self._cached.problem if self._cached else self._refusal
+    def wait_for_cache(self) -> str:
+        return self._cached.wait() if self._cached else self._refusal
 
     def _prepare(self, source: Source) -> PreparedModel:
         from .prepared import PreparedModel

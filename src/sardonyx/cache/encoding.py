@@ -33,7 +33,7 @@ def _objects(items: list[Any], shape: tuple[int, ...]) -> np.ndarray:
     return np.fromiter(items, object, len(items)).reshape(shape)
 
 
-def _scalar(data: bytes, dtype: np.dtype) -> np.generic:
+def _scalar(data: bytes, dtype: np.dtype) -> Any:
     return np.ndarray((), dtype, data)[()]
 
 
@@ -90,5 +90,5 @@ def encode(value: Any) -> tuple[bytes, dict[str, np.ndarray]]:
     return file.getvalue(), encoder.arrays
 
 
-def decode(data: bytes, fetch: Callable[[str], np.ndarray] = {}.__getitem__) -> Any:
+def decode(data: bytes, fetch: Callable[[str], np.ndarray]) -> Any:
     return _Decoder(data, fetch).load()

@@ -11,6 +11,8 @@ from pathlib import Path
 import llvmlite.binding as llvm
 from blake3 import blake3
 
+from ..containment import contained_path
+
 _PACKAGE = Path(__file__).parent.parent
 _LIBRARIES = "llvmlite", "ml_dtypes", "numpy", "onnx", "onnx_ir"
 _CHUNK = 1 << 18  # stays in the processor's cache between reading and hashing
@@ -62,11 +64,9 @@ class HeldFile:
 
 
 def external_digest(folder: Path, locations: Iterable[str]) -> str:
-    """Where each link leads counts too, since a hit skips the loader, which judges that."""
     parts = []
     for location in locations:
-        if Path(location).is_absolute() or ".." in Path(location).parts or "\0" in location:
-            raise OSError(f"{location!r} is not in the model's folder")
-        file = HeldFile(folder / location)
-        parts.append((location, os.path.relpath((folder / location).resolve(), folder.resolve()), file.digest()))
+        if (path := contained_path(folder, location)) is None:
+            raise OSError(f"the external data {location!r} lies outside the model's folder")
+        parts.append((location, HeldFile(path).digest()))
     return digest(parts)

@@ -57,7 +57,7 @@ class CachedModel:
         self.interface: Interface | None = self._entry.header[1] if self._entry else None
         self._offered = dict(enumerate(self._entry.labels if self._entry else ()))
         self.awaits_run = any(scale is not None for scale in self._offered.values())
-        self.problem = ""  # why the last program that was not stored was not
+        self._problem = ""
 
     def _place(self, key: str) -> Path:
         return self._folder / f"{key}.entry"
@@ -121,6 +121,11 @@ class CachedModel:
         with contextlib.suppress(RuntimeError):  # there are no more threads, or the interpreter is exiting
             writer.start()
 
+    def wait(self) -> str:
+        """Until all is written. The result says why a program was not, if any was not."""
+        wait_for_writes(self._first_key)
+        return self._problem
+
     def _write(self, interface: Interface, scale: int | None, program: Program) -> None:
         try:
             if any(isinstance(x, HostCall) and not x.function.startswith("sardonyx.") for x in program.steps):
@@ -132,8 +137,8 @@ class CachedModel:
             if self._locations:
                 entry.add(self._place(self._first_key), (self._locations, None, None), [], self._limit)
         except (OSError, MemoryError, NotPlainData, entry.Damaged) as error:
-            self.problem = "another process is writing the entry" if isinstance(error, BlockingIOError) else str(error)
-            self._report(f"not stored: {self.problem}")
+            self._problem = "another process is writing the entry" if isinstance(error, BlockingIOError) else str(error)
+            self._report(f"not stored: {self._problem}")
 
 
 class _Writer(threading.Thread):

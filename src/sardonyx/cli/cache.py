@@ -1,6 +1,5 @@
 """`sardonyx cache`: show or clear the compile cache."""
 
-import json
 import shutil
 from datetime import datetime
 from typing import Any
@@ -9,13 +8,20 @@ import click
 
 from ..cache import folder
 from ..cache.model import describe
+from .display import json_option, printable, table, to_json
 
 
 @click.command("cache")
 @click.option("--clear", is_flag=True, help="Remove every entry first.")
-@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@json_option
 def cache_command(clear: bool, as_json: bool) -> None:
-    """Show or clear the compile cache."""
+    """Show or clear the compile cache.
+
+    \b
+    Examples:
+      sardonyx cache
+      sardonyx cache --clear
+    """
     location = folder.location()
     try:
         for usage in folder.entries(location) if clear else ():
@@ -31,10 +37,9 @@ def cache_command(clear: bool, as_json: bool) -> None:
     size, limit, enabled = sum(usage.size for usage in present), folder.size_limit(), folder.is_enabled()
     if as_json:
         summary = {"folder": str(location), "enabled": enabled, "bytes": size, "limit_bytes": limit, "entries": models}
-        click.echo(json.dumps(summary))
+        click.echo(to_json(summary))
         return
-    click.echo(f"{location}: {size / 1e6:.1f} of {limit // 10**6} MB{'' if enabled else ' (turned off)'}")
-    for model in models:
-        click.echo(
-            f"{model['bytes'] / 1e6:9.1f} MB {model['programs']:3} programs  {model['used']}  {model['model']!r}"
-        )
+    click.echo(printable(f"{location}: {size / 1e6:.1f} of {limit // 10**6} MB{'' if enabled else ' (turned off)'}"))
+    if models:
+        rows = [(x["model"], x["programs"], f"{x['bytes'] / 1e6:.1f}", x["used"]) for x in models]
+        click.echo(table(("Model", "Programs", "MB", "Last used"), rows, right=(1, 2)))

@@ -1,12 +1,12 @@
 """The programs compiled from one graph. This module imports none of the compiler, so that a cache hit need not."""
 
-import threading
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
 
 from ..runtime.interpreter import LoadedProgram
+from ..runtime.locks import Lock
 from ..runtime.native import REMEMBERED_SHAPES, Launch, Mismatch, Timing
 
 Traced = tuple[LoadedProgram, list[Any] | None]  # with its outputs, if it was run
@@ -23,7 +23,7 @@ class Executable:
 
     def __init__(self, trace: Trace) -> None:
         self._new_variant = trace
-        self._lock = threading.Lock()
+        self._lock = Lock()
         self.variants: tuple[LoadedProgram, ...] = ()
         self.launches: dict[Hashable, Launch] = {}
 

@@ -46,7 +46,7 @@ class Tracing:
         finally:
             del lowering.recorder  # a cycle would keep the weights until the collector ran
         if debug_level() >= 1:
-            print(f"compiled a variant in {time.perf_counter() - began:.2f} s", file=sys.stderr)
+            print(f"compiled variant in {time.perf_counter() - began:.2f} s", file=sys.stderr)
         return traced
 
     def _nest(self, body: Body, ports: Sequence[Port]) -> Subprogram:
