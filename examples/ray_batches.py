@@ -1,4 +1,11 @@
-"""Classify a dataset with Ray Data. It needs the `ray` extra."""
+"""Classify a dataset with Ray Data. It needs the `ray` extra.
+
+python -m examples.digits model.onnx
+python -m examples.ray_batches model.onnx
+"""
+
+import sys
+from pathlib import Path
 
 import ray
 
@@ -6,12 +13,12 @@ from examples import digits
 from sardonyx.ray import Predictor
 
 
-def classify(count: int) -> list[dict]:
+def classify(model: Path, count: int) -> list[dict]:
     items = [{"id": n, "image": image} for n, image in enumerate(digits.images(count))]
     rows = ray.data.from_items(items, override_num_blocks=8)
     return rows.map_batches(
         Predictor,
-        fn_constructor_args=[digits.model()],  # or a path that every node can read
+        fn_constructor_args=[model],  # every node must be able to read it
         compute=ray.data.ActorPoolStrategy(size=2),
         num_cpus=1,  # for each worker, and so its number of threads
         batch_size=64,
@@ -19,5 +26,5 @@ def classify(count: int) -> list[dict]:
 
 
 if __name__ == "__main__":
-    rows = sorted(classify(1000), key=lambda row: row["id"])
+    rows = sorted(classify(Path(sys.argv[1]).absolute(), 1000), key=lambda row: row["id"])
     print("classes:", [int(row["chances"].argmax()) for row in rows[:5]])

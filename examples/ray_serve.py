@@ -1,4 +1,6 @@
-"""Serve a model over HTTP with Ray Serve: `serve run examples.ray_serve:app`. It needs the `ray` extra.
+"""Serve a model over HTTP with Ray Serve. It needs the `ray` extra.
+
+    serve run examples.ray_serve:application model=/models/model.onnx
 
 POST a JSON object from input names to nested lists. The answer holds the outputs in the same form.
 """
@@ -10,13 +12,12 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse
 
 import sardonyx
-from examples import digits
 from sardonyx.ray import Predictor
 
 
 @serve.deployment(num_replicas=2, ray_actor_options={"num_cpus": 1})
 class Model:
-    def __init__(self, model: bytes | str) -> None:
+    def __init__(self, model: str) -> None:
         self._predict = Predictor(model)
 
     async def __call__(self, request: Request) -> JSONResponse:
@@ -30,4 +31,5 @@ class Model:
             return JSONResponse({"error": str(error)}, status_code=400)
 
 
-app = Model.bind(digits.model())
+def application(arguments: dict[str, str]) -> serve.Application:
+    return Model.bind(arguments["model"])

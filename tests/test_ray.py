@@ -52,6 +52,12 @@ def cluster():
             ray.shutdown()
 
 
+@pytest.fixture
+def path(tmp_path):
+    (tmp_path / "model.onnx").write_bytes(digits.model())
+    return tmp_path / "model.onnx"
+
+
 def expected(count):
     return oracle(onnx.load_from_string(digits.model()), {"image": digits.images(count)})[0]
 
@@ -62,11 +68,11 @@ def assert_every_row_once(rows, count):
     assert_close(np.stack([row["chances"] for row in rows]), expected(count))
 
 
-def test_the_batch_example(cluster):
-    assert_every_row_once(ray_batches.classify(300), 300)
+def test_the_batch_example(cluster, path):
+    assert_every_row_once(ray_batches.classify(path, 300), 300)
 
 
-def test_no_row_is_lost_with_a_killed_worker(cluster):
+def test_no_row_is_lost_with_a_killed_worker(cluster, path):
     class Doomed(Predictor):
         def __call__(self, batch):
             results = super().__call__(batch)
@@ -77,13 +83,13 @@ def test_no_row_is_lost_with_a_killed_worker(cluster):
 
     items = [{"id": n, "image": image} for n, image in enumerate(digits.images(400))]
     rows = ray.data.from_items(items, override_num_blocks=10).map_batches(
-        Doomed, fn_constructor_args=[digits.model()], compute=ray.data.ActorPoolStrategy(size=2), batch_size=16
+        Doomed, fn_constructor_args=[path], compute=ray.data.ActorPoolStrategy(size=2), batch_size=16
     )
     assert_every_row_once(rows.take_all(), 400)
     assert (cluster / "killed").exists()
 
 
-def test_workers_take_their_share_of_threads_and_compile_once(cluster):
+def test_workers_take_their_share_of_threads_and_compile_once(cluster, path):
     @ray.remote
     class Worker(Predictor):
         def threads(self):
@@ -95,7 +101,8 @@ def test_workers_take_their_share_of_threads_and_compile_once(cluster):
 
     model = onnx.load_from_string(digits.model())
     model.graph.node[1].op_type = "Tanh"  # a model that no other test has left in the cache
-    workers = [Worker.options(num_cpus=share).remote(model.SerializeToString()) for share in (0.5, 1, 2)]
+    onnx.save(model, path)
+    workers = [Worker.options(num_cpus=share).remote(path) for share in (0.5, 1, 2)]
     assert ray.get([worker.threads.remote() for worker in workers]) == [1, 1, 2]
     before, feed = compilations(), {"image": digits.images(4)}
     for result in ray.get([worker.__call__.remote(feed) for worker in workers]):
@@ -103,10 +110,10 @@ def test_workers_take_their_share_of_threads_and_compile_once(cluster):
     assert compilations() - before == 1
 
 
-def test_the_serve_example(cluster):
+def test_the_serve_example(cluster, path):
     from ray import serve
 
-    from examples.ray_serve import app
+    from examples.ray_serve import application
 
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
@@ -117,7 +124,7 @@ def test_the_serve_example(cluster):
 
     serve.start(http_options={"host": "127.0.0.1", "port": port})
     try:
-        serve.run(app)
+        serve.run(application({"model": str(path)}))
         for bad, cause in ({"image": [[1]]}, "must have shape"), ({}, "missing"), ([], "JSON object"):
             with pytest.raises(urllib.error.HTTPError, match="400") as caught:
                 post(bad)
@@ -127,9 +134,9 @@ def test_the_serve_example(cluster):
         serve.shutdown()
 
 
-def test_columns_and_options_are_kept():
+def test_columns_and_options_are_kept(path):
     options = sardonyx.SessionOptions(intra_op_num_threads=3)
-    predict = Predictor(digits.model(), ["chances"], options)
+    predict = Predictor(path, ["chances"], options)
     assert predict.session.get_session_options().intra_op_num_threads == 3
     assert list(predict({"id": np.arange(2), "image": digits.images(2)})) == ["id", "chances"]
     with pytest.raises(sardonyx.InvalidArgument, match="would replace the columns"):

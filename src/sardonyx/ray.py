@@ -19,13 +19,13 @@ from .errors import InvalidArgument
 class Predictor:
     """Maps a batch of columns, named as the model's inputs, to its `outputs` (all by default) and the other columns.
 
-    `model` is the file's contents, or a path that every node can read. Unless `options` sets a number of threads,
-    there is one for each whole processor that Ray gave this worker.
+    `model` is a path that every node can read. Unless `options` sets a number of threads, there is one
+    for each whole processor that Ray gave this worker.
     """
 
     def __init__(
         self,
-        model: str | os.PathLike[str] | bytes,
+        model: str | os.PathLike[str],
         outputs: Sequence[str] | None = None,
         options: SessionOptions | None = None,
     ) -> None:
@@ -50,12 +50,12 @@ class Predictor:
         return others | results
 
 
-def _turn_to_compile(model: str | os.PathLike[str] | bytes) -> contextlib.AbstractContextManager[Any]:
+def _turn_to_compile(model: str | os.PathLike[str]) -> contextlib.AbstractContextManager[Any]:
     """A node's workers load and first run a model one at a time, so that all but the first find it in the cache."""
     if folder.is_enabled():
         with contextlib.suppress(OSError):  # a session does without a folder that it cannot use
             folder.make_private(folder.location())
-            digest = hashlib.sha256(model if isinstance(model, bytes) else os.fsencode(model)).hexdigest()
+            digest = hashlib.sha256(os.fsencode(model)).hexdigest()
             return FileLock(folder.location() / f"{digest}.lock")
     return contextlib.nullcontext()
 
