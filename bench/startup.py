@@ -133,9 +133,10 @@ def startup(names: tuple[str, ...], threads: int, rounds: int, nodes: int, runs:
         def chain(size: int) -> _Probe:
             return _Probe(_chain(size, folder / f"{size}.onnx"), [np.ones((8, 32), np.float32)], folder, threads)
 
-        print("\n| Nodes | CPU s to first result | ms for each node |\n| --- | --- | --- |")
+        fixed = chain(4)()["compiling"]  # importing the compiler and starting LLVM
+        print("\n| Nodes | CPU s more than for 4 nodes | ms for each node |\n| --- | --- | --- |")
         for size in nodes // 10, nodes:
-            seconds = chain(size)()["compiling"]
+            seconds = chain(size)()["compiling"] - fixed
             print(f"| {size} | {seconds:.2f} | {seconds / size * 1e3:.2f} |", flush=True)
 
         print("\n| Repeated, on 100 nodes | MB after a tenth | MB at the end |\n| --- | --- | --- |")
@@ -144,5 +145,7 @@ def startup(names: tuple[str, ...], threads: int, rounds: int, nodes: int, runs:
             ("sessions compiled and dropped", "new_session()", sessions, ""),
             ("sessions from the cache, dropped", "new_session()", sessions, "cache"),
         ):
-            figures = chain(100)(then=_GROWTH.format(subject), count=count, cache=cache)
+            probe = chain(100)
+            probe(cache=cache)
+            figures = probe(then=_GROWTH.format(subject), count=count, cache=cache)
             print(f"| {count} {title} | {figures['before']:.1f} | {figures['after']:.1f} |", flush=True)

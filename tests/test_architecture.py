@@ -11,6 +11,7 @@ LAYERS = [
     "maps",
     "ports",
     "interface",
+    "containment",
     "runtime",
     "cache",
     "plan",

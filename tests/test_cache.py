@@ -25,8 +25,7 @@ from sardonyx.api import prepared
 from sardonyx.cache import encoding, entry, folder, identity
 from sardonyx.cache import model as cached_model
 from sardonyx.cache.model import wait_for_writes
-from sardonyx.cli.cache import cache_command
-from sardonyx.cli.compile import compile_command
+from sardonyx.cli.main import main
 from sardonyx.cpu import target as targets
 from sardonyx.runtime import pages
 from sardonyx.runtime.library import Library
@@ -41,7 +40,7 @@ import onnxruntime
 session = onnxruntime.InferenceSession(sys.argv[1])
 [y] = session.run(None, {"x": numpy.ones((8, 64), "float32")})
 session.get_modelmeta(), session.get_inputs()
-print(y.tobytes().hex(), *(name for name in ("onnx", "onnx_ir", "sardonyx.ops", "sardonyx.plan") if name in sys.modules))
+print(y.tobytes().hex(), *sys.modules.keys() & {"onnx", "onnx_ir", "sardonyx.ops", "sardonyx.plan"})
 """
 
 
@@ -274,7 +273,7 @@ def test_a_full_disk_leaves_nothing_behind(path, cache, monkeypatch):
     monkeypatch.setattr(Path, "replace", full)
     assert_close(result(path), X @ W)
     assert not list(cache.iterdir())
-    outcome = CliRunner().invoke(compile_command, [str(path)])
+    outcome = CliRunner().invoke(main, ["compile", str(path)])
     assert outcome.exit_code == 1 and "No space left" in outcome.output
 
 
@@ -333,17 +332,17 @@ def test_only_plain_data_is_encoded_or_decoded():
     with pytest.raises(encoding.NotPlainData):
         encoding.encode([len])
     with pytest.raises(pickle.UnpicklingError, match="not plain data"):
-        encoding.decode(pickle.dumps(len))
+        encoding.decode(pickle.dumps(len), {}.get)
 
 
 def test_the_commands_fill_show_and_clear(path, cache, loads):
     def shown(*arguments):
-        return json.loads(CliRunner().invoke(cache_command, ["--json", *arguments]).output)["entries"]
+        return json.loads(CliRunner().invoke(main, ["cache", "--json", *arguments]).output)["entries"]
 
     save_product(path, free=[0])
-    assert "x_0" in CliRunner().invoke(compile_command, [str(path), "--size", "rows:8"]).output
-    filled = CliRunner().invoke(compile_command, [str(path), "--size", "x_0:8", "--json"])
-    assert json.loads(filled.output)["programs"] == 1
+    assert shown() == []
+    filled = CliRunner().invoke(main, ["compile", str(path), "--dim", "x_0=8", "--json"])
+    assert json.loads(filled.stdout)["folder"] == str(cache)
     loads.clear()
     assert_close(result(path), X @ W)
     assert not loads
@@ -363,7 +362,7 @@ def test_a_pickled_session_finds_its_model_from_another_folder(path, monkeypatch
 @pytest.mark.parametrize("free", [(), [0]])
 def test_deleting_a_session_frees_weights_and_code_without_the_collector(path, monkeypatch, free):
     monkeypatch.setenv("SARDONYX_CACHE", "0")
-    result(save_product(path, free=free))  # the pool's code stays for good
+    result(save_product(path, np.tile(W, 60), free))  # the pool's code stays for good
     made, originals = [], []
     allocate, link, open_model = pages.allocate, Library.__init__, prepared.open_model
 
