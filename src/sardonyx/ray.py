@@ -35,6 +35,7 @@ class Predictor:
         self._turn = _turn_to_compile(model)
         with self._turn:
             self.session = InferenceSession(model, options)
+            self.session.wait_for_cache()
         self._has_run = False
         self._inputs = {port.name for port in self.session.get_inputs()}
         self._outputs = list(outputs or (port.name for port in self.session.get_outputs()))
@@ -44,10 +45,14 @@ class Predictor:
         others = {name: column for name, column in batch.items() if name not in self._inputs}
         if clashes := others.keys() & self._outputs:
             raise InvalidArgument(f"the model's outputs would replace the columns {sorted(clashes)}: rename those")
-        with contextlib.nullcontext() if self._has_run else self._turn:
-            results = dict(zip(self._outputs, self.session.run(self._outputs, feed), strict=True))
-        self._has_run = True
-        return others | results
+        if self._has_run:
+            results = self.session.run(self._outputs, feed)
+        else:
+            with self._turn:
+                results = self.session.run(self._outputs, feed)
+                self.session.wait_for_cache()
+            self._has_run = True
+        return others | dict(zip(self._outputs, results, strict=True))
 
 
 def _turn_to_compile(model: str | os.PathLike[str]) -> contextlib.AbstractContextManager[Any]:
