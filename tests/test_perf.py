@@ -78,3 +78,16 @@ def test_missing_files(model):
     assert "No such file" in perf(model.with_name("absent.onnx")).output
     (model.parent / "test_data_set_0" / "input_0.pb").unlink()
     assert "pass -I" in perf(model).output
+
+
+def test_json(model):
+    figures = json.loads(perf(model, "-r", 3, "-v", "--json").stdout)
+    assert figures["total_inference_requests"] == 3
+    assert len(figures) == len(LINES)
+
+
+def test_the_model_is_never_written_to(model):
+    before = model.read_bytes()
+    assert "is an input" in perf(model, model, "-r", 1).output
+    assert "is an input" in perf(model, "-u", model, "-r", 1).output
+    assert model.read_bytes() == before

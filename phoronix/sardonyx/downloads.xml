@@ -1,0 +1,25 @@
+<?xml version="1.0"?>
+<PhoronixTestSuite>
+  <Downloads>
+    <Package>
+      <URL>https://github.com/onnx/models/raw/main/validated/vision/object_detection_segmentation/yolov4/model/yolov4.tar.gz</URL>
+      <FileName>yolov4.tar.gz</FileName>
+      <Optional>TRUE</Optional>
+    </Package>
+    <Package>
+      <URL>https://github.com/onnx/models/raw/main/validated/vision/object_detection_segmentation/fcn/model/fcn-resnet101-11.tar.gz</URL>
+      <FileName>fcn-resnet101-11.tar.gz</FileName>
+      <Optional>TRUE</Optional>
+    </Package>
+    <Package>
+      <URL>https://github.com/onnx/models/raw/main/validated/vision/classification/shufflenet/model/shufflenet-v2-10.tar.gz</URL>
+      <FileName>shufflenet-v2-10.tar.gz</FileName>
+      <Optional>TRUE</Optional>
+    </Package>
+    <Package>
+      <URL>https://github.com/onnx/models/raw/main/validated/vision/super_resolution/sub_pixel_cnn_2016/model/super-resolution-10.tar.gz</URL>
+      <FileName>super-resolution-10.tar.gz</FileName>
+      <Optional>TRUE</Optional>
+    </Package>
+  </Downloads>
+</PhoronixTestSuite>

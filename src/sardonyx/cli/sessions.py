@@ -1,0 +1,55 @@
+"""Open and time sessions."""
+
+import statistics
+import time
+from pathlib import Path
+from typing import Any
+
+import click
+
+from .. import GraphOptimizationLevel, InferenceSession, SessionOptions, get_available_providers
+from ..errors import InvalidArgument
+from .display import progress
+from .inputs import Feed
+
+_PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider"}
+
+
+def _provider(_context: click.Context, _parameter: click.Parameter, name: str) -> str:
+    if _PROVIDERS[name] not in get_available_providers():
+        raise InvalidArgument(f"{_PROVIDERS[name]} is not available")
+    return _PROVIDERS[name]
+
+
+provider_option = click.option(
+    "-e", "provider", type=click.Choice(list(_PROVIDERS)), default="cpu", callback=_provider, help="Execution provider."
+)
+level_option = click.option("-o", "level", type=click.Choice([0, 1, 2, 3, 99]), default=99, help="Optimisation level.")
+threads_option = click.option(
+    "--threads", type=click.IntRange(min=0), default=0, metavar="N", help="Threads.  [default: every processor]"
+)
+runs_option = click.option(
+    "--runs", type=click.IntRange(min=1), default=10, show_default=True, metavar="N", help="Runs to time."
+)
+
+
+def open_session(model: Path | bytes, threads: int = 0, optimizing: bool = True) -> InferenceSession:
+    options = SessionOptions()
+    options.intra_op_num_threads = threads
+    if not optimizing:
+        options.graph_optimization_level = GraphOptimizationLevel.ORT_DISABLE_ALL
+    return InferenceSession(model, options, [_PROVIDERS["cpu"]])
+
+
+def named_outputs(session: Any, feed: Feed) -> dict[str, Any]:
+    return dict(zip((port.name for port in session.get_outputs()), session.run(None, feed), strict=True))
+
+
+def timed(session: Any, feed: Feed) -> float:
+    began = time.perf_counter()
+    session.run(None, feed)
+    return time.perf_counter() - began
+
+
+def median_seconds(session: Any, feed: Feed, runs: int, label: str = "Timing") -> float:
+    return statistics.median(timed(session, feed) for _ in progress(range(runs), label))
