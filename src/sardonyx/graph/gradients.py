@@ -3,6 +3,7 @@
 import onnx_ir as ir
 
 from ..errors import InvalidGraph
+from .names import printable
 
 
 def attach_bodies(graph: ir.Graph) -> None:
@@ -12,5 +13,7 @@ def attach_bodies(graph: ir.Graph) -> None:
             try:
                 body = ir.convenience.extract(graph, names, [node.attributes.get_string("y") or ""])
             except ValueError as error:
-                raise InvalidGraph(f"a Gradient node's xs and zs do not determine its y: {error}") from error
+                raise InvalidGraph(
+                    f"a Gradient node's xs and zs do not determine its y: {printable(str(error))}"
+                ) from error
             node.attributes["body"] = ir.AttrGraph("body", body)

@@ -15,8 +15,8 @@ from ..ports import Port
 from .functions import inline_functions
 from .gradients import attach_bodies
 from .limits import MAX_GRAPH_DEPTH, MAX_NODES, MAX_OPSET, within
-from .names import check_defined, decode_names, described
-from .tensors import array_of, densify, dtype_of, read_tensor, tensor_of
+from .names import check_defined, decode_names, described, printable
+from .tensors import array_of, check_extent, densify, dtype_of, read_tensor, tensor_of
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ def load(source: str | os.PathLike[str] | bytes) -> LoadedModel:
         cause: BaseException = error
         while cause.__cause__:
             cause = cause.__cause__
-        raise InvalidGraph(f"the graph is malformed: {cause}") from error
+        raise InvalidGraph(f"the graph is malformed: {printable(str(cause))}") from error
     for part in model.graphs():
         _read_weights(part, folder)
     attach_bodies(model.graph)
@@ -103,6 +103,8 @@ def _prepare(body: onnx.GraphProto | onnx.FunctionProto, folder: Path | None) ->
         if isinstance(part, onnx.GraphProto):
             part.initializer.extend(densify(sparse, folder) for sparse in part.sparse_initializer)
             del part.sparse_initializer[:]
+            for tensor in part.initializer:
+                check_extent(tensor)  # onnx-ir would fail first, and not say why
         decode_names(part)
         for attribute in (attribute for node in part.node for attribute in node.attribute):
             if attribute.type == AttributeProto.SPARSE_TENSOR and not attribute.ref_attr_name:

@@ -9,9 +9,14 @@ import onnx
 from ..errors import InvalidArgument, InvalidGraph
 
 
+def printable(text: str) -> str:
+    """With control characters escaped, so that no model can forge a line of a log."""
+    return text if text.isprintable() else repr(text)[1:-1]
+
+
 def described(domain: str, op_type: str, name: str | None, outputs: Sequence[str | None]) -> str:
-    """A node, for messages. Control characters are escaped, so that no model can forge a line of a log."""
-    kind = repr(f"{domain}.{op_type}" if domain else op_type)[1:-1]
+    """A node, for messages."""
+    kind = printable(f"{domain}.{op_type}" if domain else op_type)
     unnamed = not name or name.startswith(f"node_{op_type}_")
     return f"{kind} node producing {outputs[0]!r}" if unnamed and outputs else f"{kind} node {name!r}"
 

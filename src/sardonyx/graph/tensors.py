@@ -65,6 +65,12 @@ def read_tensor(proto: TensorProto, folder: Path | None = None) -> np.ndarray:
         return numpy_helper.to_array(TensorProto(data_type=proto.data_type, dims=proto.dims, raw_data=data.tobytes()))
 
 
+def check_extent(proto: TensorProto) -> None:
+    for entry in proto.external_data:
+        if entry.key in ("offset", "length") and not (entry.value.isascii() and entry.value.isdigit()):
+            raise Fail(f"the external data of the tensor {proto.name!r} cannot have the {entry.key} {entry.value!r}")
+
+
 def _external_bytes(proto: TensorProto, folder: Path | None, size: int) -> np.ndarray:
     entries = {entry.key: entry.value for entry in proto.external_data}
     location = os.fsdecode(entries.get("location", ""))
@@ -75,14 +81,12 @@ def _external_bytes(proto: TensorProto, folder: Path | None, size: int) -> np.nd
     path = None if escapes or "\0" in location else Path(os.path.realpath(folder / location))
     if path is None or not any(path.is_relative_to(home) for home in _homes(folder)):
         raise Fail(f"{subject} lies outside the model's folder")
-    try:
-        offset, length = int(entries.get("offset", 0)), int(entries.get("length", size))
-    except ValueError:
-        raise Fail(f"{subject} has an offset or a length that is not a number") from None
+    check_extent(proto)
+    offset, length = int(entries.get("offset", 0)), int(entries.get("length", size))
     try:
         if not path.is_file():
             raise NoSuchFile(f"{subject} does not exist")
-        if offset < 0 or length != size or offset + size > path.stat().st_size:
+        if length != size or offset + size > path.stat().st_size:
             raise Fail(
                 f"{subject} needs {size} bytes at offset {offset}, which disagrees with its length or its file's size"
             )

@@ -144,6 +144,7 @@ def score(x: Tensor, paths: Branches, gifts: Leaves, aggregate: str) -> Tensor:
         return as_index(reached[row, tree], leaf_count)
 
     if 4 * slots >= count:  # most leaves speak of most targets
+        require_memory(8 * leaf_count * count)
         table = np.full((leaf_count, count + 1), nothing.detail)
         FUNCTIONS[combine].at(table, (np.arange(leaf_count)[:, None], gifts.targets), gifts.weights)  # type: ignore[attr-defined]
         dense = Constant(table[:, :count].copy())

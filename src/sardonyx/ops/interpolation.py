@@ -1,5 +1,6 @@
 """What the operators that read between pixels share."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -11,6 +12,8 @@ from ..plan.index import Index
 from ..plan.tensor import Tensor, tabulate
 
 Tap = tuple[Index, Expr]  # a place along one axis, and its weight
+
+_MAX_BLENDED = 1024  # the sum is written out, and grows exponentially with the rank
 
 
 def triangle(distance: Expr) -> Expr:
@@ -58,6 +61,7 @@ def blend(x: Tensor, outer: Sequence[Index], taps: Sequence[Sequence[Tap]]) -> E
     """The weighted sum at `outer`, over the taps of each remaining axis."""
     if not taps:
         return x[outer]
+    require(math.prod(map(len, taps)) <= _MAX_BLENDED, f"the points in each sum are past the limit of {_MAX_BLENDED}")
     first, *rest = (weighted(blend(x, [*outer, place], taps[1:]), weight) for place, weight in taps[0])
     return sum(rest, first)
 

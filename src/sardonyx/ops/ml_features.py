@@ -12,6 +12,7 @@ from ..plan.index import product
 from ..plan.reductions import reduce_axes
 from ..plan.tensor import Constant, Tensor, elementwise, stretchable
 from ..plan.views import concat, pad, reshape
+from ..runtime.resources import require_memory
 from .indexing import gather
 from .lookup import look_up, lookup_table, positions_table
 from .ml_scores import as_rows, class_labels, ml, real
@@ -200,6 +201,7 @@ def cast_map(x: Any, *, cast_to: str = "TO_FLOAT", map_form: str = "DENSE", max_
     if map_form == "DENSE":
         return values.astype(dtype)[None]
     require(keys.min(initial=0) >= 0, "a key cannot be negative")
+    require_memory(8 * max_map)
     row = np.full((1, max_map), "0.f" if dtype == STRING else 0, dtype)  # ONNX Runtime's filler
     row[0, keys[keys < max_map]] = values[keys < max_map].astype(dtype)
     return row

@@ -200,9 +200,8 @@ def split_by_attribute(
 def split(
     x: Tensor, sizes: Tensor | None = None, *, outputs: int, axis: int = 0, num_outputs: int | None = None
 ) -> tuple[Tensor, ...]:
-    return _split(
-        x, axis, None if sizes is None else sizes.sizes(), num_outputs or outputs, uneven=num_outputs is not None
-    )
+    require(num_outputs in (None, outputs), f"num_outputs is {num_outputs}, but the node has {outputs} outputs")
+    return _split(x, axis, None if sizes is None else sizes.sizes(), outputs, uneven=num_outputs is not None)
 
 
 def _slice(

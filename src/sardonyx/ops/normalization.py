@@ -238,6 +238,7 @@ def local_response_normalization(
     x: Tensor, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
 ) -> Tensor:
     require(x.rank >= 2 and size > 0, "it needs an input with channels, and a positive size")
+    require(size <= 1 << 16, f"a size of {size} is past the limit of {1 << 16}")
 
     def square(i: list[Index], tap: list[Index]) -> Expr:
         neighbour = padded_at(x, replaced(i, 1, i[1] + tap[0] - (size - 1) // 2), 0)

@@ -9,9 +9,10 @@ from ..graph.tensors import dtype_of
 from ..plan.conversions import converted
 from ..plan.dtypes import BOOL, F32, F64, I32, I64, is_float
 from ..plan.expr import Expr, check, require, select
-from ..plan.index import Index
+from ..plan.index import Index, hint
 from ..plan.tensor import Constant, Tensor, elementwise, from_sizes
 from ..plan.views import full, reshape
+from ..runtime.resources import require_memory
 from ..runtime.streams import Stream, draw, draw_classes, shape_of
 from .casts import convert
 from .registry import op
@@ -20,7 +21,7 @@ from .tracer import Tracer
 
 def _noise(kind: str, shape: Sequence[Index], seed: float | None, tracer: Tracer) -> Tensor:
     """float64 numbers from the standard distribution of a kind."""
-    full(shape, 0, F64)  # refuses a shape that is negative or too large
+    require_memory(8 * hint(full(shape, 0, F64).size))  # `full` refuses a shape that is negative
     return reshape(tracer.call(draw, [from_sizes(shape)], 1, kind=kind, stream=Stream(seed))[0], shape)
 
 
@@ -100,6 +101,7 @@ def multinomial(
     require(logits.rank == 2, f"its input must be a matrix, not of rank {logits.rank}")
     require(sample_size > 0, f"sample_size must be positive, not {sample_size}")
     require(dtype_of(dtype) in (I32, I64), f"its output must be int32 or int64, not {dtype_of(dtype)}")
+    require_memory(16 * hint(logits.shape[0]) * sample_size)
     [classes] = tracer.call(draw_classes, [logits], 1, count=sample_size, stream=Stream(seed))
     return reshape(classes, (logits.shape[0], sample_size)).cast(dtype_of(dtype))
 

@@ -6,6 +6,7 @@ from ..graph.tensors import dtype_of
 from ..plan.dtypes import F32, F64
 from ..plan.expr import require
 from ..plan.views import axis_of
+from ..runtime.resources import require_memory
 from .movement import item
 from .registry import op
 
@@ -30,6 +31,7 @@ def _transform(x: np.ndarray, length: np.ndarray | None, axis: int, inverse: int
     size = signal.shape[axis]
     points = (2 * (size - 1) if onesided and inverse else size) if length is None else item(length, "the length")
     require(points > 0, f"the length must be positive, not {points}")
+    require_memory(2 * signal.nbytes // max(size, 1) * points * 2)  # complex numbers, and NumPy's working copy
     forward, backward = (np.fft.rfft, np.fft.irfft) if onesided else (np.fft.fft, np.fft.ifft)
     return _parts((backward if inverse else forward)(signal, points, axis), x.dtype)
 
@@ -70,6 +72,7 @@ def stft(
     require(0 < length <= signal.shape[1], f"frames of length {length} do not fit a signal of length {signal.shape[1]}")
     require(window is None or window.shape == (length,), f"the window must have shape [{length}], like a frame")
     frames = np.lib.stride_tricks.sliding_window_view(signal, length, axis=1)[:, ::step]
+    require_memory(4 * frames.nbytes)
     frames = frames if window is None else frames * window.astype(frames.real.dtype)
     spectra = np.fft.rfft(frames) if onesided and not np.iscomplexobj(frames) else np.fft.fft(frames)
     return _parts(spectra[..., : length // 2 + 1] if onesided else spectra, x.dtype)
@@ -79,6 +82,7 @@ def _cosine_window(size: np.ndarray, periodic: int, output_datatype: int, *weigh
     """The sum of a constant and harmonics of one cosine."""
     count = item(size, "the size")
     require(count >= 0, f"the size cannot be negative, but is {count}")
+    require_memory(8 * count * (1 + 2 * len(weights)))
     angles = 2 * np.pi * np.arange(count) / (count if periodic else count - 1)
     return (np.cos(np.outer(angles, range(len(weights)))) @ weights).astype(dtype_of(output_datatype))
 
@@ -119,6 +123,7 @@ def mel_weight_matrix(
         item(x, "each input") for x in (num_mel_bins, dft_length, sample_rate, lower_edge_hertz, upper_edge_hertz)
     )
     require(bands >= 0 and length >= 0 and rate > 0, "the sizes cannot be negative, and the rate must be positive")
+    require_memory(8 * 4 * (length // 2 + 1) * (bands + 2))
     bins = np.arange(length // 2 + 1)[:, None]
     require(
         all(0 <= (length + 1) * edge / rate < bins.size for edge in (lowest, highest)),

@@ -12,6 +12,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from ..errors import Unsupported
 from ..plan.dtypes import BOOL, F32, I64, STRING
 from ..plan.expr import require
+from ..runtime.resources import require_memory
 from .lookup import look_up, lookup_table, positions_table
 from .registry import op
 from .tracer import Tracer
@@ -147,6 +148,7 @@ def tf_idf_vectorizer(
         if count and min_gram_length <= length <= max_gram_length:
             grams[length] = lookup_table(_as_keys(group.reshape(count, length)), columns[:count], -1)
         columns = columns[count:]
+    require_memory(4 * max(ngram_indexes))
     scale = np.ones(max(ngram_indexes) + 1, F32)
     if weights and mode != "TF":
         require(len(weights) == len(ngram_indexes), "it needs one weight for each n-gram")
@@ -165,6 +167,7 @@ def count_grams(
 ) -> np.ndarray:
     require(x.ndim <= 2, f"its input must have shape [C] or [N, C], not {list(x.shape)}")
     rows = np.atleast_2d(look_up(x, **words))
+    require_memory(2 * len(rows) * scale.nbytes)
     counts = np.zeros((len(rows), len(scale)), F32)
     for length, table in grams.items():
         widest = 1 if length == 1 else min(skips + 1, (rows.shape[1] - 1) // (length - 1))

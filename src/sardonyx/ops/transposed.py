@@ -22,6 +22,8 @@ from .registry import op
 from .windows import Side, kernel_of, sides_of, sliding_window
 
 _FEW_PHASES = 16
+_MAX_STRIDE = 1 << 16
+_MAX_CONVOLUTIONS = 1024  # each is compiled
 
 
 def _rounds(side: Side, size: Index) -> Index:
@@ -51,6 +53,7 @@ class _Phases(NamedTuple):
 
 
 def _phases(side: Side, apart: bool) -> list[_Phases]:
+    require(side.stride <= _MAX_STRIDE, f"a stride of {side.stride} is past the limit of {_MAX_STRIDE}")
     spacing = side.stride // math.gcd(side.stride, side.dilation)
     firsts = {tap * side.dilation % side.stride: tap for tap in range(min(spacing, side.taps))}
     runs: list[_Phases] = []
@@ -151,12 +154,16 @@ def conv_transpose(
 
     # A depthwise phase has a kernel of its own, which beats a product with only a few columns.
     apart = group > 1 and (channels, filters) == (group, 1) and math.prod(side.stride for side in sides) < _FEW_PHASES
-    rounds = list(map(_rounds, sides, space))
+    rounds, phases = list(map(_rounds, sides, space)), [_phases(side, apart) for side in sides]
+    require(
+        math.prod(map(len, phases)) <= _MAX_CONVOLUTIONS,
+        f"its strides and dilations make a number of convolutions that is past the limit of {_MAX_CONVOLUTIONS}",
+    )
 
     def joined(runs: list[_Phases]) -> Tensor:
         if len(runs) == rank:
             return _convolved(x, weights, bias, group, sides, runs, rounds)
-        return concat([joined([*runs, run]) for run in _phases(sides[len(runs)], apart)], 2 + len(runs))
+        return concat([joined([*runs, run]) for run in phases[len(runs)]], 2 + len(runs))
 
     return _interleaved(joined([]), sides, space)
 

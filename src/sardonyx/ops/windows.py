@@ -1,5 +1,6 @@
 """The geometry that convolution and pooling share."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -9,6 +10,8 @@ from ..plan.contraction import Window
 from ..plan.expr import require
 from ..plan.index import Index, ceil_div, maximum, minimum
 from ..plan.tensor import Tensor
+
+LARGEST_WINDOW = 2**31 - 1  # taps in all, and span, stride or padding along an axis
 
 
 class Side(NamedTuple):
@@ -46,7 +49,12 @@ def sides_of(
         min(*kernel, *strides, *dilations) > 0 and min(pads) >= 0,
         "its kernel, strides and dilations must be positive, and no pad negative",
     )
-    return list(map(Side, kernel, strides, dilations, pads[:rank], pads[rank:]))
+    sides = list(map(Side, kernel, strides, dilations, pads[:rank], pads[rank:]))
+    require(
+        max(math.prod(kernel), *strides, *dilations, *pads, *(side.span for side in sides)) <= LARGEST_WINDOW,
+        f"its kernel, strides, dilations or pads are past the limit of {LARGEST_WINDOW}",
+    )
+    return sides
 
 
 def kernel_of(weights: Tensor, kernel_shape: Sequence[int] | None) -> list[int]:
