@@ -13,6 +13,7 @@ from ..plan.index import Index, hint
 from ..plan.tensor import Constant, Tensor, elementwise, identity, reduce
 from ..plan.updates import update
 from ..plan.views import full, section
+from ..runtime.resources import require_memory
 
 # For each test, in the order of TreeEnsemble's codes: whether it holds for a value that is below, at or above the
 # threshold, or is NaN. A member of a set counts as being at the threshold.
