@@ -13,6 +13,7 @@ from . import cancellation
 from .abi import LARGEST_SIZE
 from .native import Launch, Mismatch, NativeStretch, Settings, Timing
 from .program import Drop, Expect, HostCall, Match, Program, Put, Ref, Step, Stretch
+from .resources import require_memory
 
 Action = Callable[[dict[int, Any], list[int], list[Timing] | None], None]
 
@@ -73,16 +74,23 @@ def is_tensor(value: Any) -> bool:
     return isinstance(value, np.ndarray) and value.dtype.kind not in "OUSc"
 
 
+def _copied(array: np.ndarray) -> np.ndarray:
+    require_memory(array.nbytes)  # a broadcast view can stand for more than there is
+    return array.copy()
+
+
 def for_native_code(array: np.ndarray) -> np.ndarray:
     flags = array.flags
-    return array if flags.c_contiguous and flags.aligned else array.copy()
+    return array if flags.c_contiguous and flags.aligned else _copied(array)
 
 
 def detach(value: Any) -> Any:
     """A value that shares nothing changeable with inputs or constants."""
     if isinstance(value, list):
         return list(map(detach, value))
-    return value.copy() if isinstance(value, np.ndarray | dict) else value
+    if isinstance(value, np.ndarray):
+        return _copied(value)
+    return value.copy() if isinstance(value, dict) else value
 
 
 def call_host(function: Callable[..., Any], inputs: Sequence[Any], attributes: Mapping[str, Any]) -> list[Any]:

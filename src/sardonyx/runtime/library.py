@@ -7,10 +7,12 @@ from collections.abc import Iterable
 import llvmlite.binding as llvm
 
 _names = itertools.count()
+_LIBRARIES_PER_LINKER = 16
 
 
-@functools.cache
-def _linker() -> llvm.LLJIT:
+@functools.lru_cache(maxsize=1)
+def _linker(batch: int) -> llvm.LLJIT:
+    """A linker keeps some kilobytes for each library that it ever loaded, so each serves only a batch of them."""
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     return llvm.create_lljit_compiler()
@@ -25,7 +27,9 @@ class Library:
             builder.add_object_img(code)
         for name in exports:
             builder.export_symbol(name)
-        self._tracker = builder.link(_linker(), f"sardonyx{next(_names)}")
+        number = next(_names)
+        self._linker = _linker(number // _LIBRARIES_PER_LINKER)
+        self._tracker = builder.link(self._linker, f"sardonyx{number}")
 
     def address(self, name: str) -> int:
         return int(self._tracker[name])
