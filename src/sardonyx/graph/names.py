@@ -26,7 +26,8 @@ def decode_names(body: onnx.GraphProto | onnx.FunctionProto) -> None:
     if isinstance(body, onnx.GraphProto):
         for value in (*body.input, *body.output, *body.initializer):
             _decode(value, "name")
-    for part in (*body.node, *([body] if isinstance(body, onnx.FunctionProto) else [])):
+    parts: list[Any] = [*body.node, body] if isinstance(body, onnx.FunctionProto) else [*body.node]
+    for part in parts:
         _decode(part, "name", "domain", "overload")
         for side in part.input, part.output:
             if bytes in map(type, side):

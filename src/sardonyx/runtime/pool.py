@@ -54,9 +54,9 @@ class Pool:
     def _reset(self) -> None:
         self._records[:] = 0
         self.threads = 1
-        self._records[0, PoolHeader.MAIN_THREAD] = threading.main_thread().ident
+        self._records[0, PoolHeader.MAIN_THREAD] = threading.main_thread().ident or 0
         for word, name in _PYTHON_CALLS.items():
-            self._records[0, word] = ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value
+            self._records[0, word] = ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value or 0
 
     def grow(self, threads: int) -> None:
         """If the system refuses a thread, the others do its share."""
