@@ -1,4 +1,4 @@
-"""On a real Ray instance, which stays on the loopback interface."""
+"""On a real Ray instance, which is kept from contacting any other host."""
 
 import json
 import os
@@ -20,6 +20,7 @@ from examples import digits
 os.environ |= {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too: use loopback, and ask no outside host for our address
     "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_worker_niceness": "0",  # or other tests would starve the workers
 }
 ray = pytest.importorskip("ray", reason="the `ray` extra is not installed")
 
@@ -110,6 +111,10 @@ def test_workers_take_their_share_of_threads_and_compile_once(cluster, path):
     assert compilations() - before == 1
 
 
+@pytest.mark.skipif(
+    [name for _, name in socket.if_nameindex()] != ["lo"],
+    reason="Serve's replicas listen on every interface: `make test-ray` runs this where there is only loopback",
+)
 def test_the_serve_example(cluster, path):
     from ray import serve
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import hashlib
 import os
 from collections.abc import Mapping, Sequence
@@ -33,8 +34,9 @@ class Predictor:
         if options.intra_op_num_threads <= 0:
             options.intra_op_num_threads = _share_of_processors()
         self._turn = _turn_to_compile(model)
+        self._load = functools.partial(InferenceSession, model, options)
         with self._turn:
-            self.session = InferenceSession(model, options)
+            self.session = self._load()
             self.session.wait_for_cache()
         self._has_run = False
         self._inputs = {port.name for port in self.session.get_inputs()}
@@ -45,14 +47,17 @@ class Predictor:
         others = {name: column for name, column in batch.items() if name not in self._inputs}
         if clashes := others.keys() & self._outputs:
             raise InvalidArgument(f"the model's outputs would replace the columns {sorted(clashes)}: rename those")
-        if self._has_run:
-            results = self.session.run(self._outputs, feed)
-        else:
-            with self._turn:
-                results = self.session.run(self._outputs, feed)
-                self.session.wait_for_cache()
-            self._has_run = True
+        results = self.session.run(self._outputs, feed) if self._has_run else self._first_run(feed)
         return others | dict(zip(self._outputs, results, strict=True))
+
+    def _first_run(self, feed: dict[str, Any]) -> list[Any]:
+        with self._turn:
+            if not self._has_run:
+                self.session = self._load()  # a session sees only what the cache held when it was made
+            results = self.session.run(self._outputs, feed)
+            self.session.wait_for_cache()
+            self._has_run = True
+        return results
 
 
 def _turn_to_compile(model: str | os.PathLike[str]) -> contextlib.AbstractContextManager[Any]:
