@@ -70,7 +70,7 @@ def test_large_integers_strings_and_a_missing_batch_axis():
         (np.float16, "x=[1e6]", "does not fit"),
         (np.float32, "x=[[1], [1, 2]]", "rows differ"),
         (np.float32, 'x=["1,5"]', "'1,5' is not a number"),
-        (np.float32, "x=[null]", "None is not a number"),
+        (np.float32, "x=[null]", "null is not a number"),
         (np.float32, "x=[1,]", "not valid JSON"),
         (np.float32, 'x={"x": [1], "x": [2]}', "more than once"),
         (np.float32, "x=[1, 2]", "must have shape [1]"),

@@ -65,6 +65,13 @@ def test_checking_nothing_is_no_success():
     assert report("test", "one", status=1)["failed"] == 1
 
 
+def test_an_output_that_is_listed_twice():
+    case("twice/model.onnx")
+    save([node("Neg", "x")], {"x": X}, path="twice/model.onnx", outputs=["y", "y"])
+    shutil.copy("twice/test_data_set_0/output_0.pb", "twice/test_data_set_0/output_1.pb")
+    assert report("test", "twice")["succeeded"] == 1
+
+
 def test_sequences_and_more_than_ten_inputs():
     inputs = {f"x{n}": np.array([n], np.float32) for n in range(12)}
     model = make_model([node("SequenceConstruct", " ".join(inputs))], inputs)

@@ -23,13 +23,13 @@ def data_sets(model: Path) -> list[Path]:
 
 def stored_values(folder: Path, side: str, ports: Sequence[NodeArg]) -> dict[str, Any]:
     """A value goes to the port that it names, or else to the one at its position."""
-    files, names, values = numbered_files(folder, side), {port.name for port in ports}, {}
+    files, names, values = numbered_files(folder, side), [port.name for port in ports], {}
     if len(files) > len(ports):
         raise InvalidArgument(f"{str(folder)!r} has {len(files)} {side} files, but the model has {len(ports)} {side}s")
     for file, port in zip(files, ports, strict=False):
         name, value = read_protobuf(file, port.type)
         name = name if name in names else port.name
-        if name in values:
+        if name in values and names.count(name) == 1:  # a model may list an output twice
             raise InvalidArgument(f"two files in {str(folder)!r} hold the {side} {name!r}")
         values[name] = value
     return values

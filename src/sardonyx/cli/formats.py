@@ -87,7 +87,8 @@ def converted(value: Any, dtype: np.dtype) -> np.ndarray:
                 raise InvalidArgument("its rows differ in length")
             is_number = isinstance(item, int | float) or item in _NOT_FINITE
             if not (isinstance(item, str) if dtype == STRING else is_number):
-                raise InvalidArgument(f"{item!r:.60} is not a {'string' if dtype == STRING else 'number'}")
+                found = f"the string {item!r:.60}" if isinstance(item, str) else f"{to_json(item):.60}"
+                raise InvalidArgument(f"{found} is not a {'string' if dtype == STRING else 'number'}")
     if array.dtype == dtype:
         return array
     if dtype == STRING or array.dtype.type is np.void or array.dtype.kind in ("mM" if dtype.kind == "c" else "mMc"):

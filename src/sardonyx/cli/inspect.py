@@ -1,6 +1,7 @@
 """`sardonyx inspect`: what a model is made of, and whether it can run."""
 
 import contextlib
+import logging
 from collections import Counter, defaultdict
 from pathlib import Path
 from typing import Any
@@ -106,6 +107,7 @@ def _infer_shapes(model: ir.Model, inputs: Inputs) -> None:
         if value.shape is not None:
             declared = [size if isinstance(size, int) else size.value for size in value.shape]
             value.shape = ir.Shape(inputs.shapes.get(value.name or "") or concrete_shape(declared, inputs.dims))
+    logging.getLogger(ShapeInferencePass.__module__).setLevel(logging.ERROR)  # it may fail, and would log a traceback
     ShapeInferencePass(check_type=False, strict_mode=False)(model)
 
 

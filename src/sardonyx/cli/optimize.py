@@ -10,7 +10,7 @@ import click
 from ..api.models import open_model, save, transform
 from ..rewrites import Outcome, basic_transformer
 from .display import json_option, printable, status, table, to_json
-from .sources import external_locations, model_argument
+from .sources import weight_files, model_argument
 from .staging import staged
 
 _QUOTED_NAME = re.compile(r"""(?<!\w)('([^'\\]|\\.)*'|"([^"\\]|\\.)*")""")  # left out, so that like reasons add up
@@ -38,7 +38,7 @@ def optimize_command(model: Path, output: Path | None, verbose: bool, as_json: b
         outcomes = transform(opened, [basic_transformer()])
         after = len(list(opened.graph.all_nodes()))
         for draft in drafts:
-            save(opened, model, str(draft), f"{draft.name}.data" if external_locations(model) else None)
+            save(opened, model, str(draft), f"{draft.name}.data" if weight_files(model) else None)
     if as_json:
         counts = {"nodes_before": before, "nodes_after": after, "saved": output and str(output)}
         click.echo(to_json(counts | {"outcomes": [outcome._asdict() for outcome in outcomes]}))

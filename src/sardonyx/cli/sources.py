@@ -1,6 +1,5 @@
 """The MODEL argument: a path, or a file on the Hugging Face Hub."""
 
-from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
 import click
@@ -35,36 +34,21 @@ def _download(address: str) -> Path:
     file = PurePosixPath(*parts[2:])
     path = fetch(file, revision or None)
     commit = path.parents[len(file.parts) - 1].name  # the weights must land in the same snapshot
-    for location in external_locations(path):
+    for location in weight_files(path):
         fetch(file.parent / location, commit)
     return path
 
 
 def model_files(model: Path) -> list[Path]:
-    return [model, *(model.parent / location for location in external_locations(model))]
+    return [model, *(model.parent / location for location in weight_files(model))]
 
 
-def external_locations(model: Path) -> list[PurePosixPath]:
+def weight_files(model: Path) -> list[PurePosixPath]:
     """The weights' files within the model's folder. What is wrong with a model is left for the loader to explain."""
-    import onnx
-    from google.protobuf.message import DecodeError
-
-    def tensors(body: onnx.GraphProto | onnx.FunctionProto) -> Iterator[onnx.TensorProto]:
-        attributes = [attribute for node in body.node for attribute in node.attribute]
-        sparse = [attribute.sparse_tensor for attribute in attributes]
-        if isinstance(body, onnx.GraphProto):
-            yield from body.initializer
-            sparse += body.sparse_initializer
-        yield from (part for tensor in sparse for part in (tensor.values, tensor.indices))
-        for attribute in attributes:
-            yield attribute.t
-            if attribute.HasField("g"):
-                yield from tensors(attribute.g)
+    from ..api.external import external_locations  # it imports onnx, which a cached model does without
 
     try:
-        proto = onnx.ModelProto.FromString(model.read_bytes())
-    except (OSError, DecodeError):
+        places = map(PurePosixPath, external_locations(model))
+    except (OSError, ValueError):
         return []
-    everything = [*tensors(proto.graph), *(tensor for function in proto.functions for tensor in tensors(function))]
-    places = {PurePosixPath(e.value) for tensor in everything for e in tensor.external_data if e.key == "location"}
-    return sorted(place for place in places if place.parts and not place.is_absolute() and ".." not in place.parts)
+    return [place for place in places if place.parts and not place.is_absolute() and ".." not in place.parts]

@@ -97,14 +97,16 @@ def _find_models(folders: Sequence[Path], names: Sequence[str]) -> list[Path]:
 
 
 def _test_model(model: Path, flags: dict[str, Any]) -> list[Result]:
-    def failure(place: Path, error: Error | OSError) -> Result:
+    def failure(place: Path, error: Exception) -> Result:
+        """Whatever goes wrong with one model, the others are still tested."""
         outcome = _NOT_IMPLEMENTED if isinstance(error, Unsupported) else _FAILED
-        return Result(_name(model), str(place), outcome, error.reason if isinstance(error, Error) else str(error))
+        reason = error.reason if isinstance(error, Error) else f"{type(error).__name__}: {error}"
+        return Result(_name(model), str(place), outcome, reason)
 
     def test_case(folder: Path) -> Result:
         try:
             reason = _mismatch(session, folder, *tolerances)
-        except (Error, OSError) as error:
+        except Exception as error:
             return failure(folder, error)
         return Result(_name(model), str(folder), _FAILED if reason else _SUCCEEDED, reason)
 
@@ -117,7 +119,7 @@ def _test_model(model: Path, flags: dict[str, Any]) -> list[Result]:
             raise InvalidArgument("no folder beside it has input_N.pb or output_N.pb files")
         tolerances = _tolerances(model.with_name("config.txt"), flags["absolute"], flags["relative"])
         session = InferenceSession(model, options, [flags["provider"]])
-    except (Error, OSError) as error:
+    except Exception as error:
         return [failure(place, error) for place in folders or [model]]
     with ThreadPoolExecutor(flags["concurrency"]) as pool:
         results = list(pool.map(test_case, folders * flags["repeats"]))
