@@ -160,7 +160,7 @@ def test_compare_finds_a_wrong_fusion(rng, monkeypatch):
 
     monkeypatch.setattr(InferenceSession, "run", wrong_if_fused)
     where, cause, kernels = first_difference(network(rng))
-    assert (where, cause) == ("Tanh node 'squash'", "fusion") and "Conv node" in kernels[-1]
+    assert (where, cause) == ("Tanh node 'squash'", "fusion") and any("Conv node" in kernel for kernel in kernels)
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ import click
 from ..api.models import open_model, save, transform
 from ..rewrites import Outcome, basic_transformer
 from .display import json_option, printable, status, table, to_json
-from .sources import weight_files, model_argument
+from .sources import model_argument, weight_files
 from .staging import staged
 
 _QUOTED_NAME = re.compile(r"""(?<!\w)('([^'\\]|\\.)*'|"([^"\\]|\\.)*")""")  # left out, so that like reasons add up
