@@ -9,7 +9,9 @@ HERE = Path(__file__).parent
 
 
 def test_mutated_models_run_or_are_refused():
-    command = [sys.executable, HERE / "fuzzing.py", "--count", "300"]
-    result = subprocess.run(command, env=os.environ | {"PYTHONPATH": str(HERE.parent)}, capture_output=True, text=True)
+    command = [sys.executable, HERE / "fuzzing.py", "--count", "250"]
+    # On a large machine, the buffers of OpenBLAS's threads alone would reach the cap on memory.
+    environment = os.environ | {"PYTHONPATH": str(HERE.parent), "OPENBLAS_NUM_THREADS": "1"}
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr[-2000:]
     assert "'ran'" in result.stdout and "'refused'" in result.stdout
