@@ -5,7 +5,6 @@ Each loads its model and returns the work, whose results are arrays by name.
 
 import argparse
 import json
-import os
 import statistics
 import sys
 import time
@@ -140,5 +139,4 @@ def run(name: str, engine: str, folder: str, results: str, repeats: str) -> None
 
 
 if __name__ == "__main__":
-    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     {"export": export, "run": run}[sys.argv[1]](*sys.argv[2:])
