@@ -29,7 +29,7 @@ class Network:
         x, channels, scale = self.pick(*self.values[-3:])
         other, other_channels, _ = self.pick(*(value for value in self.values if value[2] == scale))
         rng, op, constant = self.rng, self.op, self.constant
-        match int(rng.integers(14)):
+        match int(rng.integers(17)):
             case 0 | 1 | 2:
                 size, stride, group = self.pick(1, 3), self.pick(1, 1, 1, 2), self.pick(1, 1, channels)
                 filters = channels if group > 1 else self.pick(4, 16, 18, 32, channels)
@@ -70,6 +70,14 @@ class Network:
             case 12:
                 halves = op("Concat", constant([0, 2 - channels % 2, -1]), op("Shape", x, start=2), axis=0)
                 y = op("Reshape", op("Transpose", op("Reshape", x, halves), perm=[0, 2, 1, 3, 4]), op("Shape", x))
+            case 13:
+                padded = op("Pad", x, constant([0, 0, 0, 2, 0, 0, 2, 0]))
+                y = op("Conv", padded, constant(normal(rng, channels, channels, 3, 3) / np.float32(3 * channels**0.5)))
+            case 14 | 15:  # a densely connected block
+                y = x
+                for _ in range(3):
+                    w = normal(rng, 8, channels, 1, 1) / np.float32(channels**0.5)
+                    y, channels = op("Concat", y, op("Conv", op("Relu", y), constant(w)), axis=1), channels + 8
             case _:
                 sizes = op("Concat", op("Shape", other, end=2), op("Shape", "x", start=2), axis=0)
                 y, channels, scale = op("Resize", other, "_", "_", sizes, mode="linear"), other_channels, 0

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ..errors import InvalidArgument, InvalidGraph
 from . import guards
@@ -135,6 +135,9 @@ def convolve(x: Tensor, weights: Tensor, bias: Tensor | None, window: Window, gr
     if x.dtype in HALVES:
         bias = None if bias is None else bias.widened()
         return convolve(x.widened(), weights.widened(), bias, window, groups).narrowed(x.dtype)
+    if x.unpadded and x.unpadded[0].shape[:2] == x.shape[:2]:  # the window can do that padding itself
+        x, zeros = x.unpadded
+        window = replace(window, before=tuple(a + b for a, b in zip(window.before, zeros[2:], strict=True)))
     weights = _settled(reshape(weights, [guards.fixed(size) for size in weights.shape]))
     filters, depth = map(hint, weights.shape[:2])
     if groups < 1 or filters % groups or not guards.equal(x.shape[1], depth * groups):

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Collection, Hashable, Sequence
 
 from . import guards
+from .contraction import Convolution, Pooling
 from .descent import Descent
 from .expr import Expr, loads, walk
 from .functions import FLOAT_FUNCTIONS
@@ -36,6 +37,9 @@ def fuse(tensors: Sequence[Tensor], outputs: Collection[Tensor], enabled: bool =
     """Each of `tensors` that is to be stored, with the reduction whose epilogue it is, if any."""
     computed = [tensor for tensor in tensors if not is_given(tensor)]
     in_epilogue, recomputable = _possible_epilogues(computed), _cheaply_spread(computed).keys() | _deviations(computed)
+    patterns = [tensor.pattern for tensor in computed if isinstance(tensor, Reduce)]
+    stenciled = {p.x for p in patterns if isinstance(p, Pooling) or (isinstance(p, Convolution) and p.is_stencil)}
+    kept = {*outputs, *(tensor for tensor in computed if isinstance(tensor, Pixels))}
     stored: dict[Tensor, Reduce | None] = {}
     reads: dict[Tensor, dict[_Use, float]] = defaultdict(dict)
     depth: dict[Tensor, int] = defaultdict(int)
@@ -45,12 +49,10 @@ def fuse(tensors: Sequence[Tensor], outputs: Collection[Tensor], enabled: bool =
             stored[tensor] = None
             _count_routine(tensor, reads)
             continue
-        may_fuse = (
-            tensor not in outputs
-            and not isinstance(tensor, Pixels)
-            and depth[tensor] < _MAX_DEPTH
-            and len(uses) <= _MAX_COPIES
-        )
+        is_join = tensor.body.op == "branch" and len(tensor.sources) > 1
+        if is_join and (tensor in stenciled or sum(path != _OPERAND for _, path in uses) > 1):
+            kept.add(tensor)  # it would be copied anyway, and once it is stored its parts can be placed in it
+        may_fuse = tensor not in kept and depth[tensor] < _MAX_DEPTH and len(uses) <= _MAX_COPIES
         if isinstance(tensor, Reduce):
             root, path = next(iter(uses), (tensor, None))
             if not (enabled and may_fuse and len(uses) == 1 and path == _ALIGNED and stored[root] is None):
@@ -153,7 +155,8 @@ def _is_aligned(tensor: Map, node: Expr) -> bool:
     if [hint(size) for size in shape] != [hint(size) for size in tensor.shape]:
         return False
     same_indices = all(i is axis or axis.extent == 1 for i, axis in zip(node.indices, tensor.axes, strict=True))
-    return same_indices and guards.same_shape(shape, tensor.shape)
+    # An epilogue's result is a vector, which an index computed from it would not show.
+    return same_indices and node not in tensor.indexing and guards.same_shape(shape, tensor.shape)
 
 
 def _worth_inlining(tensor: Map, uses: dict[_Use, float], in_epilogue: bool, enabled: bool) -> bool:

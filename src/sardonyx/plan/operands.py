@@ -117,7 +117,8 @@ def _stencil(
 def _convolution(plan: Plan, pattern: Convolution, axes: tuple[Axis, ...], store: Store, start: Expr) -> Product:
     x, window, groups = pattern.x, pattern.window, pattern.groups
     filters, depth = hint(pattern.weights.shape[0]) // groups, hint(pattern.weights.shape[1])
-    weights = _weights(plan, transpose(reshape(pattern.weights, (groups, filters, depth, window.taps)), (0, 3, 2, 1)))
+    taps = transpose(reshape(pattern.weights, (groups, filters, depth, window.taps)), (0, 3, 2, 1))
+    weights = _weights(plan, taps)
     padded = not window.stays_inside(x.shape[2:])
     order = channels_last(x.rank)
 
@@ -129,6 +130,7 @@ def _convolution(plan: Plan, pattern: Convolution, axes: tuple[Axis, ...], store
         if groups == 1 and window.dilations[-1] == 1:  # a row of taps is one run of adjacent values
             depth *= window.kernel[-1]
             window = replace(window, kernel=(*window.kernel[:-1], 1))
+            weights = _weights(plan, reshape(taps, (1, window.taps, depth, filters)))
     elif groups == 1 and isinstance(weights, np.ndarray) and x.dtype != I16:
         runs = _runs(plan, x)
         buffers = [run.buffer.transposed(order) for run in runs]

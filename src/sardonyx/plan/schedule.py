@@ -13,11 +13,12 @@ from .contraction import Convolution, MatMul, Pooling
 from .descent import Descent
 from .expr import Expr, loads, walk
 from .fusion import fuse, is_given
-from .index import Axis, Index, Lap, hint, hinted_stride, product, stride
+from .index import Axis, Index, Lap, hint, hinted_stride, stride
 from .kernels import Kernel, Nest, Ranking, Reduction, Repeat, Store, Walk, total
 from .memory import Buffer, Storage, allocate, channels_last, constant, dense
-from .nests import cut_at_branches, without_division
+from .nests import cut_at_branches
 from .operands import contraction_kernel, strided
+from .placement import Placement
 from .recurrence import Recurrence
 from .rows import fuse_rows
 from .selection import Selection
@@ -43,7 +44,7 @@ class Plan:
 
     def __init__(self, fusing: bool) -> None:
         self.kernels: list[Kernel] = []
-        self._fusing = fusing
+        self._fusing, self._placement = fusing, Placement()
         self._buffers: dict[Tensor, Buffer] = {}
         self._inlined: dict[tuple[Tensor, tuple[Index, ...]], Expr] = {}
         self._origins: dict[Tensor, None] = {}
@@ -190,7 +191,9 @@ class Plan:
     def add(self, nest: Nest, sharing: bool = True) -> None:
         nest.origins = self._take_origins()
         if all(axis.extent != 0 for axis in nest.axes):
-            self.kernels += (piece for piece in cut_at_branches(nest) if not (sharing and _place(piece)))
+            self.kernels += (
+                piece for piece in cut_at_branches(nest) if not (sharing and self._placement.spares(piece))
+            )
 
     def _take_origins(self) -> tuple[str, ...]:
         tensors, self._origins = sorted(self._origins, key=lambda tensor: tensor.serial), {}
@@ -212,31 +215,3 @@ def _order_of_reads(axes: Sequence[Axis], value: Expr) -> list[int] | None:
         if all(steps.values()):
             return sorted(range(len(axes)), key=lambda i: (i in steps, -steps.get(i, 0)))
     return None
-
-
-def _place(nest: Nest) -> bool:
-    """Make a plain copy needless, by moving its source into its target before the source is computed."""
-    if nest.reduction or nest.store.value.op != "load" or nest.store.value.detail.pinned:
-        return False
-    nest = without_division(nest)
-    value, target = nest.store.value, nest.store.target
-    source: Buffer = value.detail
-    axes = [axis for axis in nest.axes if axis.extent != 1]
-    address = target.address(nest.store.indices)
-    there, here = target.view(axes, address), replace(source).view(axes, source.address(value.indices))
-    if there is None or here is None or here.offset != 0 or product(source.shape) != product(here.shape):
-        return False
-    if here.strides == there.strides and source.storage.size == product(source.shape):
-        strides = source.strides
-    elif set(axes) <= set(value.indices) and all(
-        size == 1 or (isinstance(i, Axis) and i.extent == size)
-        for i, size in zip(value.indices, source.shape, strict=True)
-    ):
-        steps: dict[Index, Index] = dict(zip(axes, there.strides, strict=True))
-        strides = tuple(steps.get(i, old) for i, old in zip(value.indices, source.strides, strict=True))
-        if any(old == 1 != new for old, new in zip(source.strides, strides, strict=True)):
-            return False
-    else:
-        return False
-    source.storage, source.strides, source.offset, source.pinned = target.storage, strides, there.offset, True
-    return True

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -46,6 +47,7 @@ class Tensor(Operators):
     is_constant = False  # depends on no input and no size
     origin = ""  # the node that made it, for messages and profiles
     unrounded: Tensor | None = None  # the float32 result that this 16-bit one stands for
+    unpadded: tuple[Tensor, Shape] | None = None  # what this is with zeros around it, and how many in front
     slot: int | None = None  # where a run keeps it, if it comes from outside the current native stretch
 
     def __init__(self, shape: Iterable[Index], dtype: np.dtype) -> None:
@@ -149,6 +151,11 @@ class Map(Tensor):
         self.sources = tuple(dict.fromkeys(node.detail for node in self.loads))
         static = all(isinstance(size, int) for size in self.shape) and not any(x.guards for x in (body, *more))
         self.is_constant = static and all(source.is_constant for source in self.sources)
+
+    @functools.cached_property
+    def indexing(self) -> set[Expr]:
+        """The loads whose values become indices."""
+        return set(loads(*(expr.Expr("index", I64, indices=x.indices) for x in expr.walk(self.body) if x.indices)))
 
 
 class Table(Map):

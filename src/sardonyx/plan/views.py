@@ -12,7 +12,7 @@ import numpy as np
 from ..errors import InvalidArgument, InvalidGraph
 from . import guards
 from .expr import Expr, branch, const, require, within
-from .index import Index, dense_strides, flatten, hint, product, unflatten
+from .index import Index, bounds, dense_strides, flatten, hint, product, unflatten
 from .tensor import Constant, Tensor, broadcast_shapes, piecewise, stretchable, tabulate
 
 
@@ -127,4 +127,8 @@ def pad(x: Tensor, before: Sequence[Index], after: Sequence[Index], fill: Any) -
     if all(amount == 0 for amount in (*before, *after)):
         return x
     shape = [a + size + b for a, size, b in zip(before, x.shape, after, strict=True)]
-    return tabulate(shape, lambda *i: padded_at(x, [j - a for j, a in zip(i, before, strict=True)], fill))
+    padded = tabulate(shape, lambda *i: padded_at(x, [j - a for j, a in zip(i, before, strict=True)], fill))
+    is_zero = fill.op == "const" and fill.detail == 0 if isinstance(fill, Expr) else fill == 0
+    if is_zero and all(bounds(amount)[0] >= 0 for amount in (*before, *after)):
+        padded.unpadded = x, tuple(before)
+    return padded
