@@ -5,13 +5,14 @@ import os
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path, PurePosixPath, PureWindowsPath
+from pathlib import Path
 
 import numpy as np
 import onnx
 import onnx_ir as ir
 from onnx import TensorProto, numpy_helper
 
+from ..containment import contained_path
 from ..errors import Fail, InvalidGraph, NoSuchFile
 from ..runtime.resources import require_memory
 from .limits import MAX_EXPANDED_BYTES, within
@@ -77,9 +78,8 @@ def _external_bytes(proto: TensorProto, folder: Path | None, size: int) -> np.nd
     subject = f"the external data {location!r} of the tensor {proto.name!r}"
     if folder is None:
         raise Fail(f"{subject} cannot be found: give the model as a path")
-    escapes = any(form.anchor or ".." in form.parts for form in (PurePosixPath(location), PureWindowsPath(location)))
-    path = None if escapes or "\0" in location else Path(os.path.realpath(folder / location))
-    if path is None or not any(path.is_relative_to(home) for home in _homes(folder)):
+    path = contained_path(folder, location)
+    if path is None:
         raise Fail(f"{subject} lies outside the model's folder")
     check_extent(proto)
     offset, length = int(entries.get("offset", 0)), int(entries.get("length", size))
@@ -95,12 +95,6 @@ def _external_bytes(proto: TensorProto, folder: Path | None, size: int) -> np.nd
         return np.asarray(_mapped(path)[offset : offset + size])
     except OSError as error:
         raise Fail(f"{subject} cannot be read: {error.strerror}") from error
-
-
-def _homes(folder: Path) -> list[Path]:
-    """Where links from the folder may lead. A Hugging Face cache links from `snapshots/` into `blobs/` beside it."""
-    folder = folder.resolve()
-    return [folder, *(parent.parent / "blobs" for parent in folder.parents if parent.name == "snapshots")]
 
 
 _mappings: weakref.WeakValueDictionary[tuple[int, ...], np.memmap] = weakref.WeakValueDictionary()
