@@ -2,9 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test bench
+.PHONY: demo test test-clients test-optimum test-ray test-install bench
 
-demo: .venv/has-demo
+demo: .venv/has-compare
 	$(BIN)/python -m examples.demo
 
 test: .venv/has-test
@@ -12,6 +12,22 @@ test: .venv/has-test
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/pytest -q -n auto
+
+test-clients: .venv/has-test .venv/has-clients
+	$(BIN)/pytest -q tests/clients
+
+# It holds other packages at old versions, so it has an environment of its own.
+test-optimum:
+	$(PYTHON) -m venv build/optimum
+	build/optimum/bin/python -m pip install --quiet --editable '.[test,optimum]'
+	build/optimum/bin/pytest -q tests/clients -k optimum
+
+# Serve listens on every interface, so it runs where there is only loopback.
+test-ray: .venv/has-test .venv/has-ray
+	unshare -rn sh -c 'ip link set lo up && $(BIN)/pytest -q tests/test_ray.py'
+
+test-install: .venv/has-test
+	SARDONYX_TEST_INSTALL=1 $(BIN)/pytest -q tests/test_install.py
 
 bench: .venv/has-bench
 	$(BIN)/python -m bench models

@@ -2,14 +2,15 @@
 
 import statistics
 import sys
-from collections import defaultdict
 from pathlib import Path
 
 import click
 
 from . import operators, sequences
 from .cases import ZOO, Case, archive_cases, zoo_cases
+from .clients import clients
 from .race import race, started
+from .startup import startup
 
 _TOLERANCE = 1e-4
 
@@ -144,6 +145,7 @@ def profile(name: str, threads: int, runs: int, number: int) -> None:
     the buffers that a kernel touches.
     """
     import sardonyx
+    from sardonyx.cli.kernels import kernel_rows, kernel_table
 
     case = next(operators.sweep([name]))[1]["large"] if name in operators.FAMILIES else _cases((name,))[number]
     options = sardonyx.SessionOptions()
@@ -151,18 +153,11 @@ def profile(name: str, threads: int, runs: int, number: int) -> None:
     session = sardonyx.InferenceSession(case.path, options)
     feed = {port.name: array for port, array in zip(session.get_inputs(), case.inputs(), strict=True)}
     session.run(None, feed)
-    groups = defaultdict(list)
-    for timings in zip(*(session.profile_kernels(feed) for _ in range(runs)), strict=True):
-        kinds = "+".join(dict.fromkeys(origin.split()[0] for origin in timings[0].origins))
-        if timings[0].tasks or timings[0].seconds > 1e-6:
-            groups[timings[0].label, kinds].append(
-                timings[0]._replace(seconds=statistics.median(t.seconds for t in timings))
-            )
-    print(f"{'kernel':40} {'count':>5} {'ms':>9} {'GFLOP/s':>8} {'GB/s':>6} {'tasks':>6}  nodes")
-    for (label, kinds), group in sorted(groups.items(), key=lambda item: -sum(t.seconds for t in item[1])):
-        seconds, flops, moved = (sum(getattr(t, name) for t in group) for name in ("seconds", "flops", "bytes"))
-        rates = f"{flops / seconds / 1e9:8.0f} {moved / seconds / 1e9:6.0f}"
-        print(f"{label:40} {len(group):5} {seconds * 1e3:9.3f} {rates} {group[0].tasks:6}  {kinds}")
+    print(kernel_table(kernel_rows((session.profile_kernels(feed) for _ in range(runs)), merge_equal=True)))
+
+
+main.add_command(clients)
+main.add_command(startup)
 
 
 if __name__ == "__main__":

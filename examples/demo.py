@@ -1,13 +1,16 @@
 """Run one model on Sardonyx and on ONNX Runtime, with the same lines of code."""
 
+import os
 import statistics
 import timeit
 
 import numpy as np
-import onnxruntime
 
 import sardonyx
 from bench.standins import super_resolution
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+import onnxruntime
 
 model = super_resolution().SerializeToString()
 image = np.random.default_rng(0).random((1, 1, 224, 224), np.float32)

@@ -15,6 +15,7 @@ from sardonyx.runtime.outputs import OutputMemory
 
 # Tests must compile what they test, and so must their subprocesses.
 os.environ["SARDONYX_CACHE"] = "0"
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 
 @pytest.fixture

@@ -12,6 +12,7 @@ from support import assert_close, make_model, node, normal, oracle, session
 from bench import standins
 from sardonyx import InvalidArgument
 from sardonyx.compiler import executable
+from sardonyx.compiler.recorder import Recorder
 from sardonyx.cpu import assemble
 from sardonyx.cpu import target as targets
 from sardonyx.cpu.generate import generate_steps
@@ -25,14 +26,14 @@ from sardonyx.runtime.program import Stretch
 @pytest.fixture
 def programs(monkeypatch):
     """Each program that is compiled."""
-    compiled, finish = [], executable.Recorder.finish
+    compiled, finish = [], Recorder.finish
 
     def recording(self, *arguments, **keywords):
         loaded, outputs = finish(self, *arguments, **keywords)
         compiled.append(loaded.program)
         return loaded, outputs
 
-    monkeypatch.setattr(executable.Recorder, "finish", recording)
+    monkeypatch.setattr(Recorder, "finish", recording)
     return compiled
 
 

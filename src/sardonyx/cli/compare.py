@@ -1,6 +1,7 @@
 """`sardonyx compare`: speed and results beside ONNX Runtime's."""
 
 import contextlib
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -28,6 +29,7 @@ class _Peer:
     """ONNX Runtime, on one feed."""
 
     def __init__(self, threads: int) -> None:
+        os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
         self._module, self._threads = require("onnxruntime", "compare", "`compare`"), threads
         self.version = self._module.__version__
 

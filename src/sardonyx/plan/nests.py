@@ -68,6 +68,11 @@ def _cuts(nest: Nest) -> Iterator[tuple[Expr, Axis, int]]:
                 yield condition, axis, step
 
 
+def without_unit_axes(nest: Nest) -> Nest:
+    units = [axis for axis in (*nest.axes, *(nest.reduction.over if nest.reduction else ())) if axis.extent == 1]
+    return changed(nest, dict.fromkeys(units, ()), Substitution(dict.fromkeys(units, 0))) if units else nest
+
+
 def without_division(nest: Nest) -> Nest:
     """Split in two each axis that an index divides evenly."""
     while split := next(_divisions(nest), None):
@@ -102,8 +107,7 @@ def _flattened(nest: Nest) -> Nest:
         line = flat.setdefault(buffer, Buffer(buffer.storage, (buffer.storage.size,), (1,), pinned=True))
         return line[(buffer.address(indices),)]
 
-    units = [axis for axis in (*nest.axes, *(nest.reduction.over if nest.reduction else ())) if axis.extent == 1]
-    nest = changed(nest, dict.fromkeys(units, ()), Substitution(dict.fromkeys(units, 0), flat_load))
+    nest = changed(without_unit_axes(nest), {}, Substitution({}, flat_load))
     target = flat_load(nest.store.target, nest.store.indices)
     return replace(nest, store=Store(target.detail, target.indices, nest.store.value))
 

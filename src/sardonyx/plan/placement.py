@@ -7,7 +7,7 @@ from dataclasses import replace
 from .index import Axis, Index, product
 from .kernels import Nest
 from .memory import Buffer
-from .nests import without_division
+from .nests import without_division, without_unit_axes
 
 
 class Placement:
@@ -21,7 +21,7 @@ class Placement:
         source = copy.store.value.detail
         if copy.reduction or copy.store.value.op != "load" or source in self._moved or not self._is_free(source):
             return False
-        copy = without_division(copy)
+        copy = without_division(without_unit_axes(copy))
         layout = _layout(copy, may_keep_strides=source not in self._guests)
         if layout is not None:
             self._guests.setdefault(copy.store.target, []).append(copy)
@@ -46,14 +46,14 @@ def _is_by_axes(copy: Nest) -> bool:
     """Whether each axis of the source is one of the copy's, so that it can take on any strides of the target's."""
     indices, shape = copy.store.value.indices, copy.store.value.detail.shape
     whole = all(size == 1 or (isinstance(i, Axis) and i.extent == size) for i, size in zip(indices, shape, strict=True))
-    return whole and all(axis in indices or axis.extent == 1 for axis in copy.axes)
+    return whole and all(axis in indices for axis in copy.axes)
 
 
 def _layout(copy: Nest, may_keep_strides: bool) -> tuple[tuple[Index, ...], Index] | None:
     """The strides and offset with which the source is that part of the target. Adjacent elements must stay so."""
     value, target = copy.store.value, copy.store.target
     source: Buffer = value.detail
-    axes = [axis for axis in copy.axes if axis.extent != 1]
+    axes = copy.axes
     there = replace(target).view(axes, target.address(copy.store.indices))
     here = replace(source).view(axes, source.address(value.indices))
     if there is None or here is None or here.offset != source.offset or product(source.shape) != product(here.shape):
