@@ -39,7 +39,7 @@ def target(request, monkeypatch):
 def _between_guards(size, at_end):
     """Bytes that touch an unreadable page on one side."""
     inner = -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
-    region = np.frombuffer(mmap.mmap(-1, inner + 2 * mmap.PAGESIZE), np.uint8)
+    region = np.frombuffer(mmap.mmap(-1, inner + 2 * mmap.PAGESIZE, mmap.MAP_PRIVATE), np.uint8)
     for offset in 0, mmap.PAGESIZE + inner:
         assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(region.ctypes.data + offset), mmap.PAGESIZE, 0) == 0
     start = mmap.PAGESIZE + (inner - size if at_end else 0)
