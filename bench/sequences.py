@@ -11,7 +11,9 @@ import onnx
 
 from .cases import BUILD, Case, write_inputs
 
-_rng = np.random.default_rng(0)
+
+def _rng() -> np.random.Generator:
+    return np.random.default_rng(0)
 
 
 def _made(name: str, make: Callable[[Path], object]) -> Path:
@@ -42,7 +44,7 @@ def minilm_path() -> Path:
 
 
 def sentences(batch: int, length: int) -> list[np.ndarray]:
-    tokens = _rng.integers(1000, 30000, (batch, length))
+    tokens = _rng().integers(1000, 30000, (batch, length))
     return [tokens, np.ones_like(tokens), np.zeros_like(tokens)]
 
 
@@ -51,20 +53,22 @@ def minilm() -> list[Case]:
 
 
 def vit() -> list[Case]:
-    return [_case("ViT-B16", _exported("vision_transformer"), [_rng.standard_normal((1, 3, 224, 224), np.float32)])]
+    return [_case("ViT-B16", _exported("vision_transformer"), [_rng().standard_normal((1, 3, 224, 224), np.float32)])]
 
 
 def piper() -> list[Case]:
     path = _downloaded("piper", "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx")
     without_noise = np.float32([0, 1, 0])
-    return [_case("Piper, 100 phonemes", path, [_rng.integers(1, 100, (1, 100)), np.array([100]), without_noise], 1e-3)]
+    return [
+        _case("Piper, 100 phonemes", path, [_rng().integers(1, 100, (1, 100)), np.array([100]), without_noise], 1e-3)
+    ]
 
 
 def kokoro() -> list[Case]:
     """Its waveform is chaotic, so here it need only have the right length: see `python -m bench checks`."""
     path = _downloaded("kokoro", "onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx")
-    style = _rng.standard_normal((1, 256), np.float32) / 10
-    return [_case("Kokoro, 40 phonemes", path, [_rng.integers(1, 150, (1, 40)), style, np.float32([1])], 2)]
+    style = _rng().standard_normal((1, 256), np.float32) / 10
+    return [_case("Kokoro, 40 phonemes", path, [_rng().integers(1, 150, (1, 40)), style, np.float32([1])], 2)]
 
 
 def decoder_path() -> Path:
@@ -72,13 +76,16 @@ def decoder_path() -> Path:
 
 
 def decoding(new: int, past: int) -> list[np.ndarray]:
-    cache = [_rng.standard_normal((1, 3, past, 64), np.float32) for _ in range(60)]
-    return [
-        _rng.integers(100, 40000, (1, new)),
-        np.ones((1, past + new), np.int64),
-        past + np.arange(new)[None],
-        *cache,
-    ]
+    """The cache is the model's own for `past` random tokens: random numbers would be ill-conditioned."""
+    tokens, cache = _rng().integers(100, 40000, (1, past + new)), [np.zeros((1, 3, 0, 64), np.float32)] * 60
+    if past:
+        import onnxruntime
+
+        session = onnxruntime.InferenceSession(decoder_path())
+        _, *cache = session.run(
+            None, dict(zip((port.name for port in session.get_inputs()), decoding(past, 0), strict=True))
+        )
+    return [tokens[:, past:], np.ones_like(tokens), past + np.arange(new)[None], *cache]
 
 
 def smollm() -> list[Case]:
@@ -87,7 +94,7 @@ def smollm() -> list[Case]:
 
 
 def recurrent() -> list[Case]:
-    steps = [_rng.standard_normal((100, 1, 256), np.float32)]
+    steps = [_rng().standard_normal((100, 1, 256), np.float32)]
     return [_case(name.upper(), _exported(name), steps) for name in ("lstm", "gru")]
 
 

@@ -65,3 +65,12 @@ def test_windows(name, periodic):
 def test_mel_weight_matrix(sizes):
     mel, arguments = Operator("MelWeightMatrix", opset=17), (*sizes, np.float32(20), np.float32(7600))
     assert_same(mel(*arguments), mel.oracle(*arguments))
+
+
+def test_a_steady_frame_has_a_phase_in_every_bin():
+    """A vocoder's atan(imaginary / real) must not meet 0 / 0 where ONNX Runtime's does not."""
+    x = np.repeat(np.linspace(0.01, 0.1, 200, dtype=np.float32), 20).reshape(200, 20, 1)
+    hann = np.float32(0.5 - 0.5 * np.cos(np.arange(20) * np.pi / 10))
+    [y] = run([node("STFT", "x step window")], {"x": x}, {"step": 5, "window": hann})
+    assert np.abs(y).max(-1).all()
+    np.testing.assert_allclose(y[:, 0, :, 0], np.fft.rfft(x[..., 0].astype(np.float64) * hann).real, atol=1e-6)

@@ -10,6 +10,8 @@ from ..runtime.resources import require_memory
 from .movement import item
 from .registry import op
 
+_SHORT_FRAME = 32
+
 
 def _numbers(x: np.ndarray) -> np.ndarray:
     """Real or complex numbers, from a last axis that holds their one or two parts."""
@@ -74,7 +76,13 @@ def stft(
     frames = np.lib.stride_tricks.sliding_window_view(signal, length, axis=1)[:, ::step]
     require_memory(4 * frames.nbytes)
     frames = frames if window is None else frames * window.astype(frames.real.dtype)
-    spectra = np.fft.rfft(frames) if onesided and not np.iscomplexobj(frames) else np.fft.fft(frames)
+    if length <= _SHORT_FRAME:
+        # Vocoders take a bin's phase as atan(imaginary / real). Over a steady frame an FFT cancels to exactly 0 / 0,
+        # where plain sums leave a trace of rounding, as ONNX Runtime's transform does.
+        turns = np.outer(np.arange(length // 2 + 1 if onesided else length), np.arange(length)) / length
+        spectra = np.einsum("bfn,kn->bfk", frames, np.exp(-2j * np.pi * turns))
+    else:
+        spectra = np.fft.rfft(frames) if onesided and not np.iscomplexobj(frames) else np.fft.fft(frames)
     return _parts(spectra[..., : length // 2 + 1] if onesided else spectra, x.dtype)
 
 
