@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 from single_node import Operator, assert_same
-from support import assert_close, normal
+from support import assert_close, node, normal, run
 
 from sardonyx.errors import InvalidArgument
 
