@@ -166,3 +166,15 @@ def test_the_callers_rounding_mode_is_neither_used_nor_changed():
     finally:
         libm.fesetround(0)
     assert (y.tolist(), mode) == ([1, 1, 1], upward)
+
+
+def test_a_large_output_is_reused_only_once_every_view_of_it_is_dropped():
+    x = np.ones((512, 512), np.float32)
+    running = session(make_model([node("Neg", "x")], {"x": x}))
+    corner = running.run(None, {"x": x})[0][:2, :2]
+    address = corner.ctypes.data
+    later = [running.run(None, {"x": 5 * x})[0] for _ in range(3)]
+    np.testing.assert_array_equal(corner, -np.ones((2, 2)))
+    assert address not in [y.ctypes.data for y in later]
+    del corner
+    assert running.run(None, {"x": x})[0].ctypes.data == address
