@@ -158,7 +158,9 @@ def on_timer():
 
 
 @pytest.mark.parametrize("options", [None, sardonyx.RunOptions()])
-def test_ctrl_c_stops_a_native_run(long_run, on_timer, options):
+def test_ctrl_c_stops_a_native_run(long_run, on_timer, options, request):
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
     model, short, long = long_run
     on_timer(lambda *_: signal.raise_signal(signal.SIGINT))
     with pytest.raises(KeyboardInterrupt) as caught:
