@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
 from ..plan.dtypes import I64, U8
 from ..plan.index import Atom, Index, Lap, flatten, from_terms, product, round_up, terms_of, unflatten
 from ..plan.memory import CACHE_LINE, Buffer, Storage
@@ -96,9 +94,6 @@ class TaskFunction(Function):
 
     def pointer_or(self, condition: Value, pointer: Pointer, otherwise: Pointer) -> Pointer:
         return Pointer(condition.choose(pointer.address(), otherwise.address()), pointer.dtype)
-
-    def vector_width(self, dtype: np.dtype) -> int:
-        return self.target.lanes * 4 // dtype.itemsize
 
     def fail(self, message: str) -> None:
         """Make the run end with an error. This task goes on, so what follows must still be safe."""

@@ -9,10 +9,10 @@ from typing import Literal
 
 import numpy as np
 
+from ..runtime.pages import CACHE_LINE
 from .expr import Expr, load
 from .index import Axis, Index, dense_strides, flatten, hint, maximum, product, round_up, stride, varies
 
-CACHE_LINE = 64
 _serials = itertools.count()
 
 

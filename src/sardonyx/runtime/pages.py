@@ -11,7 +11,7 @@ from ..errors import RuntimeException
 from .resources import require_memory
 
 _HUGE_PAGE = 2 << 20
-_CACHE_LINE = 64
+CACHE_LINE = 64
 
 new_array = np.empty  # for outputs, which the caller keeps
 
@@ -19,7 +19,7 @@ new_array = np.empty  # for outputs, which the caller keeps
 def allocate(size: int) -> np.ndarray:
     """`size` zero bytes that start on a cache line."""
     if size < _HUGE_PAGE // 4:
-        raw, alignment = np.zeros(size + _CACHE_LINE, np.uint8), _CACHE_LINE
+        raw, alignment = np.zeros(size + CACHE_LINE, np.uint8), CACHE_LINE
     else:
         require_memory(size)
         try:
@@ -45,5 +45,5 @@ class Heap:
         if size > len(self._room):
             self._room = allocate(max(size, 2 * self._used, 1 << 14))
         self._used += size
-        block, self._room = self._room[:size], self._room[size + -size % _CACHE_LINE :]
+        block, self._room = self._room[:size], self._room[size + -size % CACHE_LINE :]
         return block.view(dtype).reshape(shape)
