@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from ..ops.registry import CustomOperator
     from ..rewrites import Transformer
 
+PRECISIONS = "exact", "fast"
+
 
 class GraphOptimizationLevel(IntEnum):
     ORT_DISABLE_ALL = 0
@@ -53,6 +55,8 @@ class _Checked:
                 value = os.fsdecode(value)
         except (TypeError, ValueError):
             raise TypeError(f"{name} must be of type {type(default).__name__}, not {value!r}") from None
+        if name == "precision" and value not in PRECISIONS:
+            raise ValueError(f"precision must be {' or '.join(map(repr, PRECISIONS))}, not {value!r}")
         object.__setattr__(self, name, value)
 
 
@@ -90,6 +94,7 @@ class SessionOptions(_Checked):
     log_verbosity_level: int = 0
     use_deterministic_compute: bool = False
     use_per_session_threads: bool = True
+    precision: str = PRECISIONS[0]  # "fast" trades the last digits of float32 products for speed
     config: dict[str, str] = field(default_factory=dict)
     sizes_by_name: dict[str, int] = field(default_factory=dict)
     sizes_by_denotation: dict[str, int] = field(default_factory=dict)

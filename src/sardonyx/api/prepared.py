@@ -66,7 +66,8 @@ class PreparedModel:
     @functools.cached_property
     def _backend(self) -> Backend:
         parallel = self._options.execution_mode == ExecutionMode.ORT_PARALLEL
-        return Backend(target.current_target(), self._optimizing, overlapping=parallel)
+        fast = self._options.precision == "fast"
+        return Backend(target.current_target(), self._optimizing, overlapping=parallel, fast=fast)
 
     def tracing(self, ports: Sequence[Port]) -> Trace:
         """Of the model with these inputs. Weights that are listed as inputs but not fed are constants."""

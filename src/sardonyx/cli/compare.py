@@ -15,7 +15,7 @@ from .display import json_option, printable, remark, status, table, to_json
 from .divergence import first_divergence
 from .extras import require
 from .inputs import Feed, Inputs, input_options
-from .sessions import median_seconds, named_outputs, open_session, runs_option, threads_option
+from .sessions import median_seconds, named_outputs, open_session, precision_option, runs_option, threads_option
 from .sources import model_argument
 
 _CAUSES = {
@@ -59,16 +59,19 @@ class _Peer:
 @model_argument
 @input_options
 @threads_option
+@precision_option
 @runs_option
 @click.option(
     "--tolerance",
     type=click.FloatRange(min=0),
     default=1e-4,
     show_default=True,
-    help="Largest relative L2 error that passes. Quantised and 16-bit models need about 1e-2.",
+    help="Largest relative L2 error that passes. Quantised and 16-bit models and fast precision need about 1e-2.",
 )
 @json_option
-def compare_command(model: Path, inputs: Inputs, threads: int, runs: int, tolerance: float, as_json: bool) -> None:
+def compare_command(
+    model: Path, inputs: Inputs, threads: int, precision: str, runs: int, tolerance: float, as_json: bool
+) -> None:
     """Compare MODEL's speed and outputs with ONNX Runtime's.
 
     If an output differs, find the first node that does and whether a rewrite or a fusion causes it, and exit with 1.
@@ -81,7 +84,7 @@ def compare_command(model: Path, inputs: Inputs, threads: int, runs: int, tolera
     threads = threads or default_threads()
     peer = _Peer(threads)
     status(f"Compiling {model}")
-    session = open_session(model, threads)
+    session = open_session(model, threads, precision=precision)
     feed = inputs.feed(session)
     actual = named_outputs(session, feed)
     ours = median_seconds(session, feed, runs, "Timing Sardonyx")  # before the peer has threads, which spin when idle
@@ -90,7 +93,9 @@ def compare_command(model: Path, inputs: Inputs, threads: int, runs: int, tolera
     differs, found = any(result.differs for result in results.values()), None
     if differs:
         try:
-            found = first_divergence(model, feed, lambda prefix: peer.outputs(prefix, feed), tolerance, threads)
+            found = first_divergence(
+                model, feed, lambda prefix: peer.outputs(prefix, feed), tolerance, threads, precision
+            )
         except Error as error:
             remark(f"The search for the first node that differs failed: {error.reason}")
     if as_json:

@@ -10,7 +10,7 @@ from ..cache import folder
 from ..errors import Fail
 from .display import json_option, printable, status, to_json
 from .inputs import Inputs, input_options
-from .sessions import level_option
+from .sessions import level_option, precision_option
 from .sources import model_argument
 
 
@@ -18,8 +18,9 @@ from .sources import model_argument
 @model_argument
 @input_options
 @level_option
+@precision_option
 @json_option
-def compile_command(model: Path, inputs: Inputs, level: int, as_json: bool) -> None:
+def compile_command(model: Path, inputs: Inputs, level: int, precision: str, as_json: bool) -> None:
     """Compile MODEL into the cache, by running it once. Give it inputs of the usual size: free sizes stay free.
 
     \b
@@ -31,7 +32,8 @@ def compile_command(model: Path, inputs: Inputs, level: int, as_json: bool) -> N
         raise Fail("the cache is turned off by SARDONYX_CACHE")
     status(f"Compiling {model}")
     began = time.monotonic()
-    session = InferenceSession(model, SessionOptions(graph_optimization_level=GraphOptimizationLevel(level)))
+    options = SessionOptions(graph_optimization_level=GraphOptimizationLevel(level), precision=precision)
+    session = InferenceSession(model, options)
     session.run(None, inputs.feed(session))
     if problem := session.wait_for_cache():
         raise Fail(f"the model was compiled, but it is not in the cache: {problem}")

@@ -60,13 +60,13 @@ class _Prefixes:
 
 
 def first_divergence(
-    path: Path, feed: Feed, reference: Callable[[bytes], Values], tolerance: float, threads: int
+    path: Path, feed: Feed, reference: Callable[[bytes], Values], tolerance: float, threads: int, precision: str
 ) -> Divergence | None:
     """The graph agrees with the `reference` when it is cut before this node, and not when it is cut after it."""
     prefixes = _Prefixes(path)
 
     def differing(model: bytes, expected: Values, optimizing: bool) -> dict[str, float]:
-        actual = named_outputs(open_session(model, threads, optimizing), feed)
+        actual = named_outputs(open_session(model, threads, optimizing, precision), feed)
         found = {name: difference(actual[name], value, tolerance) for name, value in expected.items()}
         return {name: result.relative_error for name, result in found.items() if result.differs}
 
@@ -91,5 +91,9 @@ def first_divergence(
         applied = [outcome for outcome in outcomes if outcome.declined is None]
         suspects = [outcome for outcome in applied if outcome.node == node] or applied
         return Divergence(*place, "rewrite", list(map(str, suspects)))
-    kernels = [timing for timing in open_session(model, threads).profile_kernels(feed) if node in timing.origins]
+    kernels = [
+        timing
+        for timing in open_session(model, threads, precision=precision).profile_kernels(feed)
+        if node in timing.origins
+    ]
     return Divergence(*place, "fusion", [f"{timing.label}: {', '.join(timing.origins)}" for timing in kernels])

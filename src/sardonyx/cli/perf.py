@@ -19,7 +19,7 @@ from ..runtime.pool import default_threads
 from .display import json_option, status, to_json
 from .folders import data_sets, numbered_files, stored_feed
 from .inputs import Feed, generated_inputs
-from .sessions import level_option, provider_option, timed
+from .sessions import level_option, precision_option, provider_option, timed
 from .sources import model_argument
 from .staging import refuse_inputs
 
@@ -73,6 +73,7 @@ _count, _positive = click.IntRange(min=0), click.IntRange(min=1)
 @click.option("-y", "inter", type=_count, default=0, help="Inter-op threads.")
 @click.option("-P", "parallel", is_flag=True, help="Use the parallel executor.")
 @level_option
+@precision_option
 @click.option("-u", "optimized", default="", metavar="PATH", help="Save the optimised model.")
 @click.option("-p", "profile", default="", metavar="PREFIX", help="Write a profile.")
 @click.option("-I", "generate", is_flag=True, help="Generate inputs; free dimensions are 1.")
@@ -137,6 +138,7 @@ def _options(flags: dict[str, Any]) -> SessionOptions:
     options.intra_op_num_threads, options.inter_op_num_threads = flags["intra"], flags["inter"]
     options.execution_mode = ExecutionMode.ORT_PARALLEL if flags["parallel"] else ExecutionMode.ORT_SEQUENTIAL
     options.graph_optimization_level = GraphOptimizationLevel(flags["level"])
+    options.precision = flags["precision"]
     options.optimized_model_filepath = flags["optimized"]
     options.enable_profiling, options.profile_file_prefix = bool(flags["profile"]), flags["profile"]
     options.enable_cpu_mem_arena, options.enable_mem_pattern = not flags["no_arena"], not flags["no_pattern"]

@@ -10,7 +10,7 @@ from .display import json_option, progress, status, to_json
 from .inputs import Inputs, input_options
 from .kernels import kernel_rows, kernel_table
 from .roofline import profile_page
-from .sessions import median_seconds, open_session, runs_option, threads_option
+from .sessions import median_seconds, open_session, precision_option, runs_option, threads_option
 from .sources import model_argument
 from .staging import staged
 
@@ -19,6 +19,7 @@ from .staging import staged
 @model_argument
 @input_options
 @threads_option
+@precision_option
 @runs_option
 @click.option("--top", type=click.IntRange(min=0), default=25, show_default=True, help="Rows to print; 0 is all.")
 @click.option("--merge", is_flag=True, help="Let equal kernels share a row.")
@@ -29,6 +30,7 @@ def profile_command(
     model: Path,
     inputs: Inputs,
     threads: int,
+    precision: str,
     runs: int,
     top: int,
     merge: bool,
@@ -47,7 +49,7 @@ def profile_command(
         status("Measuring this machine")
         ceilings = measure_ceilings(threads)
         status(f"Compiling {model}")
-        session = open_session(model, threads)
+        session = open_session(model, threads, precision=precision)
         feed = inputs.feed(session)
         session.run(None, feed)
         seconds = median_seconds(session, feed, runs)

@@ -12,7 +12,7 @@ from ..errors import InvalidArgument
 from . import formats, images
 from .display import json_option, printable, remark, shape_text, status, to_json
 from .inputs import Inputs, input_options, split_name
-from .sessions import named_outputs, open_session, threads_option, timed
+from .sessions import named_outputs, open_session, precision_option, threads_option, timed
 from .sources import model_argument
 from .staging import staged
 
@@ -29,9 +29,12 @@ from .staging import staged
     help="Save all outputs to .npz or .json, or one to .npy, .pb or an image.",
 )
 @threads_option
+@precision_option
 @click.option("--time", "timing", is_flag=True, help="Run again, and report that run's time too.")
 @json_option
-def run_command(model: Path, inputs: Inputs, wanted: Sequence[str], threads: int, timing: bool, as_json: bool) -> None:
+def run_command(
+    model: Path, inputs: Inputs, wanted: Sequence[str], threads: int, precision: str, timing: bool, as_json: bool
+) -> None:
     """Run MODEL once and show its outputs.
 
     \b
@@ -43,7 +46,7 @@ def run_command(model: Path, inputs: Inputs, wanted: Sequence[str], threads: int
     """
     status(f"Loading {model}")
     began = time.perf_counter()
-    session = open_session(model, threads)
+    session = open_session(model, threads, precision=precision)
     times = {"load": time.perf_counter() - began}
     destinations = [_destination(text, [port.name for port in session.get_outputs()]) for text in wanted]
     with staged([path for path, _ in destinations], model, inputs.files()) as drafts:

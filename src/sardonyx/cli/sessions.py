@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from .. import GraphOptimizationLevel, InferenceSession, SessionOptions, get_available_providers
+from ..api.options import PRECISIONS
 from ..errors import InvalidArgument
 from .display import progress
 from .inputs import Feed
@@ -28,14 +29,23 @@ level_option = click.option("-o", "level", type=click.Choice([0, 1, 2, 3, 99]), 
 threads_option = click.option(
     "--threads", type=click.IntRange(min=0), default=0, metavar="N", help="Threads.  [default: every processor]"
 )
+precision_option = click.option(
+    "--precision",
+    type=click.Choice(PRECISIONS),
+    default=PRECISIONS[0],
+    show_default=True,
+    help="With fast, float32 products may keep only about four digits.",
+)
 runs_option = click.option(
     "--runs", type=click.IntRange(min=1), default=10, show_default=True, metavar="N", help="Runs to time."
 )
 
 
-def open_session(model: Path | bytes, threads: int = 0, optimizing: bool = True) -> InferenceSession:
+def open_session(
+    model: Path | bytes, threads: int = 0, optimizing: bool = True, precision: str = PRECISIONS[0]
+) -> InferenceSession:
     options = SessionOptions()
-    options.intra_op_num_threads = threads
+    options.intra_op_num_threads, options.precision = threads, precision
     if not optimizing:
         options.graph_optimization_level = GraphOptimizationLevel.ORT_DISABLE_ALL
     return InferenceSession(model, options, [_PROVIDERS["cpu"]])

@@ -14,7 +14,7 @@ from ..errors import Error, InvalidArgument, Unsupported
 from .differences import Unlike, gaps, is_discrete, paired
 from .display import json_option, printable, progress, to_json
 from .folders import data_sets, stored_feed, stored_values
-from .sessions import level_option, named_outputs, provider_option
+from .sessions import level_option, named_outputs, precision_option, provider_option
 
 _SUCCEEDED, _NOT_IMPLEMENTED, _FAILED = "succeeded", "not implemented", "failed"
 _positive, _tolerance = click.IntRange(min=1), click.FloatRange(min=0)
@@ -37,6 +37,7 @@ class Result(NamedTuple):
 @click.option("-r", "repeats", type=_positive, default=1, help="Times to run each data set.")
 @provider_option
 @level_option
+@precision_option
 @click.option("-x", "parallel", is_flag=True, help="Use the parallel executor.")
 @click.option("-A", "no_arena", is_flag=True, help="Disable the memory arena.")
 @click.option("-M", "no_pattern", is_flag=True, help="Disable the memory pattern.")
@@ -112,6 +113,7 @@ def _test_model(model: Path, flags: dict[str, Any]) -> list[Result]:
 
     options, folders = SessionOptions(), data_sets(model)
     options.graph_optimization_level = GraphOptimizationLevel(flags["level"])
+    options.precision = flags["precision"]
     options.execution_mode = ExecutionMode.ORT_PARALLEL if flags["parallel"] else ExecutionMode.ORT_SEQUENTIAL
     options.enable_cpu_mem_arena, options.enable_mem_pattern = not flags["no_arena"], not flags["no_pattern"]
     try:

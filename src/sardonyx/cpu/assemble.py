@@ -37,6 +37,7 @@ class Backend:
     optimizing: bool = True
     weights: Weights = field(default_factory=Weights)
     overlapping: bool = False
+    fast: bool = False
 
     def assemble(self, kernels: Sequence[Kernel], outputs: Mapping[int, Tensor], guards: Sequence[Guard]) -> Stretch:
         compiler, steps = Compiler(self.target), []
