@@ -1,5 +1,9 @@
 """A benchmark case is a model in the zoo archives' layout: a file, with a folder of test data beside it."""
 
+import shutil
+import subprocess
+import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -45,6 +49,29 @@ def write_case(name: str, model: onnx.ModelProto, inputs: list[np.ndarray], coun
     write_inputs(folder / "test_data_set_0", inputs)
     onnx.save(model, folder / "model.onnx")
     return Case(name, folder / "model.onnx", counted)
+
+
+def made(name: str, make: Callable[[Path], object]) -> Path:
+    path = BUILD / "exports" / name / "model.onnx"
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        make(path)
+    return path
+
+
+def downloaded(name: str, repository: str, file: str) -> Path:
+    from huggingface_hub import hf_hub_download
+
+    return made(name, lambda path: shutil.copyfile(hf_hub_download(repository, file), path))
+
+
+def exported(name: str) -> Path:
+    return made(name, lambda path: subprocess.run([sys.executable, "-m", "bench.export", name, path], check=True))
+
+
+def case_with(name: str, path: Path, inputs: list[np.ndarray], tolerance: float = 1e-4) -> Case:
+    write_inputs(path.parent / name, inputs)
+    return Case(name, path, tolerance=tolerance, data=name)
 
 
 def _with_weights_as_constants(name: str, model: onnx.ModelProto, inputs: list[np.ndarray]) -> list[Case]:

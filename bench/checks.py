@@ -1,29 +1,18 @@
 """What the sequence models must show besides their speed."""
 
-import multiprocessing
 import resource
 import statistics
 import time
-from collections.abc import Callable
 from pathlib import Path
 
+import click
 import numpy as np
 import onnx
-import onnxruntime
 from onnx import helper
 
-import sardonyx
-
 from . import sequences
+from .engines import in_a_fresh_process, runner
 from .race import relative_error
-
-
-def _runner(engine, model) -> Callable[[list[np.ndarray]], list[np.ndarray]]:
-    options = engine.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = 2, 3
-    session = engine.InferenceSession(model if isinstance(model, Path) else model.SerializeToString(), options)
-    names = [port.name for port in session.get_inputs()]
-    return lambda inputs: session.run(None, dict(zip(names, inputs, strict=True)))
 
 
 def _resident_megabytes() -> float:
@@ -32,7 +21,7 @@ def _resident_megabytes() -> float:
 
 def new_shapes() -> str:
     """MiniLM on lengths that it has not seen, each then repeated."""
-    run, extra = _runner(sardonyx, sequences.minilm_path()), []
+    run, extra = runner("sardonyx", sequences.minilm_path()), []
     run(sequences.sentences(1, 200))
     for length in np.random.default_rng(0).permutation(np.arange(4, 129)):
         inputs, times = sequences.sentences(1, length), []
@@ -46,7 +35,7 @@ def new_shapes() -> str:
 
 def many_shapes() -> str:
     """10,000 shapes of MiniLM would take an hour, so this is one attention layer with three free sizes."""
-    run, marks = _runner(sardonyx, _attention(["batch", 2, "queries", 16], ["batch", 2, "keys", 16])), []
+    run, marks = runner("sardonyx", _attention(["batch", 2, "queries", 16], ["batch", 2, "keys", 16])), []
     shapes = np.random.default_rng(0).permutation(list(np.ndindex(4, 50, 50))) + np.array([1, 2, 2])
     for number, (batch, queries, keys) in enumerate(shapes):
         run([np.ones((batch, 2, n, 16), np.float32) for n in (queries, keys, keys)])
@@ -65,7 +54,7 @@ def _attention(queries: list, keys: list) -> onnx.ModelProto:
 
 def attention_memory() -> str:
     """Causal attention with 12 heads of 64. At 8,192 tokens its scores alone would take 3,221 MB."""
-    run, grown = _runner(sardonyx, _attention(*[[1, 12, "length", 64]] * 2)), {}
+    run, grown = runner("sardonyx", _attention(*[[1, 12, "length", 64]] * 2).SerializeToString()), {}
     run([np.ones((1, 12, 128, 64), np.float32)] * 3)
     before = _resident_megabytes()
     for length in 1024, 2048, 4096, 8192:
@@ -76,8 +65,8 @@ def attention_memory() -> str:
 
 
 def greedy_tokens() -> str:
-    def generate(engine) -> list[int]:
-        run, tokens = _runner(engine, sequences.decoder_path()), []
+    def generate(engine: str) -> list[int]:
+        run, tokens = runner(engine, sequences.decoder_path()), []
         new, cache = (
             np.array([[1, 4093, 198, 1780, 314, 260, 3575, 282, 4649, 47, 2, 198]]),
             sequences.decoding(1, 0)[3:],
@@ -89,7 +78,7 @@ def greedy_tokens() -> str:
             tokens.append(new.item())
         return tokens
 
-    same = sum(a == b for a, b in zip(generate(sardonyx), generate(onnxruntime), strict=True))
+    same = sum(a == b for a, b in zip(generate("sardonyx"), generate("onnxruntime"), strict=True))
     return f"SmolLM2 gives ONNX Runtime's token at {same} of 64 greedy steps"
 
 
@@ -103,12 +92,12 @@ def kokoro_halves() -> str:
     pitch = next(node.output[0] for node in model.graph.node if node.op_type == "Conv" and "F0_proj" in node.name)
     durations = next(node.output[0] for node in model.graph.node if node.op_type == "Round")
     model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in (source, pitch, durations))
-    ours, theirs = (_runner(engine, model)(inputs) for engine in (sardonyx, onnxruntime))
+    ours, theirs = (runner(engine, model.SerializeToString())(inputs) for engine in ("sardonyx", "onnxruntime"))
 
     del model.graph.output[1:]
     model.graph.node.remove(producers[source])
     model.graph.input.append(helper.make_tensor_value_info(source, onnx.TensorProto.FLOAT, None))
-    [waveform] = _runner(sardonyx, model)([*inputs, theirs[1]])
+    [waveform] = runner("sardonyx", model.SerializeToString())([*inputs, theirs[1]])
     errors = relative_error(ours[2], theirs[2]), relative_error(waveform, theirs[0])
     equal = "equal" if np.array_equal(ours[3], theirs[3]) else "DIFFERENT"
     return "Kokoro's durations are {}; the error is {:.0e} up to its harmonic source and {:.0e} after".format(
@@ -119,6 +108,9 @@ def kokoro_halves() -> str:
 CHECKS = {check.__name__: check for check in (new_shapes, many_shapes, attention_memory, greedy_tokens, kokoro_halves)}
 
 
-def in_a_fresh_process(name: str) -> str:
-    with multiprocessing.get_context("spawn").Pool(1) as pool:
-        return pool.apply(CHECKS[name])
+@click.command()
+@click.argument("names", nargs=-1, type=click.Choice(list(CHECKS)))
+def checks(names: tuple[str, ...]) -> None:
+    """New shapes, attention's memory, greedy tokens, and Kokoro on each side of its chaotic part."""
+    for name in names or CHECKS:
+        print(in_a_fresh_process(CHECKS[name]), flush=True)

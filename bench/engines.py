@@ -7,41 +7,90 @@ import signal
 import sys
 import time
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 
 import numpy as np
 
+from .samples import Samples
+
 Runner = Callable[[], list[np.ndarray]]
 
 
-def _session(engine: str, path: Path, inputs: list[np.ndarray], threads: int) -> Runner:
+def open_session(engine: str, model: Path | bytes, threads: int, precision: str | None = None):
     runtime = importlib.import_module(engine)
     options = runtime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads, 3
-    session = runtime.InferenceSession(str(path), options)
-    feed = {port.name: array for port, array in zip(session.get_inputs(), inputs, strict=True)}
-    return lambda: session.run(None, feed)
+    if precision:
+        options.precision = precision
+    return runtime.InferenceSession(model, options)
 
 
-def _openvino(_: str, path: Path, inputs: list[np.ndarray], threads: int) -> Runner:
+def feed_of(session, inputs: list[np.ndarray]) -> dict[str, np.ndarray]:
+    return {port.name: array for port, array in zip(session.get_inputs(), inputs, strict=True)}
+
+
+def runner(engine: str, model: Path | bytes, threads: int = 2) -> Callable[[list[np.ndarray]], list[np.ndarray]]:
+    """A model in this process."""
+    session = open_session(engine, model, threads)
+    names = [port.name for port in session.get_inputs()]
+    return lambda inputs: session.run(None, dict(zip(names, inputs, strict=True)))
+
+
+def _session(engine: str, path: Path, samples: Samples, threads: int, precision: str | None = None) -> list[Runner]:
+    session = open_session(engine, path, threads, precision)
+    return [partial(session.run, None, feed_of(session, inputs)) for inputs in samples]
+
+
+def _openvino_core():
     sys.modules["openvino.tools.ovc"] = None  # or the import calls a telemetry client
     import openvino
 
-    core = openvino.Core()
+    return openvino.Core()
+
+
+def openvino_precisions() -> tuple[str, bool]:
+    """What OpenVINO computes in by default on this processor, and whether it can compute in bfloat16."""
+    core = _openvino_core()
+    default = core.get_property("CPU", "INFERENCE_PRECISION_HINT").get_type_name()
+    return default, "BF16" in core.get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+
+
+def _openvino(path: Path, samples: Samples, threads: int, precision: str | None = None) -> list[Runner]:
+    core = _openvino_core()
     model = core.read_model(path)
-    model.reshape({port: list(array.shape) for port, array in zip(model.inputs, inputs, strict=True)})
-    config = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": threads, "PERFORMANCE_HINT": "LATENCY"}
+    if len({tuple(array.shape for array in inputs) for inputs in samples}) == 1:  # it is fastest with fixed shapes
+        model.reshape({port: list(array.shape) for port, array in zip(model.inputs, samples[0], strict=True)})
+    config = {"INFERENCE_NUM_THREADS": threads, "PERFORMANCE_HINT": "LATENCY"}
+    config |= {"INFERENCE_PRECISION_HINT": precision} if precision else {}
     request = core.compile_model(model, "CPU", config).create_infer_request()
-    return lambda: list(request.infer(inputs, share_inputs=True).values())
+    return [lambda inputs=inputs: list(request.infer(inputs, share_inputs=True).values()) for inputs in samples]
 
 
-def _copy(_: str, __: Path, inputs: list[np.ndarray], ___: int) -> Runner:
+def _copy(_: Path, samples: Samples, __: int) -> list[Runner]:
     """The yardstick for work that only moves memory: NumPy's one-thread copy of the inputs."""
-    return lambda: [array.copy() for array in inputs]
+    return [lambda inputs=inputs: [array.copy() for array in inputs] for inputs in samples]
 
 
-ENGINES = {"sardonyx": _session, "onnxruntime": _session, "openvino": _openvino, "copy": _copy}
+# Each loads a model, and gives a function for each sample that runs it.
+ENGINES = {
+    "sardonyx": partial(_session, "sardonyx"),
+    "sardonyx float32": partial(_session, "sardonyx"),  # for the original of a quantised model, in the same race
+    "sardonyx fast": partial(_session, "sardonyx", precision="fast"),
+    "onnxruntime": partial(_session, "onnxruntime"),
+    "openvino": partial(_openvino, precision="f32"),
+    "openvino default": _openvino,
+    "openvino bfloat16": partial(_openvino, precision="bf16"),
+    "copy": _copy,
+}
+
+
+def in_a_fresh_process(function: Callable, *arguments: object):
+    """Which leaves no threads or memory behind."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
 
 
 def _serve(engine: str, threads: int, pipe: Connection) -> None:
@@ -51,10 +100,10 @@ def _serve(engine: str, threads: int, pipe: Connection) -> None:
         request = pipe.recv()
         if isinstance(request, tuple):
             run, began = None, time.perf_counter()
-            run = ENGINES[engine](engine, *request, threads)
+            run, *others = ENGINES[engine](*request, threads)
             outputs = run()
-            pipe.send((time.perf_counter() - began, outputs))
-            del outputs
+            pipe.send((time.perf_counter() - began, outputs, [other()[0] for other in others]))
+            del outputs, others
             continue
         run()
         times, end = [], time.perf_counter() + request
@@ -82,7 +131,12 @@ class Engine:
 
     def load(self, path: Path, inputs: list[np.ndarray]) -> tuple[float, list[np.ndarray]]:
         """The seconds to the first result, which include the engine's import the first time, and that result."""
-        return self._ask((path, inputs))
+        return self._ask((path, [inputs]))[:2]
+
+    def first_outputs(self, path: Path, samples: Samples) -> np.ndarray:
+        """A model's first output for each sample, end to end."""
+        _, outputs, others = self._ask((path, samples))
+        return np.concatenate([output.ravel() for output in (outputs[0], *others)])
 
     def time(self, seconds: float) -> list[float]:
         """The times of runs for that long, after one to warm the caches."""

@@ -5,6 +5,11 @@ from pathlib import Path
 
 import torch
 import transformers
+from huggingface_hub import hf_hub_download
+from safetensors.torch import load_file
+
+from . import architectures
+from .networks import FRESH, TUNED, Network
 
 
 def vision_transformer(path: Path) -> None:
@@ -62,5 +67,37 @@ def gru(path: Path) -> None:
     _recurrent(torch.nn.GRU, path)
 
 
+def _with_free_batch(model: torch.nn.Module, example: torch.Tensor, path: Path, dynamo: bool) -> None:
+    if dynamo:
+        options = {"dynamic_shapes": ({0: "batch"},), "external_data": False, "verbose": False}
+    else:
+        options = {"dynamic_axes": {"x": {0: "batch"}}, "opset_version": 17}
+    torch.onnx.export(model.eval(), (example,), path, input_names=["x"], dynamo=dynamo, **options)
+
+
+def trained_resnet(path: Path) -> None:
+    model = transformers.AutoModelForImageClassification.from_pretrained("microsoft/resnet-50")
+    _with_free_batch(architectures.FirstOutput(model), torch.zeros(1, 3, 224, 224), path, dynamo=False)
+
+
+def trained_mobilenet(path: Path) -> None:
+    weights = load_file(hf_hub_download("timm/mobilenetv2_100.ra_in1k", "model.safetensors"))
+    _with_free_batch(architectures.mobilenet_v2_from_timm(weights), torch.zeros(1, 3, 224, 224), path, dynamo=False)
+
+
+def seeded(name: str, network: Network, path: Path) -> None:
+    torch.manual_seed(0)
+    model, example = getattr(architectures, name)(), torch.from_numpy(network.input(2))
+    architectures.settle(model, example)
+    _with_free_batch(model, example, path, dynamo=network.source == "dynamo")
+
+
+def export(name: str, path: Path) -> None:
+    if network := (TUNED | FRESH).get(name):
+        seeded(name, network, path)
+    else:
+        {f.__name__: f for f in (vision_transformer, decoder, lstm, gru, trained_resnet, trained_mobilenet)}[name](path)
+
+
 if __name__ == "__main__":
-    {f.__name__: f for f in (vision_transformer, decoder, lstm, gru)}[sys.argv[1]](Path(sys.argv[2]))
+    export(sys.argv[1], Path(sys.argv[2]))

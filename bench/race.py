@@ -15,10 +15,14 @@ from .engines import Engine
 class Result:
     seconds: dict[str, float]  # the median run
     first_result: dict[str, float]
-    error: float  # the largest relative L2 error of Sardonyx's outputs against ONNX Runtime's
+    errors: dict[str, float]  # the largest relative L2 error of its outputs against ONNX Runtime's
 
-    def speedup(self, peer: str) -> float:
-        return self.seconds[peer] / self.seconds["sardonyx"]
+    @property
+    def error(self) -> float:
+        return self.errors["sardonyx"]
+
+    def speedup(self, peer: str, engine: str = "sardonyx") -> float:
+        return self.seconds[peer] / self.seconds[engine]
 
 
 @contextmanager
@@ -35,16 +39,24 @@ def relative_error(actual: np.ndarray, expected: np.ndarray) -> float:
     return float(np.linalg.norm(actual - expected) / (np.linalg.norm(expected) or 1))
 
 
-def race(case: Case, engines: dict[str, Engine], rounds: int, seconds: float) -> Result:
-    inputs = case.inputs()
-    loaded = {name: engine.load(case.path, inputs) for name, engine in engines.items()}
+def _largest_error(outputs: list[np.ndarray], expected: list[np.ndarray]) -> float:
+    if len(outputs) != len(expected):
+        return np.inf
+    return float(np.max([relative_error(*pair) for pair in zip(outputs, expected, strict=True)]))
+
+
+def race(
+    case: Case, engines: dict[str, Engine], rounds: int, seconds: float, instead: dict[str, Case] | None = None
+) -> Result:
+    """An engine named in `instead` runs that case."""
+    cases = dict.fromkeys(engines, case) | (instead or {})
+    loaded = {name: engine.load(cases[name].path, cases[name].inputs()) for name, engine in engines.items()}
     times = {name: [] for name in engines}
     for _ in range(rounds):
         for name, engine in engines.items():
             times[name] += engine.time(seconds)
-    pairs = zip(loaded["sardonyx"][1], loaded["onnxruntime"][1], strict=True)
     return Result(
         {name: statistics.median(runs) for name, runs in times.items()},
         {name: first for name, (first, _) in loaded.items()},
-        float(np.max([relative_error(*pair) for pair in pairs])),
+        {name: _largest_error(outputs, loaded["onnxruntime"][1]) for name, (_, outputs) in loaded.items()},
     )

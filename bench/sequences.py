@@ -1,46 +1,19 @@
 """Models whose shapes change with every request, from the Hugging Face hub or made here."""
 
-import shutil
-import subprocess
-import sys
-from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 import onnx
 
-from .cases import BUILD, Case, write_inputs
+from .cases import Case, case_with, downloaded, exported, made
 
 
 def _rng() -> np.random.Generator:
     return np.random.default_rng(0)
 
 
-def _made(name: str, make: Callable[[Path], object]) -> Path:
-    path = BUILD / "exports" / name / "model.onnx"
-    if not path.exists():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        make(path)
-    return path
-
-
-def _downloaded(name: str, repository: str, file: str) -> Path:
-    from huggingface_hub import hf_hub_download
-
-    return _made(name, lambda path: shutil.copyfile(hf_hub_download(repository, file), path))
-
-
-def _exported(name: str) -> Path:
-    return _made(name, lambda path: subprocess.run([sys.executable, "-m", "bench.export", name, path], check=True))
-
-
-def _case(name: str, path: Path, inputs: list[np.ndarray], tolerance: float = 1e-4) -> Case:
-    write_inputs(path.parent / name, inputs)
-    return Case(name, path, tolerance=tolerance, data=name)
-
-
 def minilm_path() -> Path:
-    return _downloaded("minilm", "Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+    return downloaded("minilm", "Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
 
 
 def sentences(batch: int, length: int) -> list[np.ndarray]:
@@ -49,30 +22,36 @@ def sentences(batch: int, length: int) -> list[np.ndarray]:
 
 
 def minilm() -> list[Case]:
-    return [_case(f"MiniLM, {batch} x 128 tokens", minilm_path(), sentences(batch, 128)) for batch in (1, 32)]
+    return [case_with(f"MiniLM, {batch} x 128 tokens", minilm_path(), sentences(batch, 128)) for batch in (1, 32)]
+
+
+def vit_path() -> Path:
+    return exported("vision_transformer")
 
 
 def vit() -> list[Case]:
-    return [_case("ViT-B16", _exported("vision_transformer"), [_rng().standard_normal((1, 3, 224, 224), np.float32)])]
+    return [case_with("ViT-B16", vit_path(), [_rng().standard_normal((1, 3, 224, 224), np.float32)])]
 
 
 def piper() -> list[Case]:
-    path = _downloaded("piper", "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx")
+    path = downloaded("piper", "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx")
     without_noise = np.float32([0, 1, 0])
     return [
-        _case("Piper, 100 phonemes", path, [_rng().integers(1, 100, (1, 100)), np.array([100]), without_noise], 1e-3)
+        case_with(
+            "Piper, 100 phonemes", path, [_rng().integers(1, 100, (1, 100)), np.array([100]), without_noise], 1e-3
+        )
     ]
 
 
 def kokoro() -> list[Case]:
     """Its waveform is chaotic, so here it need only have the right length: see `python -m bench checks`."""
-    path = _downloaded("kokoro", "onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx")
+    path = downloaded("kokoro", "onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx")
     style = _rng().standard_normal((1, 256), np.float32) / 10
-    return [_case("Kokoro, 40 phonemes", path, [_rng().integers(1, 150, (1, 40)), style, np.float32([1])], 2)]
+    return [case_with("Kokoro, 40 phonemes", path, [_rng().integers(1, 150, (1, 40)), style, np.float32([1])], 2)]
 
 
 def decoder_path() -> Path:
-    return _exported("decoder")
+    return exported("decoder")
 
 
 def decoding(new: int, past: int) -> list[np.ndarray]:
@@ -90,12 +69,12 @@ def decoding(new: int, past: int) -> list[np.ndarray]:
 
 def smollm() -> list[Case]:
     shapes = {"a prompt of 128": (128, 0), "1 token after 128": (1, 128), "1 token after 2048": (1, 2048)}
-    return [_case(f"SmolLM2, {name}", decoder_path(), decoding(*shape)) for name, shape in shapes.items()]
+    return [case_with(f"SmolLM2, {name}", decoder_path(), decoding(*shape)) for name, shape in shapes.items()]
 
 
 def recurrent() -> list[Case]:
     steps = [_rng().standard_normal((100, 1, 256), np.float32)]
-    return [_case(name.upper(), _exported(name), steps) for name in ("lstm", "gru")]
+    return [case_with(name.upper(), exported(name), steps) for name in ("lstm", "gru")]
 
 
 def trees() -> list[Case]:
@@ -115,7 +94,7 @@ def trees() -> list[Case]:
         def train(path: Path, model=model) -> None:
             onnx.save(to_onnx(model.fit(x[10000:], y[10000:]), x[:1], options={"zipmap": False}), path)
 
-        cases += [_case(f"{name}, {rows} x 28", _made(name, train), [x[:rows]]) for rows in (1, 10000)]
+        cases += [case_with(f"{name}, {rows} x 28", made(name, train), [x[:rows]]) for rows in (1, 10000)]
     return cases
 
 
