@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test test-clients test-optimum test-ray test-install bench
+.PHONY: demo test test-clients test-optimum test-ray test-install test-gpu bench
 
 demo: .venv/has-compare
 	$(BIN)/python -m examples.demo
@@ -28,6 +28,13 @@ test-ray: .venv/has-test .venv/has-ray
 
 test-install: .venv/has-test
 	SARDONYX_TEST_INSTALL=1 $(BIN)/pytest -q tests/test_install.py
+
+# It needs an NVIDIA GPU. Without one it fails, where `make test` skips. ONNX Runtime's GPU build displaces the plain one.
+test-gpu:
+	$(PYTHON) -m venv build/gpu
+	build/gpu/bin/python -m pip install --quiet --editable '.[bench-gpu]'
+	SARDONYX_TEST_GPU=1 build/gpu/bin/pytest -q tests/cuda
+	build/gpu/bin/python -m bench.gpu
 
 bench: .venv/has-bench
 	$(BIN)/python -m bench models

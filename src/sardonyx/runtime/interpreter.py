@@ -12,7 +12,7 @@ from ..errors import Error, InvalidGraph, RuntimeException
 from . import cancellation
 from .abi import LARGEST_SIZE
 from .native import Launch, Mismatch, NativeStretch, Settings, Timing
-from .program import Drop, Expect, HostCall, Match, Program, Put, Ref, Step, Stretch
+from .program import DeviceStretch, Drop, Expect, HostCall, Match, Program, Put, Ref, Step, Stretch
 from .resources import require_memory
 
 Action = Callable[[dict[int, Any], list[int], list[Timing] | None], None]
@@ -57,14 +57,14 @@ class LoadedProgram:
 def _is_one_stretch(program: Program) -> bool:
     *checks, last = program.steps or [None]
     return (
-        isinstance(last, Stretch)
+        isinstance(last, Stretch | DeviceStretch)
         and all(isinstance(step, Match) and not step.contents for step in checks)
         and program.outputs == tuple(output.slot for output in last.outputs)
     )
 
 
 def load_step(step: Step, settings: Settings) -> Action:
-    if isinstance(step, Stretch):
+    if isinstance(step, Stretch | DeviceStretch):
         return NativeStretch(step, settings)
     return functools.partial(_ACTIONS[type(step)], step)
 

@@ -20,7 +20,7 @@ from .library import Library
 from .locks import Lock
 from .outputs import SMALLEST, OutputMemory
 from .pool import shared_pool
-from .program import Number, Ref, Stretch
+from .program import DeviceStretch, Number, Ref, Stretch
 
 REMEMBERED_SHAPES = 64
 _SPINS = 10_000  # some tenths of a millisecond: enough to bridge back-to-back runs
@@ -60,6 +60,7 @@ class Settings:
     flush_denormals: bool = False
     spinning: bool = True
     memory: IdleMemory = field(default_factory=IdleMemory, compare=False)
+    device: Any = field(default=None, compare=False)  # a cuda.launch.Provider, if the session uses a GPU
 
 
 class Timing(NamedTuple):
@@ -72,6 +73,7 @@ class Timing(NamedTuple):
     bytes: int
     tasks: int
     start: float = 0.0
+    on_device: bool = False
 
 
 class _Code:
@@ -226,12 +228,13 @@ class Launch:
 class NativeStretch:
     """A stretch as a step of a program. An array that is already in an output's slot is offered to hold it."""
 
-    def __init__(self, stretch: Stretch, settings: Settings) -> None:
+    def __init__(self, stretch: Stretch | DeviceStretch, settings: Settings) -> None:
         self._slots = [output.slot for output in stretch.outputs]
-        self._sized = functools.lru_cache(REMEMBERED_SHAPES)(_Code(stretch, settings).sized)
+        code = settings.device.load(stretch) if isinstance(stretch, DeviceStretch) else _Code(stretch, settings)
+        self._sized = functools.lru_cache(REMEMBERED_SHAPES)(code.sized)
 
     def prepare(self, sizes: Sequence[int]) -> Launch:
-        launch = self._sized(*sizes)
+        launch: Launch | None = self._sized(*sizes)
         if launch is None:
             raise Mismatch
         return launch

@@ -101,7 +101,51 @@ class Stretch:
     failures: tuple[str, ...]
 
 
-Step = Match | Expect | Put | Drop | HostCall | Stretch
+class DeviceKernel(NamedTuple):
+    """A cubin, as bytes, and the block that it was compiled for."""
+
+    image: np.ndarray
+    threads: int
+    shared_bytes: int
+
+
+class Address(NamedTuple):
+    """On the device: one of a stretch's constants, or with None a place in the run's workspace."""
+
+    constant: int | None
+    offset: Number = 0
+
+
+class DeviceCall(NamedTuple):
+    """One launch of `programs` blocks. It may start as soon as the calls numbered `after` have ended."""
+
+    kernel: int
+    programs: Number
+    arguments: tuple[Address | Number, ...]
+    after: tuple[int, ...]
+    info: KernelInfo
+
+
+@dataclass(frozen=True)
+class DeviceStretch:
+    """Kernels that run on a GPU. `sizer` is as in `Stretch`, with its name and object code.
+
+    The workspace starts with a word for failures. `places` has the offsets in it of the inputs, then of the outputs.
+    """
+
+    sizer: tuple[str, bytes] | None
+    derived: int
+    kernels: tuple[DeviceKernel, ...]
+    calls: tuple[DeviceCall, ...]
+    inputs: tuple[int, ...]
+    outputs: tuple[Output, ...]
+    places: tuple[Number, ...]
+    constants: tuple[np.ndarray, ...]
+    workspace_bytes: Number
+    failures: tuple[str, ...]
+
+
+Step = Match | Expect | Put | Drop | HostCall | Stretch | DeviceStretch
 
 
 @dataclass(frozen=True)
