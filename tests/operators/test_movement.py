@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 from single_node import Operator, Weight, assert_same, sample
-from support import node, run
+from support import make_model, node, run, session
 
 from sardonyx.errors import InvalidArgument, InvalidGraph
 
@@ -190,3 +190,11 @@ def test_first_opset(rng):
 def test_other_element_types(rng, dtype, name, arguments, attributes, expected):
     x = sample(rng, (2, 6), dtype)
     assert_same(Operator(name, **attributes)(x, *arguments), expected(x))
+
+
+def test_concat_of_many_parts_that_each_have_a_free_size(rng):
+    names = [f"x{n}" for n in range(70)]
+    feeds = [{name: sample(rng, (2, rng.integers(0, most))) for name in names} for most in (4, 40)]
+    running = session(make_model([node("Concat", " ".join(names), axis=1)], feeds[0], free=(1,)))
+    for feed in feeds:
+        assert_same(running.run(None, feed)[0], np.concatenate(list(feed.values()), 1))

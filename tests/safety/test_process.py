@@ -1,6 +1,7 @@
 """A session as a guest in a process: threads, forks, signals, the floating-point mode and odd arrays."""
 
 import ctypes
+import gc
 import os
 import platform
 import signal
@@ -18,6 +19,7 @@ from support import assert_close, make_model, node, normal, run, session
 
 import sardonyx
 from sardonyx.runtime import locks, pool, resources
+from sardonyx.runtime.compiling import compiling
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
 
@@ -180,6 +182,16 @@ def test_a_run_goes_on_after_handlers_that_return(long_run, on_timer):
     with pytest.raises(sardonyx.Fail, match="terminate"):
         model.run(None, long, options)
     assert_close(results[1], np.full((512, 1), 512 * np.sin(1)))
+
+
+def test_compiling_leaves_the_interpreters_settings_as_they_were(network):
+    (model, feed), before = network, (gc.get_threshold(), sys.getswitchinterval())
+    session(model).run(None, feed())
+    with pytest.raises(sardonyx.InvalidProtobuf):
+        sardonyx.InferenceSession(b"no model")
+    with compiling(), compiling():
+        assert in_child(lambda: (gc.get_threshold(), sys.getswitchinterval()) == before)
+    assert (gc.get_threshold(), sys.getswitchinterval()) == before
 
 
 def test_denormals_are_exact_by_default():

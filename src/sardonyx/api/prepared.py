@@ -21,6 +21,7 @@ from ..interface import Interface, ModelMetadata
 from ..ops.registry import bind
 from ..ports import Port
 from ..rewrites import Outcome, basic_transformer
+from ..runtime.compiling import compiling
 from ..runtime.native import Settings, Timing
 from .environment import VERBOSE, log
 from .models import Source, open_model, save, transform
@@ -85,7 +86,7 @@ class PreparedModel:
         trace = Tracing(body, ports, self._backend, self._settings, self._options.custom_operators)
         weights = (value.const_value for part in model.graphs() for value in part.initializers.values())
         large = sum(tensor.nbytes for tensor in weights if tensor is not None) >= _WORTH_COLLECTING
-        return functools.partial(_collecting, trace) if large else trace
+        return compiling()(functools.partial(_collecting, trace) if large else trace)
 
 
 def _collecting(trace: Trace, inputs: Sequence[Any] | None, profile: list[Timing] | None) -> Traced | None:

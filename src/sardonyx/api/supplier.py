@@ -18,6 +18,7 @@ from ..compiler.executable import Trace, Traced
 from ..cpu import target
 from ..cpu.machine import debug_level
 from ..ports import Port
+from ..runtime.compiling import compiling
 from ..runtime.interpreter import LoadedProgram
 from ..runtime.locks import Lock
 from ..runtime.native import Settings, Timing
@@ -73,7 +74,8 @@ class Supplier:
     def _open_cache(self, path: Path) -> None:
         report = functools.partial(_report, self._options.log_severity_level, self._options.logid)
         try:
-            self._cached = CachedModel(path, _key(self._options), _find_locations, report)
+            key = _key(self._options), self._settings.device and self._settings.device.identity
+            self._cached = CachedModel(path, key, _find_locations, report)
         except (OSError, ValueError) as error:  # the loader explains what is wrong with the model's own files
             self._refusal = str(error)
             report(f"not used: {error}")
@@ -83,11 +85,13 @@ class Supplier:
     def wait_for_cache(self) -> str:
         return self._cached.wait() if self._cached else self._refusal
 
+    @compiling()
     def _prepare(self, source: Source) -> PreparedModel:
         from .prepared import PreparedModel
 
         return PreparedModel(source, self._options, self._settings)
 
+    @compiling()
     def tracing(self, ports: Sequence[Port]) -> Trace:
         """The compiler, for the model with these inputs."""
         with self._lock:

@@ -38,16 +38,10 @@ class Transform:
         norms = np.array([np.prod(point - np.delete(points, j)) for j, point in enumerate(points)])
         return np.vstack([np.vander(points, self.r, increasing=True) / norms[:, None], np.eye(self.r)[-1]])
 
-    @functools.cached_property
-    def _for_inputs(self) -> np.ndarray:
-        points = _POINTS[self.n]
-        rows = [np.append(np.poly(np.delete(points, j))[::-1], 0) for j in range(len(points))]
-        return np.round([*rows, np.poly(points)[::-1]], 12)
-
     def forward(self, values: Sequence[Value]) -> list[Value]:
         """n inputs to n factors."""
         results = []
-        for row in self._for_inputs:
+        for row in _for_inputs(self.n):
             halves = [_signed_sum(list(zip(row[parity::2], values[parity::2], strict=True))) for parity in (0, 1)]
             results.append(_weighted_sum([half for half in halves if half]))
         return results
@@ -73,6 +67,13 @@ class Transform:
         inverse[[0, -1]] = 0  # the ends need one factor each, so that a zero there stays exact
         inverse[0, 0], inverse[-1, -1] = 1 / matrix[0, 0], 1
         return [_weighted_sum(list(zip(row, factors, strict=True))) for row in inverse]
+
+
+@functools.cache
+def _for_inputs(n: int) -> list[list[float]]:
+    points = _POINTS[n]
+    rows = [np.append(np.poly(np.delete(points, j))[::-1], 0) for j in range(len(points))]
+    return list(np.round([*rows, np.poly(points)[::-1]], 12).tolist())
 
 
 def _signed_sum(terms: list[tuple[float, Value]]) -> tuple[float, Value] | None:

@@ -9,13 +9,26 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from ..plan.contraction import Window
 from ..plan.dtypes import BOOL, F32, I32
 from ..plan.expr import const
-from ..plan.index import Axis, Index, ceil_div, dense_strides, flatten, hint, minimum, product, round_up, unflatten
+from ..plan.index import (
+    Axis,
+    Index,
+    ceil_div,
+    dense_strides,
+    flatten,
+    hint,
+    minimum,
+    opaque,
+    product,
+    round_up,
+    unflatten,
+)
 from ..plan.kernels import Product, Store, total
 from ..plan.memory import Buffer, Storage, allocate, pitch
 from .builder import Lanes, Pointer, Variable
@@ -31,6 +44,7 @@ from .winograd_choice import Choice, pieces, tile_counts
 # A tile is redone directly if its largest pixel is this many times its smallest, since errors scale with that.
 _CONTRAST = 256
 _PREFETCHED = 1024  # weights
+_WORTH_DIVIDING = 1 << 14  # weights in a plane, beside which a tile's few divisions cost nothing
 
 
 def generate(kernel: Product, choice: Choice, target: Target, weights: Weights) -> Iterator[TaskFunction]:
@@ -100,10 +114,22 @@ class _Layer:
         self.tile, self.transforms, self.weights = choice.tile, choice.transforms, weights
         self.down, self.across, *_ = [*(t for t in self.transforms if t.n > 1), Transform()]
         self.pieces, self.grid = pieces(self.window, self.transforms), tile_counts(self.window, self.transforms)
-        self.tiles = kernel.rows[0] * product(self.grid)
         self.depth, self.filters = hint(self.panels.shape[-2]), hint(kernel.columns)
+        if self.depth * self.filters >= _WORTH_DIVIDING:
+            self._share_with_other_dilations()
+        self.tiles = kernel.rows[0] * product(self.grid)
         self.channels = self.depth // math.prod(self.pieces)
         self.padded_filters = hint(round_up(self.filters, self.tile.columns))
+
+    def _share_with_other_dilations(self) -> None:
+        """Along a free axis, pass them as arguments, so that layers which differ in nothing else are one function."""
+        free = [t.m > 1 and not isinstance(size, int) for t, size in zip(self.transforms, self.grid, strict=True)]
+
+        def passed(sizes: Sequence[Index]) -> Any:
+            return tuple(opaque(size) if is_free else size for size, is_free in zip(sizes, free, strict=True))
+
+        self.grid = passed(self.grid)
+        self.window = replace(self.window, dilations=passed(self.window.dilations), before=passed(self.window.before))
 
     def stages(self, tiles: Index, scratch: bool) -> tuple[Buffer, Buffer]:
         planes = self.down.n * self.across.n

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
@@ -64,7 +65,7 @@ def _parse(source: str | os.PathLike[str] | bytes) -> tuple[onnx.ModelProto, Pat
     path = None if isinstance(source, bytes) else Path(source)
     subject = "the given bytes" if path is None else repr(str(path))
     try:
-        proto = onnx.ModelProto.FromString(source if path is None else path.read_bytes())  # type: ignore[arg-type]
+        proto = onnx.ModelProto.FromString(source if path is None else _contents(path))  # type: ignore[arg-type]
     except IsADirectoryError as error:
         raise InvalidProtobuf(f"cannot load a model from {subject}: it is a folder") from error
     except OSError as error:
@@ -79,6 +80,11 @@ def _parse(source: str | os.PathLike[str] | bytes) -> tuple[onnx.ModelProto, Pat
         if not 0 <= entry.version <= MAX_OPSET or isinstance(entry.domain, bytes):
             raise Fail(f"cannot load a model from {subject}: there is no opset {entry.version} of {entry.domain!r}")
     return proto, path and path.parent
+
+
+def _contents(path: Path) -> bytes | memoryview:
+    """NumPy's memory lies on huge pages, which fill several times faster, but it cannot read a pipe."""
+    return np.fromfile(path, np.uint8).data if path.is_file() else path.read_bytes()
 
 
 def _diagnosis(path: Path | None) -> str:

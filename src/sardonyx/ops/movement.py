@@ -10,11 +10,13 @@ from ..errors import InvalidArgument, InvalidGraph
 from ..plan import guards, views
 from ..plan.dtypes import I64, is_integer
 from ..plan.expr import Expr, require
-from ..plan.index import Index, ceil_div, hint, product
+from ..plan.index import Index, ceil_div, hint, opaque, product, terms_of
 from ..plan.tensor import Tensor, from_sizes, tabulate
 from ..plan.views import axes_of, axis_of
 from ..runtime.abi import LARGEST_SIZE
 from .registry import op
+
+_LONGEST_SUM = 8  # free sizes; LLVM's time grows steeply with the terms of an address
 
 
 def integers(x: Tensor | None) -> list[int] | None:
@@ -169,7 +171,15 @@ def concat(first: Tensor, *rest: Tensor, axis: int = 1) -> Tensor:
     if len({tuple(map(hint, views.replaced(part.shape, axis))) for part in parts}) > 1:
         # As in ONNX Runtime, a part that adds nothing need not match the others: models start a list with one.
         parts = [part for part in parts if part.rank != first.rank or not guards.equal(part.shape[axis], 0)] or parts
+    while len(terms_of(sum(part.shape[axis] for part in parts))) > _LONGEST_SUM and len(parts) > _LONGEST_SUM:
+        parts = [_joined(parts[start : start + _LONGEST_SUM], axis) for start in range(0, len(parts), _LONGEST_SUM)]
     return views.concat(parts, axis)
+
+
+def _joined(parts: Sequence[Tensor], axis: int) -> Tensor:
+    """With one name for the joined size, so that no address holds a sum over all the parts."""
+    whole = views.concat(parts, axis)
+    return tabulate(views.replaced(whole.shape, axis, opaque(whole.shape[axis])), lambda *i: whole[i])
 
 
 def _split(x: Tensor, axis: int, sizes: Sequence[Index] | None, count: int, uneven: bool = False) -> tuple[Tensor, ...]:

@@ -47,11 +47,17 @@ class Expr(Operators):
         detail: Any = None,
     ) -> None:
         self.op, self.dtype, self.operands, self.indices, self.detail = op, dtype, operands, indices, detail
-        parts: list[Expr | index.Atom] = [*operands, *(atom for i in indices for atom in index.atoms_of(i))]
-        self.axes: frozenset[Axis] = frozenset().union(*(part.axes for part in parts))
-        self.varies: bool = op in ("load", "total") or any(part.varies for part in parts)
-        self.guards: guards.Guards | None = next((part.guards for part in parts if part.guards), None)
-        self.depth: int = 1 + max((operand.depth for operand in operands), default=0)
+        self.axes: frozenset[Axis] = frozenset()
+        self.varies: bool = op in ("load", "total")
+        self.guards: guards.Guards | None = None
+        self.depth: int = 1 + max([operand.depth for operand in operands], default=0)
+        parts: list[Expr | index.Atom] = [*operands]
+        for i in indices:
+            parts += index.atoms_of(i)
+        for part in parts:
+            self.axes |= part.axes
+            self.varies |= part.varies
+            self.guards = self.guards or part.guards
 
     def __repr__(self) -> str:
         if self.op == "const":

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 
 import numpy as np
 
 from .expr import Expr
 from .index import Atom, Axis, Compound, Computed, Lap, Poly
 from .memory import Storage
+
+_PLAIN = {int, str, bool, type(None)}
+_SHARED = Expr, Atom, Storage
 
 
 class Fingerprint:
@@ -19,16 +23,24 @@ class Fingerprint:
         self._numbers: dict[int, int] = {}
         self._parts: list[object] = []
         self._visit(structure)
-        self.key = tuple(self._parts)
+
+    @functools.cached_property
+    def key(self) -> tuple[object, ...]:
+        return tuple([x.tobytes() if isinstance(x, np.ndarray) else x for x in self._parts])
 
     def _visit(self, x: object) -> None:
-        if isinstance(x, Expr | Atom | Storage):
+        if type(x) in _PLAIN:
+            self._parts += type(x), x
+            return
+        if isinstance(x, _SHARED):
             if id(x) in self._numbers:
                 self._parts += "again", self._numbers[id(x)]
                 return
             self._numbers[id(x)] = len(self._numbers)
         children: list[object] | tuple[object, ...]
         match x:
+            case tuple():
+                children = x
             case Expr():
                 children = x.op, x.dtype, x.operands, x.indices, x.detail
             case Axis():
@@ -44,10 +56,6 @@ class Fingerprint:
             case Storage():
                 self.storages.append(x)
                 children = x.place, x.dtype, x.size
-            case tuple():
-                children = x
-            case np.ndarray():
-                children = (x.tobytes(),)
             case _ if dataclasses.is_dataclass(x):
                 children = [getattr(x, field.name) for field in dataclasses.fields(x) if field.compare]
             case _:

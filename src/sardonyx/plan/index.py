@@ -22,7 +22,7 @@ Index: TypeAlias = "int | Poly"
 Monomial: TypeAlias = "tuple[Atom, ...]"
 
 _serials = itertools.count()
-_by_serial = operator.attrgetter("serial")
+_by_serial, _axes, _varies, _guards = map(operator.attrgetter, ("serial", "axes", "varies", "guards"))
 
 
 class Poly:
@@ -218,22 +218,27 @@ def atoms_of(x: Index) -> Iterator[Atom]:
 
 
 def axes_of(x: Index) -> frozenset[Axis]:
-    return frozenset().union(*(atom.axes for atom in atoms_of(x)))
+    return x.axes if isinstance(x, Atom) else frozenset().union(*map(_axes, atoms_of(x)))
 
 
 def varies(x: Index) -> bool:
-    return any(atom.varies for atom in atoms_of(x))
+    return isinstance(x, Poly) and any(map(_varies, atoms_of(x)))
 
 
 def guards_of(x: Index) -> Guards | None:
-    return next((atom.guards for atom in atoms_of(x) if atom.guards), None)
+    return next(filter(None, map(_guards, atoms_of(x))), None)
 
 
 def hint(size: Index) -> int:
     """A size's value in the run being traced. It may steer choices of speed, never of meaning."""
     if isinstance(size, int):
         return size
-    return sum(factor * math.prod(atom.hint for atom in monomial) for monomial, factor in terms_of(size).items())
+    total = 0
+    for monomial, factor in terms_of(size).items():
+        for atom in monomial:
+            factor *= atom.hint
+        total += factor
+    return total
 
 
 def typical(size: Index) -> int:
@@ -255,13 +260,18 @@ def round_up(x: Index, multiple: int) -> Index:
 
 def bounds(x: Index) -> tuple[float, float]:
     """Numbers that `x` lies between, ends included."""
+    if isinstance(x, int):
+        return x, x
     low: float = 0
     high: float = 0
     for monomial, factor in terms_of(x).items():
         ends: Sequence[float] = (factor, factor)
-        for atom in monomial:
-            corners = [a * b if a and b else 0 for a in ends for b in (atom.low, atom.high)]
-            ends = min(corners), max(corners)
+        if len(monomial) == 1:
+            ends = (factor * monomial[0].low, factor * monomial[0].high)[:: 1 if factor > 0 else -1]
+        else:
+            for atom in monomial:
+                corners = [a * b if a and b else 0 for a in ends for b in (atom.low, atom.high)]
+                ends = min(corners), max(corners)
         low, high = low + ends[0], high + ends[1]
     return low, high
 
@@ -322,6 +332,14 @@ def _compound(kind: str, left: Index, right: Index) -> Compound:
     key = kind, *(frozenset((tuple(map(_by_serial, m)), c) for m, c in terms_of(x).items()) for x in (left, right))
     found = _interned.get(key)
     return _interned.setdefault(key, Compound(kind, left, right)) if found is None else found
+
+
+def opaque(size: Index) -> Atom:
+    """`size` as one factor, which a kernel takes as an argument whatever it is made of."""
+    atom = _compound("min", size, size)
+    if isinstance(size, int) and size > 0:  # so that no simplification depends on which number it is
+        atom.low, atom.high = 1, max(size, LARGEST_SIZE)
+    return atom
 
 
 def _without(monomial: Monomial, factors: Monomial) -> Monomial | None:

@@ -130,7 +130,8 @@ def share_arena(steps: Sequence[Iterable[Storage]]) -> tuple[dict[Storage, int],
                     sizes.append(need)
                     members.append(set())
                 # The tightest fit, else the least growth; on a tie the last freed, which is still in cache.
-                region = min(reversed(free), key=lambda r: (hint(sizes[r]) < hint(need), abs(hint(sizes[r] - need))))
+                spare = {r: hint(sizes[r]) - hint(need) for r in reversed(free)}
+                region = min(spare, key=lambda r: (spare[r] < 0, abs(spare[r])))
                 free.remove(region)
                 regions[storage] = region
                 if need not in members[region]:

@@ -33,6 +33,8 @@ class Substitution:
         return self._nodes[x]
 
     def index(self, x: Index) -> Index:
+        if isinstance(x, Atom):
+            return self._atom(x)
         if not isinstance(x, Poly) or all(self._atom(atom) is atom for atom in atoms_of(x)):
             return x
         return sum(product(map(self._atom, monomial)) * factor for monomial, factor in terms_of(x).items())

@@ -1,0 +1,47 @@
+"""Settings of the interpreter that a compilation changes while it lasts."""
+
+import contextlib
+import gc
+import os
+import sys
+from collections.abc import Iterator
+
+from .locks import Lock
+
+_YOUNG_OBJECTS = 500_000  # most of what a compiler makes lives to its end, so looking for garbage more often is waste
+_SWITCH_SECONDS = 1e-4  # LLVM's thread needs the GIL a dozen times for each function, and waits this long each time
+
+_lock = Lock()
+_compilations: set[object] = set()
+_saved: list[tuple[int, float]] = []
+
+
+@contextlib.contextmanager
+def compiling() -> Iterator[None]:
+    """The last compilation to end restores each setting, unless the program has changed it meanwhile."""
+    with _lock:
+        _compilations.add(this := object())
+        if not _saved:
+            _saved.append((young := gc.get_threshold()[0], sys.getswitchinterval()))
+            gc.set_threshold(young and _YOUNG_OBJECTS)  # 0 means that the collector is off
+            sys.setswitchinterval(_SWITCH_SECONDS)
+    try:
+        yield
+    finally:
+        with _lock:
+            _compilations.discard(this)
+            if not _compilations:
+                _restore()
+
+
+def _restore() -> None:
+    _compilations.clear()
+    if _saved:
+        young, interval = _saved.pop()
+        if gc.get_threshold()[0] == _YOUNG_OBJECTS:
+            gc.set_threshold(young)
+        if round(sys.getswitchinterval() * 1e6) == round(_SWITCH_SECONDS * 1e6):
+            sys.setswitchinterval(interval + 1e-7)  # Python keeps whole microseconds, and rounds down
+
+
+os.register_at_fork(after_in_child=_restore)
