@@ -239,16 +239,40 @@ def test_host_calls_and_seeded_streams_are_stored(path, loads):
     assert len(loads) == 1
 
 
-def test_a_program_that_holds_a_subgraph_is_compiled_each_time(path, loads):
-    branches = {
-        name: helper.make_graph([node(kind, "x", name)], name, [], [onnx.ValueInfoProto(name=name)])
-        for name, kind in (("then_branch", "Neg"), ("else_branch", "Relu"))
-    }
-    nodes = [node("ReduceMax", "x", "m", keepdims=0), node("Cast", "m", "c", to=9), node("If", "c", **branches)]
-    onnx.save(make_model(nodes, {"x": X}), path)
-    for _ in range(2):
-        np.testing.assert_array_equal(result(path), -X)
-    assert len(loads) == 2
+def save_branches_in_a_loop(path):
+    """Twice over: negate x if it has a positive element, else take its exponential."""
+
+    def graph(nodes, inputs, outputs):
+        ports = ([onnx.ValueInfoProto(name=name) for name in side.split()] for side in (inputs, outputs))
+        return helper.make_graph(nodes, "part", *ports)
+
+    then, otherwise = (graph([node(kind, "state", kind)], "", kind) for kind in ("Neg", "Exp"))
+    steps = [
+        node("ReduceMax", "state", "m", keepdims=0),
+        node("Greater", "m zero", "c"),
+        node("Identity", "on", "more"),
+    ]
+    steps += [node("If", "c", "next", then_branch=then, else_branch=otherwise)]
+    loop = node("Loop", "trips _ x", body=graph(steps, "trip on state", "more next"))
+    onnx.save(make_model([loop], {"x": X}, {"trips": np.int64(2), "zero": np.float32(0)}), path)
+
+
+def test_subgraphs_are_stored_as_they_are_compiled(path, loads):
+    save_branches_in_a_loop(path)
+    session = sardonyx.InferenceSession(path)
+    for x, expected in (X - 1, X - 1), (X, np.exp(-X)):
+        assert_close(session.run(None, {"x": x})[0], expected)
+    assert session.wait_for_cache() == ""
+    assert_close(result(path, x=-X), -np.exp(-X))
+    assert len(loads) == 1
+    assert start(path).communicate()[0].split() == [result(path, x=np.ones_like(X)).tobytes().hex()]
+
+
+def test_a_branch_that_was_not_stored_is_compiled(path, loads):
+    save_branches_in_a_loop(path)
+    for x, expected, compiled in (X - 1, X - 1, 1), (X - 1, X - 1, 1), (X, np.exp(-X), 2), (X, np.exp(-X), 2):
+        assert_close(result(path, x=x), expected)
+        assert len(loads) == compiled
 
 
 @pytest.mark.parametrize("name", ["index", "*.arrays"])

@@ -60,3 +60,15 @@ class EPFail(Error):
     """An execution provider failed. The CPU provider never raises it."""
 
     code, status = 11, "EP_FAIL"
+
+
+def require(condition: bool, message: str) -> None:
+    """Refuse operands that an operator is not defined for."""
+    if not condition:
+        raise InvalidArgument(message)
+
+
+def axis_of(axis: int, rank: int) -> int:
+    """An axis counted from the front."""
+    require(-rank <= axis < rank, f"axis {axis} is out of range for rank {rank}")
+    return int(axis) % rank

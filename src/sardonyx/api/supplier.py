@@ -19,9 +19,9 @@ from ..cpu import target
 from ..cpu.machine import debug_level
 from ..ports import Port
 from ..runtime.compiling import compiling
-from ..runtime.interpreter import LoadedProgram
 from ..runtime.locks import Lock
 from ..runtime.native import Settings, Timing
+from . import subprograms
 from .environment import INFO, VERBOSE, is_logged, log
 from .options import SessionOptions
 
@@ -104,13 +104,13 @@ class Supplier:
         """The `Trace` for runs that override no initialiser."""
         scale = None if inputs is None else sum(x.size for x in inputs if isinstance(x, np.ndarray))
         if self._cached and (stored := self._cached.take(scale)):
-            return LoadedProgram(stored, self._settings), None
+            return subprograms.revived(stored, self._settings), None
         if inputs is None and self._cached and self._cached.awaits_run:
             return None
         self._usual = self._usual or self.tracing(self.interface.inputs)
         traced = self._usual(inputs, profile)
         if traced and self._cached:
-            self._cached.store(self.interface, scale, traced[0].program)
+            subprograms.keep_stored(traced[0], functools.partial(self._cached.store, self.interface, scale))
         if traced and inputs is None and not self.interface.overridable:
             self._prepared = self._usual = None  # a program that needed no run serves every valid feed
         return traced

@@ -17,7 +17,7 @@ from ..runtime.streams import Stream
 
 
 class NotPlainData(Exception):
-    """It holds something that exists only in this process, such as a subgraph or a user's function."""
+    """It holds something that exists only in this process, such as a user's function."""
 
 
 def checksum(data: Any) -> str:
@@ -64,7 +64,7 @@ class _Encoder(pickle.Pickler):
             return _scalar, (value.tobytes(), value.dtype)
         if any(value is allowed or type(value) is allowed for allowed in _ALLOWED.values()):
             return NotImplemented
-        raise NotPlainData(f"the program holds a {type(value).__name__}, as control flow and users' functions do")
+        raise NotPlainData(f"the program holds a {type(value).__name__}, which exists only in this process")
 
 
 class _Decoder(pickle.Unpickler):

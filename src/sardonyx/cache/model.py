@@ -1,6 +1,7 @@
 """The cache as one session sees it: the programs of one model file under one set of options."""
 
 import contextlib
+import itertools
 import math
 import threading
 from collections.abc import Callable, Sequence
@@ -9,7 +10,7 @@ from typing import TypeVar
 
 from ..errors import Fail
 from ..interface import Interface
-from ..runtime.program import HostCall, Program
+from ..runtime.program import HostCall, Program, Variants
 from . import entry, folder
 from .encoding import NotPlainData
 from .identity import HeldFile, digest, external_digest, software_digest
@@ -128,7 +129,7 @@ class CachedModel:
 
     def _write(self, interface: Interface, scale: int | None, program: Program) -> None:
         try:
-            if any(isinstance(x, HostCall) and not x.function.startswith("sardonyx.") for x in program.steps):
+            if _calls_users_function(program):
                 raise NotPlainData("the program calls a user's function")
             if not self._is_unchanged() or software_digest() != _SOFTWARE:
                 raise OSError("the model's files or Sardonyx's own changed while it was compiled")
@@ -139,6 +140,13 @@ class CachedModel:
         except (OSError, MemoryError, NotPlainData, entry.Damaged) as error:
             self._problem = "another process is writing the entry" if isinstance(error, BlockingIOError) else str(error)
             self._report(f"not stored: {self._problem}")
+
+
+def _calls_users_function(program: Program) -> bool:
+    calls = [step for step in program.steps if isinstance(step, HostCall)]
+    nested = (x.programs for call in calls for x in call.attributes.values() if isinstance(x, Variants))
+    own = all(call.function.startswith("sardonyx.") for call in calls)
+    return not own or any(map(_calls_users_function, itertools.chain.from_iterable(nested)))
 
 
 class _Writer(threading.Thread):

@@ -18,7 +18,8 @@ MAX_VARIANTS = 16
 class Executable:
     """Runs the first variant whose guards hold, or asks `trace` for another. Without inputs, that may have none.
 
-    `launches` has, by `signature`, the inputs that were served before by a single native call.
+    `launches` has, by `signature`, the inputs that were served before by a single native call. `on_growth` is called
+    after a variant is added.
     """
 
     def __init__(self, trace: Trace) -> None:
@@ -26,6 +27,7 @@ class Executable:
         self._lock = Lock()
         self.variants: tuple[LoadedProgram, ...] = ()
         self.launches: dict[Hashable, Launch] = {}
+        self.on_growth: Callable[[], None] | None = None
 
     def compile_ahead(self) -> None:
         """Compile now, if no run is needed to learn any size."""
@@ -59,6 +61,8 @@ class Executable:
                         return outputs
         return launch.run(inputs, profile, into)
 
+    __call__ = run
+
     def _remember(self, key: Hashable, launch: Launch) -> None:
         if len(self.launches) >= REMEMBERED_SHAPES:
             self.launches.clear()
@@ -72,6 +76,8 @@ class Executable:
         program, outputs = traced
         self.launches.clear()  # they would keep a dropped variant's code alive
         self.variants = (program, *self.variants[: MAX_VARIANTS - 1])
+        if self.on_growth:
+            self.on_growth()
         return outputs
 
 

@@ -50,7 +50,7 @@ class Tracing:
         return traced
 
     def _nest(self, body: Body, ports: Sequence[Port]) -> Subprogram:
-        return Executable(replace(self, body=body, ports=ports, nested=True)).run
+        return Executable(replace(self, body=body, ports=ports, nested=True))
 
 
 def _admit(recorder: Recorder, slot: int, port: Port) -> Any:

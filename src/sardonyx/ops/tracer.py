@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 import onnx_ir as ir
 
-Subprogram = Callable[[Sequence[Any]], list[Any]]  # from NumPy values to NumPy values
+from ..runtime.control import Subprogram as Subprogram
 
 
 class NeedsData(Exception):

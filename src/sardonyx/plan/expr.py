@@ -7,7 +7,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from ..errors import InvalidArgument, InvalidGraph
+from ..errors import InvalidGraph
+from ..errors import require as require
 from . import guards, index
 from .dtypes import BOOL, F32, HALVES, I32, I64, is_float, is_integer, is_native
 from .functions import BIT_FUNCTIONS, COMPARISONS, FLOAT_FUNCTIONS, FUNCTIONS, convert
@@ -241,9 +242,3 @@ def walk(*roots: Expr) -> Iterator[Expr]:
 
 def loads(*roots: Expr) -> list[Expr]:
     return [node for node in walk(*roots) if node.op == "load"]
-
-
-def require(condition: bool, message: str) -> None:
-    """Refuse operands that an operator is not defined for."""
-    if not condition:
-        raise InvalidArgument(message)

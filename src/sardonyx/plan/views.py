@@ -10,16 +10,11 @@ from typing import Any
 import numpy as np
 
 from ..errors import InvalidArgument, InvalidGraph
+from ..errors import axis_of as axis_of
 from . import guards
 from .expr import Expr, branch, const, require, within
 from .index import Index, bounds, dense_strides, flatten, hint, product, unflatten
 from .tensor import Constant, Tensor, broadcast_shapes, piecewise, stretchable, tabulate
-
-
-def axis_of(axis: int, rank: int) -> int:
-    """An axis counted from the front."""
-    require(-rank <= axis < rank, f"axis {axis} is out of range for rank {rank}")
-    return int(axis) % rank
 
 
 def axes_of(axes: Iterable[int], rank: int) -> list[int]:

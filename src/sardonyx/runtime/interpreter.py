@@ -98,7 +98,7 @@ def call_host(function: Callable[..., Any], inputs: Sequence[Any], attributes: M
     try:
         with np.errstate(all="ignore"):
             results = function(*inputs, **attributes)
-    except Error:
+    except (Error, Mismatch):  # a stored subprogram may lack the variant for this run
         raise
     except Exception as error:
         raise RuntimeException(f"{type(error).__name__}: {error}") from error

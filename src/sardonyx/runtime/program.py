@@ -154,3 +154,10 @@ class Program:
 
     steps: tuple[Step, ...]
     outputs: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Variants:
+    """In a stored program, a host call's subprogram: what had been compiled of it."""
+
+    programs: tuple[Program, ...]
