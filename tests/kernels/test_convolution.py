@@ -1,7 +1,7 @@
 import exact
 import numpy as np
 import pytest
-from support import assert_close, labels, make_model, node, normal, session
+from support import assert_close, labels, make_model, node, normal, oracle, session
 
 from sardonyx.cpu import winograd_choice
 from sardonyx.cpu.tile import choose_tile
@@ -111,6 +111,19 @@ def test_an_outlier_harms_only_its_receptive_field(rng, monkeypatch, kernel, for
             assert 0 < (~outside).sum() <= np.prod(kernel) * 20
             assert_close(y[outside], clean[outside], 3e-5)
             assert_close(y[~outside], expected[~outside], 3e-5)
+
+
+@pytest.mark.parametrize(("kernel", "dilation"), [((7,), 1), ((7,), 3), ((3, 3), 2)])
+def test_winograd_that_takes_its_dilation_as_an_argument(rng, kernel, dilation):
+    rank, padding = len(kernel), kernel[0] // 2 * dilation
+    nodes = [node("Conv", "x w", dilations=[dilation] * rank, pads=[padding] * 2 * rank)]
+    feeds = [{"x": normal(rng, 2, 128, *[size] * rank)} for size in ((400, 37, 2) if rank == 1 else (25, 13, 2))]
+    feeds[1]["x"][1, 5, 9] = np.inf
+    model = make_model(nodes, feeds[0], {"w": normal(rng, 128, 128, *kernel)}, free=(0, 2, 3))
+    running = session(model)
+    assert "winograd" in str(labels(running, feeds[0]))
+    for feed in feeds:
+        assert_close(running.run(None, feed)[0], oracle(model, feed)[0])
 
 
 def test_joins_splits_and_shuffles_of_channels_are_not_copies(rng):

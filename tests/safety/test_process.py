@@ -205,6 +205,18 @@ def test_denormals_are_exact_by_default():
         np.testing.assert_array_equal(actual, expected)
 
 
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="other processors take denormals at full speed")
+@pytest.mark.parametrize(("rows", "optimize", "exact"), [(8, True, True), (4096, False, True), (4096, True, False)])
+def test_only_a_large_layer_reads_denormals_as_zero(rows, optimize, exact):
+    x = np.full((rows, 32), 1e-40, np.float32)
+    nodes = [node("Add", "x x", "before"), node("MatMul", "x w"), node("Sub", "y x", "after")]
+    model = make_model(nodes, {"x": x}, {"w": np.eye(32, dtype=np.float32)}, outputs=("before", "y", "after"))
+    for actual, expected in zip(
+        session(model, optimize=optimize).run(None, {"x": x}), (x + x, x * exact, x * exact - x), strict=True
+    ):
+        np.testing.assert_array_equal(actual, expected)
+
+
 def test_negligible_denormal_weights_become_zero(rng):
     x, w = normal(rng, 3, 8), normal(rng, 8, 8)
     w[:, 2], w[5] = 1e-40, -1e-45

@@ -14,6 +14,7 @@ from ..plan.index import product as product_of
 from ..plan.kernels import Kernel, Nest, Product, Ranking, Repeat, Rows, Stencil, Walk
 from ..plan.memory import Storage
 from . import descent, loops, packing, product, rows, selection, stencil, winograd, winograd_choice
+from .denormals import ignores_denormals
 from .kernel import Argument, Base, Offset, TaskFunction
 from .target import Target
 from .tile import TileShape, choose_tile
@@ -36,6 +37,7 @@ class GeneratedStep:
     written: frozenset[Storage] = frozenset()  # all that it may write, and maybe more
     laps: Index = 1  # how many times the `span` steps that end with this one are run
     span: int = 0
+    ignores_denormals: bool = False
 
     @property
     def storages(self) -> list[Storage]:
@@ -51,12 +53,14 @@ def generate_steps(
             *body, last = generate_steps(planned.body, target, weights, optimizing)
             yield from (*body, replace(last, laps=planned.laps, span=len(body) + 1))
             continue
+        ignoring = optimizing and ignores_denormals(planned)
         for kernel, algorithm in _prepared(planned, target, weights, optimizing):
             mark = Fingerprint((kernel, algorithm))
             if mark.key not in known:
                 known[mark.key] = mark.storages, list(map(_finished, _functions(kernel, algorithm, target, weights)))
             storages, patterns = known[mark.key]
-            yield from _rebound(patterns, dict(zip(storages, mark.storages, strict=True)), kernel)
+            for step in _rebound(patterns, dict(zip(storages, mark.storages, strict=True)), kernel):
+                yield replace(step, ignores_denormals=ignoring)
 
 
 def _finished(k: TaskFunction) -> GeneratedStep:

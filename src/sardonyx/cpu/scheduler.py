@@ -63,14 +63,20 @@ def _wait_while(k: Function, condition: Callable[[], Value]) -> None:
             k.call("sched_yield", I32, 1)
 
 
+def _set_mxcsr(k: Function, read_as_zero: Value, write_as_zero: Value) -> None:
+    """Round to nearest, mask every exception, and treat denormals as told."""
+    mode = k.local(1, U32)
+    mode.store(read_as_zero.choose(k.const(0x1FC0, U32), 0x1F80) | write_as_zero.choose(k.const(0x8000, U32), 0))
+    k.call("llvm.x86.sse.ldmxcsr", None, 1, mode.address())
+
+
 @contextmanager
 def _floating_point_mode(k: Function, flush: Value) -> Iterator[None]:
     """The default rounding, and the thread's own mode back afterwards."""
     if k.target.architecture == "x86_64":
-        saved, wanted = k.local(1, U32), k.local(1, U32)
+        saved = k.local(1, U32)
         k.call("llvm.x86.sse.stmxcsr", None, 1, saved.address())
-        wanted.store(flush.choose(k.const(0x9FC0, U32), 0x1F80))
-        k.call("llvm.x86.sse.ldmxcsr", None, 1, wanted.address())
+        _set_mxcsr(k, flush, flush)
         yield
         k.call("llvm.x86.sse.ldmxcsr", None, 1, saved.address())
     else:
@@ -125,7 +131,8 @@ def _work(target: Target) -> Function:
             )
 
     position, laps_done = Variable(k.const(0)), Variable(k.const(0))
-    with _floating_point_mode(k, (context + Context.FLUSH_DENORMALS).load() > 0):
+    flush, ignoring = (context + Context.FLUSH_DENORMALS).load() > 0, Variable(k.const(0))
+    with _floating_point_mode(k, flush):
         read_clock(0)
         with k.repeat() as while_steps_remain:
             while_steps_remain((position.get() < (context + Context.STEPS).load()) & running())
@@ -134,6 +141,11 @@ def _work(target: Target) -> Function:
             kernel, tasks = _follow(step + Step.KERNEL), _number(step + Step.TASKS)
             arguments = table + _number(step + Step.ARGUMENTS)
             due.set(due.get() + k.index(tasks))
+            if target.architecture == "x86_64":  # ARM processors take denormals at full speed
+                wanted = (step + Step.IGNORES_DENORMALS).load()
+                with k.when(~wanted.equals(ignoring.get())):
+                    ignoring.set(wanted)
+                    _set_mxcsr(k, flush | (wanted > 0), flush)
             # A lone task is left to the caller, whose cache has what came before it.
             for turn in k.loop(
                 0, k.bind((k.index(tasks) > 1).choose(k.index(threads), k.index(me).equals(0).cast(I64)))
