@@ -31,8 +31,8 @@ def target(request, monkeypatch):
     if request.param in available:
         monkeypatch.setenv("SARDONYX_TARGET", request.param)
     else:
-        wanted = targets.TARGETS[request.param]
-        stand_in = replace(next(iter(available.values())), lanes=wanted.lanes, registers=wanted.registers)
+        plain = targets.TARGETS[next(name for name in ("avx2", "sse4", "neon") if name in available)]
+        stand_in = replace(targets.TARGETS[request.param], architecture=plain.architecture, features=plain.features)
         monkeypatch.setattr(targets, "current_target", lambda: stand_in)
 
 

@@ -32,9 +32,9 @@ def node(op_type, inputs, outputs="y", **attributes):
     return helper.make_node(op_type, inputs, outputs, **attributes)
 
 
-def session(model, threads=2, optimize=True):
+def session(model, threads=2, optimize=True, precision="exact"):
     options = sardonyx.SessionOptions()
-    options.intra_op_num_threads = threads
+    options.intra_op_num_threads, options.precision = threads, precision
     if not optimize:
         options.graph_optimization_level = sardonyx.GraphOptimizationLevel.ORT_DISABLE_ALL
     return sardonyx.InferenceSession(model.SerializeToString(), options)

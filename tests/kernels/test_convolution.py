@@ -2,9 +2,9 @@ import exact
 import numpy as np
 import pytest
 from support import assert_close, labels, make_model, node, normal, oracle, session
+from forcing import force_winograd
 
 from sardonyx.cpu import winograd_choice
-from sardonyx.cpu.tile import choose_tile
 
 
 def pick(rng, *choices):
@@ -41,16 +41,6 @@ def test_random_convolution(rng, case):
     running = session(make_model(nodes, {"x": x, **fed}, constant, free=free))
     for given in [x, image(3), image(0), image(1)] if free else [x]:
         assert_close(running.run(None, {"x": given, **fed})[0], np.maximum(exact.conv(given, w, b, **attributes), 0))
-
-
-def force_winograd(monkeypatch, number, block):
-    """One of the forms, in separate stages or with so many register tiles to a task, whatever it costs."""
-
-    def choose(kernel, target):
-        forms, tile = list(winograd_choice.forms(kernel.window)), choose_tile(target, 24, kernel.columns, True)
-        return winograd_choice.Choice(forms[number % len(forms)], tile, block and block * tile.rows)
-
-    monkeypatch.setattr(winograd_choice, "choose", choose)
 
 
 WINOGRAD_CASES = [

@@ -30,7 +30,8 @@ from .weights import Weights
 class Backend:
     """What the programs of one session share. Without `optimizing`, every convolution is direct.
 
-    With `overlapping`, threads do not wait between steps that are independent.
+    With `overlapping`, threads do not wait between steps that are independent. With `fast`, float32 products may
+    be computed in int16.
     """
 
     target: Target
@@ -41,7 +42,7 @@ class Backend:
 
     def assemble(self, kernels: Sequence[Kernel], outputs: Mapping[int, Tensor], guards: Sequence[Guard]) -> Stretch:
         compiler, steps = Compiler(self.target), []
-        for step in generate_steps(kernels, self.target, self.weights, self.optimizing):
+        for step in generate_steps(kernels, self.target, self.weights, self.optimizing, self.fast):
             compiler.add(step.text)
             steps.append(step)
         return _Linker(self.target, self.overlapping, compiler).link(steps, outputs, guards, self.weights)

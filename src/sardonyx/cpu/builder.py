@@ -51,6 +51,10 @@ class Pointer:
     def __add__(self, offset: Index) -> Pointer:
         return Pointer(self.base, self.dtype, self.offset + offset)
 
+    def of(self, dtype: np.dtype) -> Pointer:
+        """The same place, read as another type."""
+        return Pointer(self.address(), dtype)
+
     def address(self, resolve: Callable[[Atom], Value] | None = None) -> Value:
         k, address = self.base.function, self.base
         for part in k.index_parts(self.offset, resolve):

@@ -85,6 +85,8 @@ class Elements:
                 return self._load(x)
             case "branch":
                 return self._branch(x)
+            case "cast" if x.dtype == I32 and x.operands[0].op == "round" and x.operands[0].dtype == F32:
+                return self._value(x.operands[0].operands[0]).nearest()
             case "div" if x.dtype == F32 and (inner := _one_plus(x.operands[1], "exp")) is not None:
                 return self._value(x.operands[0]) / maths.one_plus_exp(self._value(inner))
             case "add" if x.dtype == F32 and (inner := _one_plus(x, "erf")) is not None:  # GELU, written out

@@ -5,9 +5,6 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-import numpy as np
-
-from ..plan.dtypes import BF16, F32, I16
 from ..plan.fingerprint import Fingerprint
 from ..plan.index import Index
 from ..plan.index import product as product_of
@@ -15,6 +12,7 @@ from ..plan.kernels import Kernel, Nest, Product, Ranking, Repeat, Rows, Stencil
 from ..plan.memory import Storage
 from . import descent, loops, packing, product, rows, selection, stencil, winograd, winograd_choice
 from .denormals import ignores_denormals
+from .forms import choice as forms
 from .kernel import Argument, Base, Offset, TaskFunction
 from .target import Target
 from .tile import TileShape, choose_tile
@@ -45,16 +43,16 @@ class GeneratedStep:
 
 
 def generate_steps(
-    kernels: Sequence[Kernel], target: Target, weights: Weights, optimizing: bool
+    kernels: Sequence[Kernel], target: Target, weights: Weights, optimizing: bool, fast: bool
 ) -> Iterator[GeneratedStep]:
     known: dict[Hashable, tuple[list[Storage], list[GeneratedStep]]] = {}
     for planned in kernels:
         if isinstance(planned, Repeat):
-            *body, last = generate_steps(planned.body, target, weights, optimizing)
+            *body, last = generate_steps(planned.body, target, weights, optimizing, fast)
             yield from (*body, replace(last, laps=planned.laps, span=len(body) + 1))
             continue
         ignoring = optimizing and ignores_denormals(planned)
-        for kernel, algorithm in _prepared(planned, target, weights, optimizing):
+        for kernel, algorithm in _prepared(planned, target, weights, optimizing, fast):
             mark = Fingerprint((kernel, algorithm))
             if mark.key not in known:
                 known[mark.key] = mark.storages, list(map(_finished, _functions(kernel, algorithm, target, weights)))
@@ -79,24 +77,23 @@ def _rebound(steps: Sequence[GeneratedStep], moved: dict[Storage, Storage], kern
         yield replace(step, arguments=tuple(arguments), origins=kernel.origins, written=written)
 
 
-def _prepared(kernel: Kernel, target: Target, weights: Weights, optimizing: bool) -> list[tuple[Kernel, Algorithm]]:
+def _prepared(
+    kernel: Kernel, target: Target, weights: Weights, optimizing: bool, fast: bool
+) -> list[tuple[Kernel, Algorithm]]:
     """The kernels that pack operands, and last the kernel itself with its operands packed."""
     if isinstance(kernel, Rows):
-        members = [_prepared(member, target, weights, optimizing) for member in kernel.members]
+        members = [_prepared(member, target, weights, optimizing, fast) for member in kernel.members]
         packed = tuple(x for *_, (x, _tile) in members if isinstance(x, Nest | Product))
         tiles = tuple(tile for *_, (_x, tile) in members if isinstance(tile, TileShape))
         return [*(step for member in members for step in member[:-1]), (replace(kernel, members=packed), tiles)]
     if not isinstance(kernel, Product):
         return [(kernel, None)]
-    dtype = kernel.runs[0].dtype
-    if optimizing and isinstance(kernel.weights, np.ndarray) and dtype == F32:
-        if choice := winograd_choice.choose(kernel, target):
-            return [(replace(kernel, weights=winograd_choice.pack(kernel, choice, weights)), choice)]
-        dtype = F32 if kernel.window else packing.exact_type(kernel.weights)
-    tile = choose_tile(
-        target, _tuned_for(product_of(kernel.rows)), _tuned_for(kernel.columns), paired=dtype in (BF16, I16)
-    )
-    panels, fills = packing.pack(kernel, tile, dtype, weights)
+    form = forms.choose(kernel, target, optimizing, fast)
+    if optimizing and (choice := winograd_choice.choose(kernel, form, target, fast)):
+        return [(replace(kernel, weights=winograd_choice.pack(kernel, choice, weights)), choice)]
+    kernel = form.adapted(kernel)
+    tile = choose_tile(target, form, _tuned_for(product_of(kernel.rows)), _tuned_for(kernel.columns))
+    panels, fills = packing.pack(kernel, tile, weights)
     return [*((fill, None) for fill in fills), (replace(kernel, weights=panels), tile)]
 
 

@@ -12,11 +12,12 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from ..plan.dtypes import F32, U64
+from ..plan.dtypes import U8, U64
 from ..plan.expr import loads
 from ..plan.index import Index, ceil_div, hint, maximum, minimum, product, typical, unflatten
 from ..plan.kernels import Product
 from ..plan.memory import CACHE_LINE, Buffer, allocate
+from . import encoding
 from .builder import ONE, Lanes, Pointer
 from .elements import Elements, cost
 from .kernel import TaskFunction
@@ -35,25 +36,37 @@ _STREAM_LEAD = 2 << 10  # bytes
 _FEW_TILES = 64  # over more tiles of rows, the wait for a block's first use is lost in the rest
 
 Row = Sequence[Index]
-RowPointers = Callable[[Index], list[Pointer]]
+
+
+@dataclass(frozen=True)
+class _Source:
+    """A run of a tile's rows. For a tap, `pointers` gives where each row's values start."""
+
+    depth: Index
+    step: Index
+    pointers: Callable[[Index], list[Pointer]]
+    run: Buffer  # where they came from
+    first: Callable[[Index], Pointer]  # the first row's place there
 
 
 def generate(kernel: Product, tile: TileShape, target: Target, weights: Weights) -> Iterator[TaskFunction]:
     rows, flops = product(kernel.rows), 2 * product(axis.extent for axis in kernel.axes) * kernel.depth
-    k = sweep(kernel, tile, target, weights, "conv" if kernel.window else "matmul", flops)
+    steps = sweep(kernel, tile, target, weights, "conv" if kernel.window else "matmul", flops)
     assert isinstance(kernel.weights, Buffer)
     if kernel.window is None and not isinstance(rows, int) and kernel.weights.storage.place == "constant":
-        # The run's size decides which of two steps has any tasks.
+        # The run's size decides which steps have any tasks.
         many = minimum(maximum(rows - _FEW_ROWS, 0), 1)
         few = _stream(kernel, replace(tile, rows=1), target, weights)
-        k.tasks, k.flops, few.tasks, few.flops = (
-            k.tasks * many,
-            flops * many,
-            few.tasks * (1 - many),
-            flops * (1 - many),
-        )
+        few.tasks, few.flops = few.tasks * (1 - many), flops * (1 - many)
+        for k in steps:
+            k.tasks, k.flops = k.tasks * many, k.flops * many
         yield few
-    yield k
+    yield from steps
+
+
+def _panel_bytes(kernel: Product) -> int:
+    assert isinstance(kernel.weights, Buffer)
+    return max(hint(kernel.weights.shape[-1]), 1) * kernel.weights.dtype.itemsize
 
 
 def _stream(kernel: Product, tile: TileShape, target: Target, weights: Weights) -> TaskFunction:
@@ -61,9 +74,9 @@ def _stream(kernel: Product, tile: TileShape, target: Target, weights: Weights) 
     assert isinstance(kernel.weights, Buffer)
     k = TaskFunction(target, f"matvec {hint(kernel.depth)}>{hint(kernel.columns)}")
     panels = ceil_div(kernel.columns, tile.columns)
-    block = math.ceil(_STREAMED_BYTES / (max(hint(kernel.depth), 1) * tile.columns * kernel.weights.dtype.itemsize))
+    block = math.ceil(_STREAMED_BYTES / _panel_bytes(kernel))
     *batch, number = k.task([*kernel.batch, ceil_div(panels, block)])
-    start = k.pointer(kernel.weights, [*batch, 0, 0, 0, 0])
+    start = k.pointer(kernel.weights, [*batch, 0, 0])
     multiplier = Multiplier(k, kernel, tile, batch, start, weights, Foresight(streaming=True))
     multiplier.multiply((0, product(kernel.rows)), (number * block, minimum(number * block + block, panels)), block)
     return k
@@ -74,10 +87,12 @@ def describe(kernel: Product) -> str:
     return f"{sides} {hint(kernel.depth)}>{hint(kernel.columns)}"
 
 
-def sweep(kernel: Product, tile: TileShape, target: Target, weights: Weights, label: str, flops: Index) -> TaskFunction:
-    """The whole product, whose weights are packed, as one step."""
-    assert isinstance(kernel.weights, Buffer)
+def sweep(
+    kernel: Product, tile: TileShape, target: Target, weights: Weights, label: str, flops: Index
+) -> list[TaskFunction]:
+    """The whole product, whose weights are packed, as one step. Another before it may encode its rows."""
     k = TaskFunction(target, f"{label} {describe(kernel)}", flops)
+    steps = [k]
     tile_count, panel_count = ceil_div(product(kernel.rows), tile.rows), ceil_div(kernel.columns, tile.columns)
     matrices, tiles, panels, depth = (
         max(size, 1)
@@ -89,7 +104,7 @@ def sweep(kernel: Product, tile: TileShape, target: Target, weights: Weights, la
         )
     )
     tile_cycles = depth * tile.cycles(tile.rows, tile.columns) + 50
-    panel_bytes = depth * tile.columns * kernel.weights.dtype.itemsize
+    panel_bytes = _panel_bytes(kernel)
 
     # A block shares the cache with the next one while that is prefetched, and is cut smaller if tasks are few.
     block = max(1, target.l2_bytes // (4 if tiles < _FEW_TILES else 2) // panel_bytes)
@@ -97,10 +112,15 @@ def sweep(kernel: Product, tile: TileShape, target: Target, weights: Weights, la
     if isinstance(panel_count, int):
         block = math.ceil(panels / math.ceil(panels / block))
     chunk = math.ceil(_TASK_CYCLES / (tile_cycles * block))
+    if kernel.runs[0].dtype != tile.form.row_type and encoding.pays_apart(kernel, tile.form, math.ceil(panels / block)):
+        encoder, kernel = encoding.generate(kernel, tile.form, target)
+        steps = [encoder, k]
+    assert isinstance(kernel.weights, Buffer)
 
     # Every block visits a band of rows before the next band, so the rows come from memory once.
     chunks, bands = ceil_div(tile_count, chunk), 1
-    row_bytes = 4 * tiles * tile.rows * (depth + panels * tile.columns)
+    sizes = kernel.runs[0].dtype.itemsize, kernel.store.target.dtype.itemsize
+    row_bytes = tiles * tile.rows * (depth * sizes[0] + panels * tile.columns * sizes[1])
     if block < panels and panels * panel_bytes <= SHARED_CACHE_BYTES:
         bands = math.ceil(row_bytes / SHARED_CACHE_BYTES)
     band = ceil_div(chunks, bands)
@@ -112,13 +132,13 @@ def sweep(kernel: Product, tile: TileShape, target: Target, weights: Weights, la
         streaming=tiles == 1,
         block=(first_panel, block) if matrices * row_bytes > 2 * target.l2_bytes and tiles >= 16 else None,
     )
-    multiplier = Multiplier(k, kernel, tile, batch, k.pointer(kernel.weights, [*batch, 0, 0, 0, 0]), weights, foresight)
+    multiplier = Multiplier(k, kernel, tile, batch, k.pointer(kernel.weights, [*batch, 0, 0]), weights, foresight)
     multiplier.multiply(
         (first_tile, minimum(first_tile + chunk, tile_count)),
         (first_panel, first_panel + minimum(block, panel_count - first_panel)),
         block,
     )
-    return k
+    return steps
 
 
 @dataclass(frozen=True)
@@ -154,7 +174,7 @@ class Multiplier:
             )
         for number in k.loop(*tiles):
             rows = [self._row(number, r) for r in range(self.tile.rows)]
-            sources = [self._row_pointers(run, rows) for run in self.kernel.runs]
+            sources = self._sources(number, rows)
             for panel in k.loop(panels[0], panels[1] if rest == 0 else minimum(panels[1], whole)):
                 self._compute(number, rows, panel, [Lanes(lanes)] * self.tile.vectors, sources, waiting)
             if rest != 0:
@@ -180,25 +200,52 @@ class Multiplier:
         axes = self.kernel.axes
         return Elements(self.k, dict(zip(axes, (*self.batch, *row, column), strict=True)), axes[-1], lanes, total)
 
-    def _row_pointers(self, run: Buffer, rows: Sequence[Row]) -> RowPointers:
-        """For a tap, where each row's values start."""
-        k, window = self.k, self.kernel.window
-        if window is None:
-            return lambda _: [k.pointer(run, [*self.batch, *row, 0]) for row in rows]
-        split = len(rows[0]) - len(window.kernel)
+    @property
+    def _taps(self) -> int:
+        return self.kernel.window.taps if self.kernel.window else 1
 
-        def places(tap: Index) -> list[tuple[Row, Row]]:
-            return [([*self.batch, *r[:split]], window.source(r[split:], unflatten(tap, window.kernel))) for r in rows]
+    def _pixel(self, run: Buffer, row: Row, tap: Index) -> Pointer:
+        k, kernel = self.k, self.kernel
+        if kernel.window is None:
+            return k.pointer(run, [*self.batch, *row, 0])
+        split = len(row) - len(kernel.window.kernel)
+        outer = [*self.batch, *row[:split]]
+        position = kernel.window.source(row[split:], unflatten(tap, kernel.window.kernel))
+        if not kernel.padded:
+            return k.pointer(run, [*outer, *position, 0])
+        length = self.tile.form.row_length(run.shape[-1]) if run.dtype == self.tile.form.row_type else run.shape[-1]
+        return pixel_or(k, run, outer, position, self.weights.filled(hint(length), kernel.fill, run.dtype))
 
-        if not self.kernel.padded:
-            return lambda tap: [k.pointer(run, [*outer, *position, 0]) for outer, position in places(tap)]
-        # A table of pointers, filled once, serves every panel.
-        table = k.pointer(allocate([window.taps * len(rows)], POINTER, scratch=True), [0])
-        zeros = self.weights.filled(hint(run.shape[-1]), 0)
-        for tap in k.loop(0, window.taps):
-            for r, (outer, position) in enumerate(places(tap)):
-                (table + tap * len(rows) + r).store(pixel_or(k, run, outer, position, zeros).address())
-        return lambda tap: [Pointer((table + tap * len(rows) + r).load(), run.dtype) for r in range(len(rows))]
+    def _sources(self, number: Index, rows: Sequence[Row]) -> list[_Source]:
+        k, runs, form = self.k, self.kernel.runs, self.tile.form
+        if runs[0].dtype == form.row_type:
+            return [self._in_place(run, rows) for run in runs]
+        encoded = encoding.encoded_rows(form, (len(rows), self._taps), sum(run.shape[-1] for run in runs), scratch=True)
+        for r in k.loop(0, len(rows)):
+            row = self._row(number, r)
+            for tap in k.loop(0, self._taps):
+                pieces = [(self._pixel(run, row, tap), run.shape[-1]) for run in runs]
+                form.encode(k, pieces, k.pointer(encoded, (r, tap, 0)))
+
+        def pointers(tap: Index) -> list[Pointer]:
+            return [k.pointer(encoded, (r, tap, 0)) for r in range(len(rows))]
+
+        return [_Source(encoded.shape[-1], 1, pointers, runs[0], functools.partial(self._pixel, runs[0], rows[0]))]
+
+    def _in_place(self, run: Buffer, rows: Sequence[Row]) -> _Source:
+        k = self.k
+
+        def pointers(tap: Index) -> list[Pointer]:
+            if self.kernel.padded:
+                return [Pointer((table + tap * len(rows) + r).load(), run.dtype) for r in range(len(rows))]
+            return [self._pixel(run, row, tap) for row in rows]
+
+        if self.kernel.padded:  # a table of pointers, filled once, serves every panel
+            table = k.pointer(allocate([self._taps * len(rows)], POINTER, scratch=True), [0])
+            for tap in k.loop(0, self._taps):
+                for r, row in enumerate(rows):
+                    (table + tap * len(rows) + r).store(self._pixel(run, row, tap).address())
+        return _Source(run.shape[-1], run.strides[-1], pointers, run, lambda tap: pointers(tap)[0])
 
     def _compute(
         self,
@@ -206,7 +253,7 @@ class Multiplier:
         rows: Sequence[Row],
         panel: Index,
         vectors: Sequence[Lanes],
-        sources: Sequence[RowPointers],
+        sources: Sequence[_Source],
         waiting: Buffer | None,
     ) -> None:
         k, kernel, shape = self.k, self.kernel, self.tile
@@ -214,16 +261,18 @@ class Multiplier:
         tile = Tile(k, [[self._elements(row, *column)(kernel.start) for column in columns] for row in rows], shape)
         if self.foresight.block:
             self._prefetch_epilogue(rows, panel)
-        for tap in k.loop(0, kernel.window.taps if kernel.window else 1):
-            done = tap * sum(run.shape[-1] for run in kernel.runs)
-            for run, source in zip(kernel.runs, sources, strict=True):
-                pointers, weights = source(tap), self.panels + (panel * kernel.depth + done) * shape.columns
-                prefetches = [
-                    *self._coming_weights(number, panel, done),
-                    *self._coming_rows(run, pointers[0], panel, tap),
+        tap_depth = sum(source.depth for source in sources)
+        panel_size = self._taps * shape.form.size(tap_depth, shape.columns)
+        for tap in k.loop(0, self._taps):
+            done = tap * tap_depth
+            for source in sources:
+                ahead = [
+                    *(x.after(done) for x in self._coming_weights(number, panel, panel_size, self._taps * tap_depth)),
+                    *self._coming_rows(source, panel, tap),
                 ]
-                tile.accumulate(pointers, run.strides[-1], weights, shape.columns, run.shape[-1], prefetches)
-                done += run.shape[-1]
+                weights = self.panels + panel * panel_size + shape.form.size(done, shape.columns)
+                tile.accumulate(source.pointers(tap), source.step, weights, source.depth, ahead)
+                done += source.depth
         for r, (row, totals) in enumerate(zip(rows, tile.totals(), strict=True)):
             for (column, lanes), total in zip(columns, totals, strict=True):
                 if waiting:
@@ -243,34 +292,38 @@ class Multiplier:
             for column, part in itertools.chain(most, rest):
                 self._elements(row, column, part, k.pointer(waiting, (r, column)).load(part)).store(self.kernel.store)
 
-    def _coming_weights(self, number: Index, panel: Index, done: Index) -> Iterator[Prefetch]:
+    def _coming_weights(self, number: Index, panel: Index, panel_size: Index, depth: Index) -> Iterator[Prefetch]:
         """Each tile of rows asks for its own share of a coming panel."""
+        step_bytes = max(hint(panel_size), 1) * self.panels.dtype.itemsize / max(hint(depth), 1)
         if self.foresight.streaming:
-            here = self.panels + (panel * self.kernel.depth + done) * self.tile.columns
-            yield Prefetch(here + _STREAM_LEAD // here.dtype.itemsize, self.tile.columns)
+            yield Prefetch((self.panels + panel * panel_size).of(U8) + _STREAM_LEAD, math.ceil(step_bytes))
         if self.foresight.panels_ahead:
-            rate = math.ceil(self.tile.columns / math.ceil(max(typical(product(self.kernel.rows)), 1) / self.tile.rows))
-            share = (panel + self.foresight.panels_ahead) * self.tile.columns + number * rate
-            yield Prefetch(self.panels + share * self.kernel.depth + done * rate, rate)
+            rate = math.ceil(step_bytes / math.ceil(max(typical(product(self.kernel.rows)), 1) / self.tile.rows))
+            coming = self.panels + (panel + self.foresight.panels_ahead) * panel_size
+            yield Prefetch(coming.of(U8) + number * rate * depth, rate)
 
-    def _coming_rows(self, run: Buffer, first_row: Pointer, panel: Index, tap: Index) -> Iterator[Prefetch]:
+    def _coming_rows(self, source: _Source, panel: Index, tap: Index) -> Iterator[Prefetch]:
         """Each panel of a block, and each tap of a line, asks for its own share of the next tile's rows."""
-        window = self.kernel.window
+        window, run = self.kernel.window, source.run
         line, step = (window.kernel[-1], window.strides[-1]) if window else (1, 1)
-        spacing = run.strides[-2] * step
-        if self.foresight.block and run.strides[-1] == 1 and 16 <= hint(spacing) <= 3 * hint(run.shape[-1]):
+        spacing, row_bytes = run.strides[-2] * step, hint(run.shape[-1]) * run.dtype.itemsize
+        if (
+            self.foresight.block
+            and run.strides[-1] == 1
+            and CACHE_LINE <= hint(spacing) * run.dtype.itemsize <= 3 * row_bytes
+        ):
             first_panel, panels = self.foresight.block
-            rate = math.ceil(self.tile.rows * step / (panels * line))
+            rate = math.ceil(self.tile.rows * step * row_bytes / (panels * line * max(hint(source.depth), 1)))
             share = (panel - first_panel) * line + tap % line
-            yield Prefetch(first_row + self.tile.rows * spacing + share * rate * run.shape[-1], rate)
+            yield Prefetch((source.first(tap) + self.tile.rows * spacing).of(U8) + share * rate * source.depth, rate)
 
     def _prefetch_epilogue(self, rows: Sequence[Row], panel: Index) -> None:
-        store, line = self.kernel.store, CACHE_LINE // F32.itemsize
+        store = self.kernel.store
         for node in loads(store.target[store.indices], store.value):
             if node.detail.storage.place != "constant" and len(node.axes) > 1 and len(loads(node)) == 1:
                 for row in rows:
                     first = self._elements(row, panel * self.tile.columns, ONE).pointer(node)
-                    for column in range(self.tile.columns - 1, -1, -line):
+                    for column in range(self.tile.columns - 1, -1, -CACHE_LINE // node.dtype.itemsize):
                         (first + column).prefetch()
 
 

@@ -67,6 +67,6 @@ def _operations(member: Nest | Product) -> Index:
 def _multiply(k: TaskFunction, member: Product, tile: TileShape, weights: Weights) -> None:
     assert isinstance(member.weights, Buffer)
     batch = [0] * member.batch_rank
-    multiplier = Multiplier(k, member, tile, batch, k.pointer(member.weights, [*batch, 0, 0, 0, 0]), weights)
+    multiplier = Multiplier(k, member, tile, batch, k.pointer(member.weights, [*batch, 0, 0]), weights)
     panels = ceil_div(member.columns, tile.columns)
     multiplier.multiply((0, ceil_div(product(member.rows), tile.rows)), (0, panels), panels)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from contextlib import nullcontext
 
-from ..plan.dtypes import F32
 from ..plan.index import ceil_div, hint, minimum, product, unflatten
 from ..plan.kernels import Stencil
 from ..plan.memory import allocate
@@ -37,12 +36,13 @@ def generate(kernel: Stencil, target: Target, weights: Weights) -> TaskFunction:
     offsets = sorted(
         {p * window.strides[-1] + t * window.dilations[-1] for p in range(pixels) for t in range(line_taps)}
     )
+    width = 4 * target.lanes // kernel.start.dtype.itemsize
     blocks = ceil_div(breadth, pixels)
     count = product(outer) * blocks
-    chunk = math.ceil(_TASK_CYCLES / (pixels * window.taps * members * math.ceil(hint(channels) / target.lanes)))
+    chunk = math.ceil(_TASK_CYCLES / (pixels * window.taps * members * math.ceil(hint(channels) / width)))
     [number] = k.task([ceil_div(count, chunk)])
 
-    padding = weights.filled(hint(channels), 0 if kernel.combine == "add" else -math.inf)
+    padding = weights.filled(hint(channels), kernel.fill, source.dtype)
     table = k.pointer(allocate([lines * len(offsets)], POINTER, scratch=True), [0])
     for block in k.loop(number * chunk, number * chunk + minimum(chunk, count - number * chunk)):
         image, *place, across = unflatten(block, [*outer, blocks])
@@ -56,7 +56,7 @@ def generate(kernel: Stencil, target: Target, weights: Weights) -> TaskFunction:
                     pixel_or(k, source, [image], [*above, first + offset], padding).address()
                 )
 
-        for c, lanes in k.vector_loop(0, channels, target.lanes):
+        for c, lanes in k.vector_loop(0, channels, width):
             positions = [dict(zip(kernel.axes, (image, *place, left + p, c), strict=True)) for p in range(pixels)]
             start = Elements(k, positions[0], kernel.axes[-1], lanes)(kernel.start).spread(lanes.width)
             totals = [Variable(start) for _ in positions]
@@ -65,7 +65,11 @@ def generate(kernel: Stencil, target: Target, weights: Weights) -> TaskFunction:
                     places = [(member, line * line_taps + t, c) for t in range(line_taps)]
                     taps = [k.pointer(kernel.weights, tap).load(lanes) for tap in places] if kernel.weights else []
                     for column, offset in enumerate(offsets):
-                        x = Pointer((table + line * len(offsets) + column).load(), F32, c).load(lanes)
+                        x = (
+                            Pointer((table + line * len(offsets) + column).load(), source.dtype, c)
+                            .load(lanes)
+                            .cast(start.dtype)
+                        )
                         x = (
                             x.shuffle([lane - lane % members + member for lane in range(lanes.width)])
                             if members > 1

@@ -1,10 +1,12 @@
 """The processors that code can be generated for. Tile and block sizes follow from these few numbers."""
 
+import ctypes
 import functools
 import os
 import platform
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Literal
 
 import llvmlite.binding as llvm
 
@@ -20,8 +22,13 @@ class Target:
     features: tuple[str, ...]
     lanes: int  # float32 values in a vector register
     registers: int
+    pair_speed: float = 1  # of int16 products, beside float32
+    byte_dot: Literal["", "unsigned", "signed"] = ""  # the bytes that one instruction multiplies by four signed ones
     cpu: str = "generic"  # LLVM's name for the model to schedule for
     l2_bytes: int = 512 << 10
+
+    def has(self, feature: str) -> bool:
+        return feature in self.features
 
     @property
     def triple(self) -> str:
@@ -32,16 +39,21 @@ class Target:
         )
 
 
-_AVX2 = ("avx2", "fma", "f16c", "bmi2")
+_AVX2 = ("sse4.2", "avx2", "fma", "f16c", "bmi2")
+_AVX512 = (*_AVX2, "avx512f", "avx512vl", "avx512bw", "avx512dq")
+_AT_HWCAP, _HWCAP_ASIMDDP = 16, 1 << 20
 
 # Best first.
 TARGETS = {
     target.name: target
     for target in (
-        Target("avx512", "x86_64", (*_AVX2, "avx512f", "avx512vl", "avx512bw", "avx512dq"), lanes=16, registers=32),
-        Target("avx2", "x86_64", _AVX2, lanes=8, registers=16),
-        Target("sse4", "x86_64", ("sse4.2",), lanes=4, registers=16),
-        Target("neon", "aarch64", (), lanes=4, registers=32),
+        Target("avx512vnni", "x86_64", (*_AVX512, "avx512vnni"), 16, 32, pair_speed=2, byte_dot="unsigned"),
+        Target("avx512", "x86_64", _AVX512, lanes=16, registers=32, pair_speed=1),
+        Target("avxvnni", "x86_64", (*_AVX2, "avxvnni"), lanes=8, registers=16, pair_speed=2, byte_dot="unsigned"),
+        Target("avx2", "x86_64", _AVX2, lanes=8, registers=16, pair_speed=1.75),
+        Target("sse4", "x86_64", ("sse4.2",), lanes=4, registers=16, pair_speed=2),
+        Target("neondot", "aarch64", ("dotprod",), lanes=4, registers=32, pair_speed=0.5, byte_dot="signed"),
+        Target("neon", "aarch64", (), lanes=4, registers=32, pair_speed=0.5),
     )
 }
 
@@ -55,12 +67,20 @@ def _host_architecture() -> str:
 def host_targets() -> dict[str, Target]:
     """The targets that this processor can run, best first. The best uses every feature that it has."""
     targets = [target for target in TARGETS.values() if target.architecture == _host_architecture()]
-    present = llvm.get_host_cpu_features() if _host_architecture() == "x86_64" else {}
+    is_x86 = _host_architecture() == "x86_64"
+    present = llvm.get_host_cpu_features() if is_x86 else {"dotprod": _has_arm_dot()}
     targets = [replace(target, l2_bytes=_l2_bytes()) for target in targets if all(map(present.get, target.features))]
-    if targets and present:
+    if targets and is_x86:
         flags = tuple(name if on else f"-{name}" for name, on in sorted(present.items()))
         targets[0] = replace(targets[0], cpu=llvm.get_host_cpu_name(), features=flags)
     return {target.name: target for target in targets}
+
+
+def _has_arm_dot() -> bool:
+    """LLVM does not report it. Every Arm processor of Apple's that runs macOS has it."""
+    if platform.system() != "Linux":
+        return platform.system() == "Darwin"
+    return bool(ctypes.CDLL(None).getauxval(_AT_HWCAP) & _HWCAP_ASIMDDP)
 
 
 def _l2_bytes() -> int:

@@ -4,19 +4,128 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 
-from ..plan.dtypes import BF16, F32, I16, I32, U32
+import numpy as np
+
+from ..plan.dtypes import BF16, F32, U32
 from ..plan.index import Index
+from ..plan.kernels import BlockWeights, Product
 from ..plan.memory import CACHE_LINE
-from .builder import Function, Lanes, Pointer, Variable
+from .builder import Lanes, Pointer, Variable
+from .kernel import TaskFunction
 from .target import Target
-from .values import Value, type_name
+from .values import Value
 
-_UNROLL = 4
+Run = tuple[Pointer, Index]  # so many adjacent values
+
 _MAX_ROWS = 8  # each may need an address register
-_FMA_LATENCY, _FMA_UNITS = 4, 2
+_FMA_LATENCY, _FMA_UNITS, _MOST_PARTIALS = 4, 2, 4
+
+
+@dataclass(frozen=True)
+class Form:
+    """How a tile holds and multiplies its operands. This one is for float32; `forms` has the others."""
+
+    dtype: np.dtype = F32  # of packed weights
+    row_type: np.dtype = F32  # rows of any other type are encoded first
+    together: int = 1  # steps of depth in one instruction
+    unroll: int = 4  # such instructions for each sum in one trip of the loop
+    spare: int = 0  # registers that it needs besides sums and operands
+    speed: float = 1  # beside float32
+    encoding_cycles: float = 0.07  # for each value
+
+    def depth(self, given: Index) -> Index:
+        """Of a tap, once it is encoded."""
+        return given
+
+    def row_length(self, depth: Index) -> Index:
+        return depth
+
+    def size(self, depth: Index, columns: int) -> Index:
+        """The elements of packed weights in so many steps of a panel."""
+        return depth * columns
+
+    def overhead(self, depth: int, columns: int, lanes: int) -> float:
+        """Cycles for each row, besides encoding and multiplying."""
+        return 0
+
+    def adapted(self, kernel: Product) -> Product:
+        """The kernel, with whatever undoes the encoding."""
+        return kernel
+
+    def panels(self, source: np.ndarray | BlockWeights, width: int, lanes: int) -> Iterator[np.ndarray]:
+        assert isinstance(source, np.ndarray)
+        return (self.pack(panel, lanes) for panel in panels_of(source, width))
+
+    def pack(self, panel: np.ndarray, lanes: int) -> np.ndarray:
+        """Weights of shape (..., depth, columns), in the order that they are read."""
+        if self.dtype != BF16:
+            return panel
+        pairs = panel.reshape(-1, 2, lanes).view(np.uint32)  # each lane holds that lane of two neighbouring vectors
+        return (pairs[:, 0] >> 16 | pairs[:, 1]).view(BF16)
+
+    def encode(self, k: TaskFunction, runs: Sequence[Run], target: Pointer) -> None:
+        raise NotImplementedError
+
+    def encoded_fill(self, fill: int) -> int:
+        return fill
+
+    def row_value(self, row: Pointer) -> Value:
+        return row.load()
+
+    def weight_vector(self, weights: Pointer, d: Index, pitch: int, number: int, lanes: int) -> Value:
+        if self.dtype != BF16:
+            return (weights + d * pitch + number * lanes).load(Lanes(lanes)).cast(F32)
+        pair = (weights + d * pitch + number // 2 * 2 * lanes).of(U32).load(Lanes(lanes), invariant=True)
+        return (pair & 0xFFFF0000 if number % 2 else pair << 16).bitcast(F32)
+
+    def weight_at(self, weights: Pointer, d: Index, pitch: int, column: Index, lanes: int) -> Value:
+        """Packed weights as floats again, for Winograd's guard."""
+        return (weights + d * pitch + column).load(Lanes(lanes))
+
+    def dot(self, total: Value, x: Value, weights: Value) -> Value:
+        return x.fma(weights, total)
+
+    def accumulate(
+        self,
+        tile: Tile,
+        rows: Sequence[Pointer],
+        step: Index,
+        weights: Pointer,
+        depth: Index,
+        ahead: Sequence[Prefetch],
+    ) -> None:
+        k, shape = tile.k, tile.shape
+
+        def add(d: Index, way: int) -> None:
+            vectors = [self.weight_vector(weights, d, shape.columns, v, shape.lanes) for v in range(tile.vectors)]
+            for row, totals in zip(rows, tile.partials[way % len(tile.partials)], strict=True):
+                x = self.row_value(row + d * step).spread(shape.lanes)
+                for total, vector in zip(totals, vectors, strict=True):
+                    total.set(self.dot(total.get(), x, vector))
+
+        stride = self.unroll * self.together
+        unrolled = depth // stride * stride
+        for d in k.loop(0, unrolled, stride):
+            for prefetch in ahead:
+                for line in range(0, prefetch.rate * stride, CACHE_LINE):
+                    (prefetch.after(d).start + line).prefetch()
+            for i in range(self.unroll):
+                add(d + i * self.together, i)
+        left = depth % stride // self.together
+        for last in range(left) if isinstance(left, int) else k.loop(0, left):
+            add(unrolled + last * self.together, 0)
+
+
+def panels_of(matrix: np.ndarray, width: int) -> Iterator[np.ndarray]:
+    """Its columns, `width` at a time, the last filled up with zeros. Each is valid until the next is asked for."""
+    panel = np.empty((*matrix.shape[:-1], width), matrix.dtype)
+    for start in range(0, matrix.shape[-1], width):
+        part = matrix[..., start : start + width]
+        panel[..., : part.shape[-1]], panel[..., part.shape[-1] :] = part, 0
+        yield panel
 
 
 @dataclass(frozen=True)
@@ -24,6 +133,7 @@ class TileShape:
     rows: int
     vectors: int
     lanes: int
+    form: Form = field(default_factory=Form)
 
     @property
     def columns(self) -> int:
@@ -39,97 +149,61 @@ class TileShape:
         panels, rest = divmod(columns, self.columns)
         last = self.vectors if rest and whole_panels else math.ceil(rest / self.lanes)
         split_lines = 1.04 if 4 * self.columns % CACHE_LINE and columns > self.columns else 1
-        return math.ceil(rows / self.rows) * (panels * step(self.vectors) + step(last)) * split_lines
+        each = (panels * step(self.vectors) + step(last)) * split_lines / self.form.speed
+        return math.ceil(rows / self.rows) * each
 
 
 @functools.lru_cache(maxsize=1024)
-def choose_tile(target: Target, rows: int, columns: int, whole_panels: bool = False, paired: bool = False) -> TileShape:
-    """The fastest shape that leaves registers for a row of weights and one input. `paired` vectors are even."""
+def choose_tile(target: Target, form: Form, rows: int, columns: int, whole_panels: bool = False) -> TileShape:
+    """The fastest shape that leaves registers for a row of weights and one input."""
     rows, columns = max(rows, 1), max(columns, 1)
     shapes = [
-        TileShape(r, v, target.lanes)
+        TileShape(r, v, target.lanes, form)
         for r in range(1, min(rows, _MAX_ROWS) + 1)
-        for v in ((2, 4, 8) if paired else range(1, min(math.ceil(columns / target.lanes), 8) + 1))
-        if r * v + (v if r > 1 else 1) + 1 <= target.registers
+        for v in ((2, 4, 8) if form.dtype == BF16 else range(1, min(math.ceil(columns / target.lanes), 8) + 1))
+        if r * v + (v if r > 1 else 1) + 1 + form.spare <= target.registers
     ]
     return min(shapes, key=lambda shape: shape.cycles(rows, columns, whole_panels))
 
 
 @dataclass(frozen=True)
 class Prefetch:
-    """Memory to ask for while summing: `rate` elements of it for each step of depth."""
+    """Memory to ask for while summing: `rate` bytes for each step of depth."""
 
     start: Pointer
     rate: int
+
+    def after(self, steps: Index) -> Prefetch:
+        return Prefetch(self.start + steps * self.rate, self.rate)
 
 
 class Tile:
     """Sums held in registers. A tile too small to keep the adders busy keeps several partial sums of each."""
 
-    def __init__(self, k: Function, starts: Sequence[Sequence[Value]], shape: TileShape) -> None:
-        self._k, lanes = k, shape.lanes
-        ways = min(math.ceil(_FMA_LATENCY * _FMA_UNITS / (shape.rows * shape.vectors)), _UNROLL)
-        self._partials = [
-            [
-                [Variable(k.zeros(start.dtype, lanes) if way else start.resized(lanes)) for start in row]
-                for row in starts
-            ]
+    def __init__(self, k: TaskFunction, starts: Sequence[Sequence[Value]], shape: TileShape) -> None:
+        self.k, self.shape, self.vectors = k, shape, len(starts[0])
+        ways = min(math.ceil(_FMA_LATENCY * _FMA_UNITS / (shape.rows * shape.vectors)), _MOST_PARTIALS)
+        lanes = 4 * shape.lanes // starts[0][0].dtype.itemsize
+        self.partials = [
+            [[Variable(k.zeros(x.dtype, lanes) if way else x.resized(lanes)) for x in row] for row in starts]
             for way in range(ways)
         ]
 
     def accumulate(
-        self,
-        rows: Sequence[Pointer],
-        step: Index,
-        weights: Pointer,
-        pitch: Index,
-        depth: Index,
-        prefetches: Sequence[Prefetch] = (),
+        self, rows: Sequence[Pointer], step: Index, weights: Pointer, depth: Index, ahead: Sequence[Prefetch] = ()
     ) -> None:
-        """Add `rows[r][d * step] * weights[d * pitch + column]` for each `d` below `depth`."""
-        k, lanes, together = self._k, self._k.target.lanes, 2 if weights.dtype == I16 else 1
+        """Add `rows[r][d * step]` times step `d` of a panel of `weights`, for each `d` below `depth`."""
+        self.shape.form.accumulate(self, rows, step, weights, depth, ahead)
 
-        def add(d: Index, way: int) -> None:
-            partial = self._partials[way % len(self._partials)]
-            vectors = [_weight_vector(weights + d * pitch, v, lanes) for v in range(len(partial[0]))]
-            for row, totals in zip(rows, partial, strict=True):
-                x = _words(row + d * step, 1).spread(lanes) if together > 1 else (row + d * step).load().spread(lanes)
-                for total, vector in zip(totals, vectors, strict=True):
-                    total.set(total.get() + _dot_pairs(x, vector) if together > 1 else x.fma(vector, total.get()))
-
-        stride = _UNROLL * together
-        unrolled = depth // stride * stride
-        for d in k.loop(0, unrolled, stride):
-            for prefetch in prefetches:
-                for ahead in range(0, prefetch.rate * stride, CACHE_LINE // prefetch.start.dtype.itemsize):
-                    (prefetch.start + d * prefetch.rate + ahead).prefetch()
-            for i in range(_UNROLL):
-                add(d + i * together, i)
-        left = depth % stride // together
-        for last in range(left) if isinstance(left, int) else k.loop(0, left):
-            add(unrolled + last * together, 0)
+    def add_scaled(
+        self, sums: Sequence[Sequence[Value]], columns: Sequence[Value], rows: Sequence[Pointer] | None = None
+    ) -> None:
+        """Add `sums`, times a scale for each column and maybe one for each row."""
+        for r, (totals, parts) in enumerate(zip(self.partials[0], sums, strict=True)):
+            own = rows[r].load() if rows else None
+            for total, part, scale in zip(totals, parts, columns, strict=True):
+                total.set(part.fma(scale, total.get()) if own is None else (part * scale).fma(own, total.get()))
 
     def totals(self) -> list[list[Value]]:
-        rows = (zip(*ways, strict=True) for ways in zip(*self._partials, strict=True))
+        rows = (zip(*ways, strict=True) for ways in zip(*self.partials, strict=True))
         return [[functools.reduce(Value.__add__, (part.get() for part in parts)) for parts in row] for row in rows]
-
-
-def _words(pointer: Pointer, count: int) -> Value:
-    """16-bit values, two to a lane."""
-    return Pointer(pointer.address(), I32).load(Lanes(count))
-
-
-def _dot_pairs(a: Value, b: Value) -> Value:
-    """Each lane's two int16 products, summed. LLVM knows this form as one instruction."""
-    k, width = a.function, 2 * a.width
-    left, right = (k.pure(f"bitcast {x} to {type_name(I16, width)}", I16, width, x).cast(I32) for x in (a, b))
-    return (left * right).shuffle(range(0, width, 2)) + (left * right).shuffle(range(1, width, 2))
-
-
-def _weight_vector(row: Pointer, number: int, lanes: int) -> Value:
-    if row.dtype == I16:
-        return _words(row + 2 * number * lanes, lanes)
-    if row.dtype != BF16:
-        return (row + number * lanes).load(Lanes(lanes)).cast(F32)
-    pair = Pointer((row + number // 2 * 2 * lanes).address(), U32).load(Lanes(lanes), invariant=True)
-    return (pair & 0xFFFF0000 if number % 2 else pair << 16).bitcast(F32)

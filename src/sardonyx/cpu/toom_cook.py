@@ -15,44 +15,62 @@ from .values import Value
 
 # For each n: zero, then pairs of opposite points, whose rows share their sums. These keep the rounding error lowest.
 _POINTS = {4: (0, 1, -1), 6: (0, 2 / 3, -2 / 3, 3 / 2, -3 / 2), 8: (0, 1, -1, 2, -2, 1 / 2, -1 / 2)}
+_WHOLE_POINTS = {4: (0, 1, -1), 6: (0, 1, -1, 2, -2)}
+_GAINS = {1: 1, 4: 2, 6: 24}  # they make the weights' factors whole
 PRODUCT_COUNTS = tuple(_POINTS)
 
 
 @dataclass(frozen=True)
 class Transform:
-    """F(1, 1) leaves an axis as it is."""
+    """F(1, 1) leaves an axis as it is. A `whole` one needs only integers, and gives `gain` times its outputs."""
 
     m: int = 1
     r: int = 1
+    whole: bool = False
 
     @property
     def n(self) -> int:
         return self.m + self.r - 1
+
+    @property
+    def gain(self) -> int:
+        return _GAINS[self.n] if self.whole else 1
+
+    @property
+    def _late_gain(self) -> int:
+        """The part of the last product's gain that its factor has no room for in int16."""
+        return 4 if self.gain == 24 else 1
+
+    @property
+    def _points(self) -> tuple[float, ...]:
+        return (_WHOLE_POINTS if self.whole else _POINTS)[self.n]
 
     @functools.cached_property
     def for_weights(self) -> np.ndarray:
         """The (n, r) matrix from taps to factors."""
         if self.n == 1:
             return np.ones((1, 1))
-        points = np.array(_POINTS[self.n], np.float64)
+        points = np.array(self._points, np.float64)
         norms = np.array([np.prod(point - np.delete(points, j)) for j, point in enumerate(points)])
-        return np.vstack([np.vander(points, self.r, increasing=True) / norms[:, None], np.eye(self.r)[-1]])
+        finite = np.vander(points, self.r, increasing=True) * self.gain / norms[:, None]
+        return np.vstack([finite, np.eye(self.r)[-1] * self.gain / self._late_gain])
 
     def forward(self, values: Sequence[Value]) -> list[Value]:
         """n inputs to n factors."""
         results = []
-        for row in _for_inputs(self.n):
+        for row in _for_inputs(self._points):
             halves = [_signed_sum(list(zip(row[parity::2], values[parity::2], strict=True))) for parity in (0, 1)]
             results.append(_weighted_sum([half for half in halves if half]))
         return results
 
     def backward(self, values: Sequence[Value]) -> list[Value]:
         """n products to m outputs."""
-        results, points = [], _POINTS[self.n]
+        results, points = [], self._points
         for power in range(self.m):
             pairs = [(points[j] ** power, values[j], values[j + 1]) for j in range(1, self.n - 1, 2)]
             terms = [(factor, a - b if power % 2 else a + b) for factor, a, b in pairs]
-            results.append(_weighted_sum([(power == 0, values[0]), (power == self.m - 1, values[-1]), *terms]))
+            ends = (power == 0, values[0]), ((power == self.m - 1) * self._late_gain, values[-1])
+            results.append(_weighted_sum([*ends, *terms]))
         return results
 
     @property
@@ -70,8 +88,7 @@ class Transform:
 
 
 @functools.cache
-def _for_inputs(n: int) -> list[list[float]]:
-    points = _POINTS[n]
+def _for_inputs(points: tuple[float, ...]) -> list[list[float]]:
     rows = [np.append(np.poly(np.delete(points, j))[::-1], 0) for j in range(len(points))]
     return list(np.round([*rows, np.poly(points)[::-1]], 12).tolist())
 

@@ -153,6 +153,18 @@ class Value(Operators):
             return Value(self.function, self.name, dtype, self.width, self.scope)
         return self.convert("bitcast", dtype)
 
+    def regrouped(self, dtype: np.dtype) -> Value:
+        """The same bits, as more or fewer lanes."""
+        width = self.width * self.dtype.itemsize // dtype.itemsize
+        if width == self.width:
+            return self.bitcast(dtype)
+        return self._make(f"bitcast {self} to {type_name(dtype, width)}", dtype=dtype, width=width)
+
+    def nearest(self) -> Value:
+        """The nearest int32, and on a tie the even one. Out of range it is some value."""
+        name = f"llvm.lrint.{suffix(I32, self.width)}.{suffix(self.dtype, self.width)}"
+        return self.function.call(name, I32, self.width, self, pure=True)
+
     def convert(self, instruction: str, dtype: np.dtype) -> Value:
         return self._make(f"{instruction} {self} to {type_name(dtype, self.width)}", dtype=dtype)
 
@@ -225,6 +237,12 @@ class Value(Operators):
         if self.width in (1, width):
             return self.spread(width)
         return self.shuffle([lane if lane < self.width else 0 for lane in range(width)])
+
+    def padded(self, width: int) -> Value:
+        """With zeros in the new lanes."""
+        if self.width == width:
+            return self
+        return (self.function.ramp(width, I32) < self.width).choose(self.resized(width), 0)
 
     def lane(self, lane: int) -> Value:
         return self if self.width == 1 else self._make(f"extractelement {self}, i32 {lane}", width=1)

@@ -18,14 +18,14 @@ class Weights:
 
     def packed(
         self,
-        source: np.ndarray,
+        source: np.ndarray | Sequence[np.ndarray],
         form: Hashable,
         shape: Sequence[int],
         fill: Callable[[np.ndarray], None],
         dtype: np.dtype = F32,
     ) -> Buffer:
         """An array of `shape` that `fill` derives from `source`, given it zeroed. `form` names the derivation."""
-        key = _digest(source), form, tuple(shape)
+        key = tuple(map(_digest, [source] if isinstance(source, np.ndarray) else source)), form, tuple(shape)
         if key not in self._packed:
             array = self._heap.zeros(shape, dtype)
             fill(array)
@@ -41,9 +41,9 @@ class Weights:
         assert copy is not None
         return copy
 
-    def filled(self, count: int, value: float) -> Buffer:
+    def filled(self, count: int, value: float, dtype: np.dtype = F32) -> Buffer:
         """What a window reads where it falls on padding."""
-        return constant(self.plain(np.full(count, value, F32)))
+        return constant(self.plain(np.full(count, value, dtype)))
 
 
 def _digest(array: np.ndarray) -> Hashable:

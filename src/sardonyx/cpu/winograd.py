@@ -30,12 +30,13 @@ from ..plan.index import (
     unflatten,
 )
 from ..plan.kernels import Product, Store, total
-from ..plan.memory import Buffer, Storage, allocate, pitch
+from ..plan.memory import CACHE_LINE, Buffer, Storage, allocate, pitch
 from .builder import Lanes, Pointer, Variable
 from .elements import Elements, cost
 from .kernel import TaskFunction
 from .product import Foresight, Multiplier, describe, pixel_or, sweep
 from .target import Target
+from .tile import Form
 from .toom_cook import Transform
 from .values import Value
 from .weights import Weights
@@ -59,10 +60,10 @@ def generate(kernel: Product, choice: Choice, target: Target, weights: Weights) 
         for t in k.loop(0, choice.block):
             layer.transform_input(k, minimum(first + t, layer.tiles - 1), factors, t)
         planes = layer.plane_products(factors, products)
-        cached = 4 * hint(layer.panels.storage.size) <= target.l2_bytes // 4
+        cached = layer.panels.dtype.itemsize * hint(layer.panels.storage.size) <= target.l2_bytes // 4
         foresight = Foresight(0 if cached else math.ceil(_PREFETCHED / (layer.depth * choice.tile.columns)))
         for plane in k.loop(0, factors.shape[0]):
-            panels = k.pointer(layer.panels, [plane, 0, 0, 0, 0])
+            panels = k.pointer(layer.panels, [plane, 0, 0])
             multiplier = Multiplier(k, planes, choice.tile, [plane], panels, weights, foresight)
             for panel in k.loop(0, layer.panels.shape[1]):
                 multiplier.multiply((0, choice.block // choice.tile.rows), (panel, panel + 1))
@@ -76,19 +77,19 @@ def generate(kernel: Product, choice: Choice, target: Target, weights: Weights) 
     [t] = k.task([layer.tiles])
     layer.transform_input(k, t, factors, t)
     yield k
-    yield sweep(layer.plane_products(factors, products), choice.tile, target, weights, label, flops)
+    yield from sweep(layer.plane_products(factors, products), choice.tile, target, weights, label, flops)
     k = TaskFunction(target, f"{label} out {describe(kernel)}")
     [t] = k.task([layer.tiles])
     layer.transform_output(k, t, products, t)
     yield k
 
 
-def _staggered(shape: Sequence[Index], scratch: bool) -> Buffer:
+def _staggered(shape: Sequence[Index], dtype: np.dtype, scratch: bool = True) -> Buffer:
     """A (planes, rows, channels) buffer whose planes start in different cache sets."""
     planes, rows, channels = shape
-    row = pitch(hint(channels), F32)
-    plane = round_up(rows * row, 32) + 16
-    return Buffer(Storage("scratch" if scratch else "arena", F32, planes * plane), tuple(shape), (plane, row, 1))
+    row, line = pitch(hint(channels), dtype), CACHE_LINE // dtype.itemsize
+    plane = round_up(rows * row, 2 * line) + line
+    return Buffer(Storage("scratch" if scratch else "arena", dtype, planes * plane), tuple(shape), (plane, row, 1))
 
 
 def _pass(
@@ -99,8 +100,9 @@ def _pass(
     count: Index,
 ) -> None:
     """Transform along one line of a tile, for `count` channels."""
-    for c, lanes in k.vector_loop(0, count, k.target.lanes):
-        for target, value in zip(targets, change([(source + c).load(lanes) for source in sources]), strict=True):
+    dtype = targets[0].dtype
+    for c, lanes in k.vector_loop(0, count, 4 * k.target.lanes // dtype.itemsize):
+        for target, value in zip(targets, change([(x + c).load(lanes).cast(dtype) for x in sources]), strict=True):
             (target + c).store(value)
 
 
@@ -114,11 +116,13 @@ class _Layer:
         self.tile, self.transforms, self.weights = choice.tile, choice.transforms, weights
         self.down, self.across, *_ = [*(t for t in self.transforms if t.n > 1), Transform()]
         self.pieces, self.grid = pieces(self.window, self.transforms), tile_counts(self.window, self.transforms)
-        self.depth, self.filters = hint(self.panels.shape[-2]), hint(kernel.columns)
+        self.channels, self.filters = hint(sum(run.shape[-1] for run in kernel.runs)), hint(kernel.columns)
+        self.depth, self.form = self.channels * math.prod(self.pieces), self.tile.form
+        self.sum_type = kernel.start.dtype
+        self.factor_type = F32 if self.sum_type == F32 else self.form.row_type
         if self.depth * self.filters >= _WORTH_DIVIDING:
             self._share_with_other_dilations()
         self.tiles = kernel.rows[0] * product(self.grid)
-        self.channels = self.depth // math.prod(self.pieces)
         self.padded_filters = hint(round_up(self.filters, self.tile.columns))
 
     def _share_with_other_dilations(self) -> None:
@@ -133,13 +137,16 @@ class _Layer:
 
     def stages(self, tiles: Index, scratch: bool) -> tuple[Buffer, Buffer]:
         planes = self.down.n * self.across.n
-        return _staggered((planes, tiles, self.depth), scratch), _staggered(
-            (planes, tiles, self.padded_filters), scratch
-        )
+        depth = self.form.depth(self.depth)
+        factors = _staggered((planes, tiles, self.form.row_length(depth)), self.form.row_type, scratch)
+        products = _staggered((planes, tiles, self.padded_filters), self.sum_type, scratch)
+        return replace(factors, shape=(planes, tiles, depth)), products
 
     def plane_products(self, factors: Buffer, products: Buffer) -> Product:
         axes = tuple(Axis(size) for size in products.shape)
-        return Product(axes, Store(products, axes, total(F32)), 1, (factors,), self.panels, const(0, F32))
+        return Product(
+            axes, Store(products, axes, total(self.sum_type)), 1, (factors,), self.panels, const(0, self.sum_type)
+        )
 
     def _origin(self, k: TaskFunction, tile: Index) -> tuple[Index, list[Index]]:
         """A tile's image and its first output pixel."""
@@ -153,10 +160,19 @@ class _Layer:
         return [corner * t.r + (next(steps) if t.n > 1 else 0) for corner, t in corners]
 
     def transform_input(self, k: TaskFunction, tile: Index, factors: Buffer, row: Index) -> None:
+        if factors.dtype == self.factor_type:
+            self._transform_input(k, tile, factors, row)
+            return
+        floats = _staggered((factors.shape[0], 1, self.depth), F32)
+        self._transform_input(k, tile, floats, 0)
+        for plane in k.loop(0, factors.shape[0]):
+            self.form.encode(k, [(k.pointer(floats, (plane, 0, 0)), self.depth)], k.pointer(factors, (plane, row, 0)))
+
+    def _transform_input(self, k: TaskFunction, tile: Index, factors: Buffer, row: Index) -> None:
         down, across = self.down, self.across
         image, origin = self._origin(k, tile)
-        halfway = _staggered((down.n, across.n, self.channels), scratch=True)
-        zeros = self.weights.filled(self.channels, 0)
+        halfway = _staggered((down.n, across.n, self.channels), self.factor_type)
+        zeros = self.weights.filled(self.channels, self.kernel.fill, self.kernel.runs[0].dtype)
         for piece in k.loop(0, math.prod(self.pieces)):
             start = piece * self.channels
             for j in k.loop(0, across.n):
@@ -178,12 +194,12 @@ class _Layer:
     def transform_output(self, k: TaskFunction, tile: Index, products: Buffer, row: Index) -> None:
         down, across, count = self.down, self.across, round_up(self.filters, k.target.lanes)
         image, origin = self._origin(k, tile)
-        sums = halfway = _staggered((down.m, across.n, self.padded_filters), scratch=True)
+        sums = halfway = _staggered((down.m, across.n, self.padded_filters), self.sum_type)
         for j in k.loop(0, across.n):
             sources = [k.pointer(products, (i * across.n + j, row, 0)) for i in range(down.n)]
             _pass(k, down.backward, sources, [k.pointer(halfway, (i, j, 0)) for i in range(down.m)], count)
         if across.n > 1:
-            sums = _staggered((down.m, across.m, self.padded_filters), scratch=True)
+            sums = _staggered((down.m, across.m, self.padded_filters), self.sum_type)
             for line in k.loop(0, down.m):
                 sources = [k.pointer(halfway, (line, j, 0)) for j in range(across.n)]
                 _pass(k, across.backward, sources, [k.pointer(sums, (line, j, 0)) for j in range(across.m)], count)
@@ -191,6 +207,9 @@ class _Layer:
         steps = iter(sums.strides)
         strides = (*(next(steps) if t.n > 1 else 0 for t in self.transforms), 1)
         sums = replace(sums, shape=(*(t.m for t in self.transforms), self.padded_filters), strides=strides)
+        if self.sum_type != F32:
+            self._finish_exactly(k, image, origin, sums)
+            return
         first_try = Variable(k.const(True, BOOL))
         with k.repeat() as go_on:
             doubtful = self._finish(k, image, origin, sums)
@@ -198,24 +217,46 @@ class _Layer:
             first_try.set(k.const(False, BOOL))
             self._redo_directly(k, image, origin, sums)
 
+    def _sides(self, origin: Sequence[Index]) -> list[Index]:
+        """Of the part of a tile that lies in the output."""
+        extents = zip(self.transforms, self.window.output, origin, self.window.dilations, strict=True)
+        return [1 if t.m == 1 else minimum(t.m, ceil_div(size - start, d)) for t, size, start, d in extents]
+
+    def _store_pixel(
+        self, k: TaskFunction, corner: Sequence[Index], place: Sequence[Index], sums: Buffer, width: int
+    ) -> Iterator[Value]:
+        """Run the epilogue on a pixel of the tile at `corner`. Yields each vector of sums."""
+        axes, (image, *origin) = self.kernel.axes, corner
+        pixel = [start + step * d for start, step, d in zip(origin, place, self.window.dilations, strict=True)]
+        gain = math.prod(transform.gain for transform in self.transforms)
+        for f, lanes in k.vector_loop(0, self.filters, width):
+            position, value = (
+                dict(zip(axes, (0, image, *pixel, f), strict=True)),
+                k.pointer(sums, (*place, f)).load(lanes),
+            )
+            if gain > 1:  # an odd factor has an inverse modulo 2**32
+                even = gain & -gain
+                inverse = np.uint32(pow(gain // even, -1, 2**32)).view(I32)
+                value = (value if gain == even else value * inverse) >> even.bit_length() - 1
+            value += Elements(k, position, axes[-1], lanes)(self.kernel.start)
+            yield value
+            Elements(k, position, axes[-1], lanes, value).store(self.kernel.store)
+
+    def _finish_exactly(self, k: TaskFunction, image: Index, origin: Sequence[Index], sums: Buffer) -> None:
+        width = k.target.lanes * (4 if self.filters >= 4 * k.target.lanes else 1)
+        for place in k.grid([(0, side) for side in self._sides(origin)]):
+            list(self._store_pixel(k, (image, *origin), place, sums, width))
+
     def _finish(self, k: TaskFunction, image: Index, origin: Sequence[Index], sums: Buffer) -> Value:
         """Run the epilogue on a tile. Returns whether an outlier, infinity or NaN may be smeared over it."""
-        axes, dilations = self.kernel.axes, self.window.dilations
         width = k.target.lanes * (2 if cost(self.kernel.store.value) > 16 and self.filters >= 2 * k.target.lanes else 1)
-        extents = zip(self.transforms, self.window.output, origin, dilations, strict=True)
-        sides = [1 if t.m == 1 else minimum(t.m, ceil_div(size - start, d)) for t, size, start, d in extents]
+        sides = self._sides(origin)
         # As integers, the magnitudes of floats keep their order, with infinity and NaN on top.
         peaks, highest = k.local(self.down.m * self.across.m * width, I32), Variable(k.const(0, I32, width))
         for place in k.grid([(0, side) for side in sides]):
-            pixel = [start + step * d for start, step, d in zip(origin, place, dilations, strict=True)]
             peak = Variable(k.const(0, I32, width))
-            for f, lanes in k.vector_loop(0, self.filters, width):
-                position = dict(zip(axes, (0, image, *pixel, f), strict=True))
-                value = k.pointer(sums, (*place, f)).load(lanes) + Elements(k, position, axes[-1], lanes)(
-                    self.kernel.start
-                )
+            for value in self._store_pixel(k, (image, *origin), place, sums, width):
                 peak.set(peak.get().max(abs(value).bitcast(I32).resized(width)))
-                Elements(k, position, axes[-1], lanes, value).store(self.kernel.store)
             (peaks + flatten(place, dense_strides(sides)) * width).store(peak.get())
             highest.set(highest.get().max(peak.get()))
         largest = highest.get().fold("max")
@@ -237,7 +278,7 @@ class _Layer:
         )
         taps, points = allocate((window.taps + 1, size), F32, scratch=True), tuple(map(Axis, sums.shape))
         direct = Product(points, Store(sums, points, total(F32)), 0, runs, taps, const(0, F32), window, padded=True)
-        shape = replace(self.tile, rows=2)  # this is rarely run, but always compiled
+        shape = replace(self.tile, rows=2, form=Form())  # this is rarely run, but always compiled
         for panel in k.loop(0, self.panels.shape[1]):
             self._recover_taps(k, panel, taps)
             multiplier = Multiplier(k, direct, shape, [], k.pointer(taps, (-panel * window.taps, 0)), self.weights)
@@ -245,14 +286,14 @@ class _Layer:
 
     def _recover_taps(self, k: TaskFunction, panel: Index, taps: Buffer) -> None:
         """The weights have no direct form in memory, so a panel's is worked out. Padding goes to a spare last row."""
-        down, across, kernel, lanes = self.down, self.across, self.window.kernel, Lanes(k.target.lanes)
+        down, across, kernel, lanes = self.down, self.across, self.window.kernel, k.target.lanes
         for piece in k.loop(0, math.prod(self.pieces)):
-            for e in k.loop(0, taps.shape[1], lanes.width):
-                start = k.pointer(self.panels, (0, panel, 0, piece * self.channels, e))
-                planes = [[i * across.n + j for i in down.telling] for j in across.telling]
-                columns = [
-                    down.taps([(start + p * self.panels.strides[0]).load(lanes) for p in line]) for line in planes
+            for channel, vector in k.grid([(0, self.channels), (0, self.tile.vectors)]):
+                place = piece * self.channels + channel, self.tile.columns, vector * lanes, lanes
+                planes = [
+                    [k.pointer(self.panels, (i * across.n + j, panel, 0)) for i in down.telling] for j in across.telling
                 ]
+                columns = [down.taps([self.form.weight_at(plane, *place) for plane in line]) for line in planes]
                 for i, line in enumerate(zip(*columns, strict=True)):
                     for j, value in enumerate(across.taps(line)):
                         tap = self._tap(piece, i, j)
@@ -260,4 +301,4 @@ class _Layer:
                         number = minimum(
                             flatten(tap, dense_strides(kernel)) + beyond * self.window.taps, self.window.taps
                         )
-                        k.pointer(taps, (number, e)).store(value)
+                        k.pointer(taps, (number, channel * self.tile.columns + vector * lanes)).store(value)

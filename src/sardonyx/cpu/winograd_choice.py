@@ -11,22 +11,25 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..plan.contraction import Window
-from ..plan.dtypes import F32
+from ..plan.dtypes import F32, I8
 from ..plan.index import Index, hint, minimum, product
 from ..plan.kernels import Product
 from ..plan.memory import Buffer
-from .packing import panels_of
+from .forms import choice as direct
+from .forms.choice import FROM_MEMORY, FROM_SHARED_CACHE, overlapped
+from .forms.integers import pairs_on
+from .forms.scaled import scaled_pairs
 from .target import SHARED_CACHE_BYTES, Target
-from .tile import TileShape, choose_tile
+from .tile import Form, TileShape, choose_tile, panels_of
 from .toom_cook import PRODUCT_COUNTS, Transform
 from .weights import Weights
 
 _MIN_CHANNELS = 8  # with fewer, a pixel is too often small by chance, which the guard takes for an outlier's work
 _MAX_TAPS = 5  # of one transform; a longer window is cut into pieces
 _MAX_BLOCK = 48  # tiles
+_MOST_PRODUCTS_IN_INT16 = 6  # with more, the factors lose too many digits, or overflow
+_LONGEST_SEGMENT = 128  # shorter than a direct product's, since the transforms magnify errors
 
-# Bytes that a core moves in a cycle.
-_FROM_MEMORY, _FROM_SHARED_CACHE = 3, 16
 _PASS_CYCLES = 1.75  # for each vector of each plane, in each pass of a transform
 _PLANE_CYCLES, _PIXEL_CYCLES = 2, 8  # to find an input pixel, and to guard an output pixel
 
@@ -53,78 +56,102 @@ def tile_counts(window: Window, transforms: Sequence[Transform]) -> list[Index]:
     return [size if t.m == 1 else size // (t.m * d) * d + minimum(size % (t.m * d), d) for size, d, t in axes]
 
 
-def forms(window: Window) -> Iterator[tuple[Transform, ...]]:
+def algorithms(window: Window, most: int = max(PRODUCT_COUNTS), whole: bool = False) -> Iterator[tuple[Transform, ...]]:
     """For each number of products, the best transform along the last axis that allows one, then along the last two."""
     axes = [axis for axis, taps in enumerate(window.kernel) if taps > 1 and window.strides[axis] == 1]
     for rank in range(1, min(len(axes), 2) + 1):
-        for counts in itertools.product(PRODUCT_COUNTS, repeat=rank):
+        for counts in itertools.product([n for n in PRODUCT_COUNTS if n <= most], repeat=rank):
             best = {
-                axis: _fewest_products(n, window.kernel[axis]) for axis, n in zip(axes[-rank:], counts, strict=True)
+                axis: _fewest_products(n, window.kernel[axis], whole)
+                for axis, n in zip(axes[-rank:], counts, strict=True)
             }
             yield tuple(best.get(axis, Transform()) for axis in range(len(window.kernel)))
 
 
-def _fewest_products(n: int, taps: int) -> Transform:
+def _fewest_products(n: int, taps: int, whole: bool) -> Transform:
     # One tap of padding meets only the exact point at infinity. More would let in outliers that the guard cannot see.
-    fitting = [Transform(n + 1 - r, r) for r in range(2, min(n - 1, _MAX_TAPS, taps) + 1) if -taps % r <= 1]
+    fitting = [Transform(n + 1 - r, r, whole) for r in range(2, min(n - 1, _MAX_TAPS, taps) + 1) if -taps % r <= 1]
     return min(fitting, key=lambda transform: math.ceil(taps / transform.r) / transform.m)
 
 
-def _overlapped(computing: float, waiting: float) -> float:
-    return max(computing, waiting) + 0.3 * min(computing, waiting)
-
-
 def _costs(
-    kernel: Product, window: Window, form: tuple[Transform, ...], target: Target
+    kernel: Product, window: Window, transforms: tuple[Transform, ...], form: Form, target: Target
 ) -> Iterator[tuple[float, Choice]]:
     """Cycles of one core, in separate stages and with each task doing all three."""
-    stack, filters = math.prod(pieces(window, form)), hint(kernel.columns)
-    depth, planes = stack * hint(kernel.weights.shape[-2]), math.prod(transform.n for transform in form)
-    tiles = max(hint(kernel.rows[0] * product(tile_counts(window, form))), 1)
-    passes = sum(transform.n > 1 for transform in form)
-    vectors = math.ceil(depth / target.lanes) + math.ceil(filters / target.lanes)
+    stack, filters = math.prod(pieces(window, transforms)), hint(kernel.columns)
+    depth, planes = stack * hint(kernel.weights.shape[-2]), math.prod(transform.n for transform in transforms)
+    tiles = max(hint(kernel.rows[0] * product(tile_counts(window, transforms))), 1)
+    passes = sum(transform.n > 1 for transform in transforms)
+    is_exact = kernel.runs[0].dtype != F32
+    vectors = math.ceil(depth / target.lanes / (1 + is_exact)) + math.ceil(filters / target.lanes)
     transforming = tiles * planes * (passes * _PASS_CYCLES * vectors + _PLANE_CYCLES * stack)
-    transforming += _PIXEL_CYCLES * hint(product(kernel.rows))
-    tile = choose_tile(target, tiles, filters, whole_panels=True)
-    multiplying = planes * (depth + 6) * tile.cycles(tiles, filters, whole_panels=True)
-    weight_bytes, tile_bytes = 4 * planes * depth * filters, 4 * planes * (depth + filters)
+    transforming += _PIXEL_CYCLES * hint(product(kernel.rows)) * (not is_exact)
+    if form.row_type != F32 and not is_exact:
+        row_cycles = direct.encoding_cycles(form, depth, target) + form.overhead(depth, filters, target.lanes)
+        transforming += tiles * planes * row_cycles
+    tile = choose_tile(target, form, tiles, filters, whole_panels=True)
+    multiplying = planes * (depth + 6 * form.speed) * tile.cycles(tiles, filters, whole_panels=True)
+    weight_bytes = planes * hint(form.size(form.depth(depth), filters)) * form.dtype.itemsize
+    tile_bytes = planes * (depth * form.row_type.itemsize + 4 * filters)
 
-    speed = _FROM_SHARED_CACHE if tiles * tile_bytes < 4 * SHARED_CACHE_BYTES else _FROM_MEMORY
+    speed = FROM_SHARED_CACHE if tiles * tile_bytes < 4 * SHARED_CACHE_BYTES else FROM_MEMORY
     between_stages = 2 * tiles * tile_bytes / speed
     yield (
-        transforming + between_stages + _overlapped(multiplying, weight_bytes / _FROM_MEMORY),
-        Choice(form, tile, None),
+        transforming + between_stages + overlapped(multiplying, weight_bytes / FROM_MEMORY),
+        Choice(transforms, tile, None),
     )
     block = min(target.l2_bytes * 7 // 8 // tile_bytes, tiles // 8, _MAX_BLOCK) // tile.rows * tile.rows
     if block and weight_bytes <= SHARED_CACHE_BYTES:
-        rereading = math.ceil(tiles / block) * weight_bytes / _FROM_SHARED_CACHE
+        rereading = math.ceil(tiles / block) * weight_bytes / FROM_SHARED_CACHE
         yield (
-            transforming + _overlapped(multiplying, rereading) + weight_bytes / _FROM_MEMORY,
-            Choice(form, tile, block),
+            transforming + overlapped(multiplying, rereading) + weight_bytes / FROM_MEMORY,
+            Choice(transforms, tile, block),
         )
 
 
-def choose(kernel: Product, target: Target) -> Choice | None:
-    """The cheapest form, or None if the direct one is nearly as cheap."""
+def candidates(
+    kernel: Product, window: Window, target: Target, fast: bool
+) -> Iterator[tuple[tuple[Transform, ...], Form]]:
+    assert isinstance(kernel.weights, np.ndarray)
+    if kernel.runs[0].dtype != F32:
+        largest, total = _extremes(kernel.weights, kernel.runs[0].dtype)
+        for transforms in algorithms(window, _MOST_PRODUCTS_IN_INT16, whole=True):
+            growth = math.prod(np.abs(transform.for_weights).sum(1).max() for transform in transforms)
+            gain = math.prod(transform.gain for transform in transforms)
+            if largest * growth < 2**15 and total * (gain & -gain) < 2**31:  # an odd gain can be undone after overflow
+                yield transforms, pairs_on(target)
+    elif np.isfinite(kernel.weights.sum()):
+        yield from ((transforms, Form()) for transforms in algorithms(window))
+        for transforms in algorithms(window, _MOST_PRODUCTS_IN_INT16) if fast and target.pair_speed > 1 else ():
+            depth = math.prod(pieces(window, transforms)) * kernel.weights.shape[-2]
+            yield transforms, scaled_pairs(depth, target, _LONGEST_SEGMENT)
+
+
+def _extremes(weights: np.ndarray, codes: np.dtype) -> tuple[int, int]:
+    """The largest magnitude of a weight, and of a sum."""
+    sizes = np.abs(weights)
+    total, net = (x.sum(axis=(0, 1, 2), dtype=np.int64) for x in (sizes, weights))
+    return int(sizes.max()), int((128 * total if codes == I8 else 255 * (total + abs(net)) // 2).max())
+
+
+def choose(kernel: Product, direct_form: Form, target: Target, fast: bool) -> Choice | None:
+    """The cheapest algorithm, or None if the direct one is nearly as cheap."""
     window, source = kernel.window, kernel.weights
-    if (
-        not (window and kernel.batch == (1,) and isinstance(source, np.ndarray))
-        or min(source.shape[-2:]) < _MIN_CHANNELS
-    ):
+    if not (window and kernel.batch == (1,) and isinstance(source, np.ndarray) and any(algorithms(window))):
         return None
-    candidates = [candidate for form in forms(window) for candidate in _costs(kernel, window, form, target)]
-    cycles, best = min(candidates, key=lambda candidate: candidate[0], default=(math.inf, None))
-    pixels, filters = hint(product(kernel.rows)), source.shape[-1]
-    direct = hint(kernel.depth) * choose_tile(target, pixels, filters).cycles(pixels, filters)
-    pays = cycles < 0.9 * _overlapped(direct, source.nbytes / _FROM_MEMORY)
-    return best if pays and np.isfinite(source.sum()) else None
+    if min(source.shape[-2:]) < _MIN_CHANNELS:
+        return None
+    costs = (cost for x in candidates(kernel, window, target, fast) for cost in _costs(kernel, window, *x, target))
+    cycles, best = min(costs, key=lambda cost: cost[0], default=(math.inf, None))
+    return best if cycles < 0.9 * direct.cycles(kernel, direct_form, target) else None
 
 
 def pack(kernel: Product, choice: Choice, weights: Weights) -> Buffer:
-    """The transformed weights, as (planes, panels, 1, pieces * channels, tile columns)."""
+    """The transformed weights, as (planes, panels, the elements of a panel)."""
     assert kernel.window
     assert isinstance(kernel.weights, np.ndarray)
     [taps], width, window = kernel.weights, choice.tile.columns, kernel.window
+    form, lanes = choice.tile.form, choice.tile.lanes
     counts, (channels, filters) = pieces(window, choice.transforms), taps.shape[1:]
     matrix = functools.reduce(np.kron, (transform.for_weights for transform in choice.transforms)).astype(F32)
     cut = [size for count, transform in zip(counts, choice.transforms, strict=True) for size in (count, transform.r)]
@@ -135,7 +162,8 @@ def pack(kernel: Product, choice: Choice, weights: Weights) -> Buffer:
         for number, panel in enumerate(panels_of(taps, width)):
             if math.prod(counts) > 1:
                 panel = np.pad(panel.reshape(*window.kernel, -1), [*padding, (0, 0)]).reshape(*cut, -1).transpose(order)
-            np.matmul(matrix, panel.reshape(matrix.shape[1], -1), out=out[:, number].reshape(len(matrix), -1))
+            factors = matrix @ panel.reshape(matrix.shape[1], -1).astype(F32, copy=False)
+            out[:, number] = form.pack(factors.reshape(len(matrix), -1, width), lanes).reshape(len(matrix), -1)
 
-    shape = len(matrix), math.ceil(filters / width), 1, math.prod(counts) * channels, width
-    return weights.packed(taps, (window.kernel, choice.transforms), shape, fill)
+    shape = len(matrix), math.ceil(filters / width), hint(form.size(form.depth(math.prod(counts) * channels), width))
+    return weights.packed(taps, (window.kernel, choice.transforms, form, width), shape, fill, form.dtype)

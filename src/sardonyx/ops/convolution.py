@@ -3,12 +3,25 @@
 from collections.abc import Callable, Sequence
 
 from ..errors import Unsupported
-from ..plan.contraction import convolve
+from ..plan.codes import coded, decoded_convolution
+from ..plan.contraction import Window, convolve
 from ..plan.expr import require
 from ..plan.tensor import Tensor, stretchable
 from .activations import clip_by_attributes, hard_sigmoid, hard_swish, leaky_relu, relu, sigmoid
 from .registry import op
 from .windows import kernel_of, sliding_window
+
+
+def window_of(
+    x: Tensor,
+    weights: Tensor,
+    auto_pad: str = "NOTSET",
+    dilations: Sequence[int] | None = None,
+    kernel_shape: Sequence[int] | None = None,
+    pads: Sequence[int] | None = None,
+    strides: Sequence[int] | None = None,
+) -> Window:
+    return sliding_window(x.shape[2:], kernel_of(weights, kernel_shape), auto_pad, pads, strides, dilations)[0]
 
 
 @op("Conv")
@@ -24,8 +37,9 @@ def conv(
     pads: Sequence[int] | None = None,
     strides: Sequence[int] | None = None,
 ) -> Tensor:
-    window, _ = sliding_window(x.shape[2:], kernel_of(weights, kernel_shape), auto_pad, pads, strides, dilations)
-    return convolve(x, weights, bias, window, group)
+    window = window_of(x, weights, auto_pad, dilations, kernel_shape, pads, strides)
+    y = decoded_convolution(coded(x), coded(weights), bias, window, group)
+    return convolve(x, weights, bias, window, group) if y is None else y
 
 
 # Each with the names of its parameters, in order.
@@ -61,7 +75,6 @@ def fused_conv(
         raise Unsupported(f"the activation {activation!r} is not supported")
     function, names = _ACTIVATIONS[activation]
     require(len(activation_params) >= len(names), f"{activation} needs {len(names)} activation_params")
-    window, _ = sliding_window(x.shape[2:], kernel_of(weights, kernel_shape), auto_pad, pads, strides, dilations)
-    y = convolve(x, weights, bias, window, group)
+    y = convolve(x, weights, bias, window_of(x, weights, auto_pad, dilations, kernel_shape, pads, strides), group)
     y = y if residual is None else y + stretchable(residual, y.shape)
     return function(y, **dict(zip(names, activation_params, strict=False)))

@@ -4,6 +4,7 @@ import numpy as np
 
 from ..errors import Unsupported
 from ..plan import contraction, guards
+from ..plan.codes import coded, decoded_matmul
 from ..plan.dtypes import F64, I64, is_integer
 from ..plan.expr import Expr, from_index, require, select
 from ..plan.index import Index, hint
@@ -22,7 +23,8 @@ _DENSE_ADVANTAGE = 8  # how much more arithmetic a tiled product does in the tim
 
 @op("MatMul")
 def matmul(a: Tensor, b: Tensor) -> Tensor:
-    return contraction.matmul(a, b)
+    y = decoded_matmul(coded(a), coded(b))
+    return contraction.matmul(a, b) if y is None else y
 
 
 def _transposed(x: Tensor, wanted: int) -> Tensor:
@@ -47,7 +49,12 @@ def gemm(
     broadcast: int = 0,
 ) -> Tensor:
     require(b.rank == 2, f"its second operand must be a matrix, not of rank {b.rank}")
-    y = contraction.matmul(_transposed(a, transA), _transposed(b, transB))
+    a, known = _transposed(a, transA), coded(b)
+    if known is not None and alpha == beta == 1:
+        bias = None if c is None else stretchable(c, (*a.shape[:-1], b.shape[0 if transB else 1]))
+        if (whole := decoded_matmul(coded(a), known.transposed() if transB else known, bias)) is not None:
+            return whole
+    y = contraction.matmul(a, _transposed(b, transB))
     if is_integer(y.dtype) and not (alpha % 1 == beta % 1 == 0):  # whole factors keep large integers exact
         y, c = y.cast(F64), None if c is None else c.cast(F64)
     y = _scaled(y, alpha)

@@ -1,8 +1,10 @@
 """Pooling."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from ..plan import guards
+from ..plan.codes import coded
 from ..plan.contraction import Window, pool
 from ..plan.dtypes import I32
 from ..plan.expr import Expr, as_index, branch, check, from_index, require, select, within
@@ -12,6 +14,7 @@ from ..plan.tensor import Tensor, reduce, tabulate
 from ..plan.updates import update
 from ..plan.views import full, reshape
 from .indexing import locate
+from .quantization import keeps_order
 from .registry import op
 from .windows import sides_of, sliding_window
 
@@ -30,6 +33,8 @@ def max_pool(
     strides: Sequence[int] | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     window, _ = sliding_window(x.shape[2:], kernel_shape, auto_pad, pads, strides, dilations, ceil_mode, pooling=True)
+    if outputs == 1 and (known := coded(x)) is not None and keeps_order(known):
+        return replace(known, codes=pool(known.codes, "max", window)).real()
     y = pool(x, "max", window)
     return (y, _places_of(y, x, window, storage_order)) if outputs > 1 else y
 

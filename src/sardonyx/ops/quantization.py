@@ -2,6 +2,7 @@
 
 from ..graph.tensors import dtype_of
 from ..plan import guards
+from ..plan.codes import BYTES, Coded, coded
 from ..plan.conversions import converted, widened
 from ..plan.dtypes import F32, F64, I32, SMALL_FLOATS, SMALL_INTEGERS, U8, integer_range, is_float, is_integer
 from ..plan.expr import Expr, require, select
@@ -12,6 +13,8 @@ from ..plan.views import axis_of, replaced, reshape
 from .casts import convert
 from .movement import scalar
 from .registry import op
+
+_FAR = 2**20  # from any code of 16 bits or fewer
 
 
 def per_tensor(parameter: Tensor) -> Tensor:
@@ -56,10 +59,30 @@ def encoded(steps: Tensor, zero_point: Tensor, saturate: int = 1) -> Tensor:
         if dtype in SMALL_FLOATS:
             return converted(select(zero.equals(0), step, step + zero), dtype, bool(saturate))
         low, high = integer_range(dtype)
+        if wide == F32:  # in this order it is a few instructions
+            bounded = select(step > -_FAR, step, -_FAR).min(_FAR)  # NaN becomes the lowest code
+            return converted((bounded.apply("round").cast(I32) + zero.cast(I32)).max(low).min(high), dtype)
         level = step.apply("round") + zero
-        return converted(select(level > low, level, low).min(high).cast(I32), dtype)  # NaN becomes the lowest code
+        return converted(select(level > low, level, low).min(high).cast(I32), dtype)
 
     return elementwise(code, steps, zero_point)
+
+
+def requantized(sums: Tensor, scale: Tensor, y_scale: Tensor, y_zero: Tensor) -> Tensor:
+    """One float32 multiplication, as in ONNX Runtime, so that ties fall the same way."""
+    return encoded(sums.cast(F32) * (scale / per_tensor(y_scale).cast(F32)), per_tensor(y_zero))
+
+
+def keeps_order(x: Coded) -> bool:
+    """Whether distinct codes stand for distinct numbers, in the same order."""
+    return x.is_uniform_bytes and x.scale.is_constant and bool(1e-30 < x.scale.value() < 1e30)
+
+
+def _is_coded_so(x: Coded, scale: Tensor, zero: Tensor) -> bool:
+    pairs = (x.scale, scale), (x.zero, zero)
+    known = keeps_order(x) and all(a is not None and a.is_constant and b.is_constant for a, b in pairs)
+    same_type = x.codes.dtype == zero.dtype
+    return known and same_type and all(a is not None and b.value().ravel().tolist() == [a.value()] for a, b in pairs)
 
 
 @op("QuantizeLinear")
@@ -81,6 +104,11 @@ def quantize(
     exact = F64 if is_integer(scale.dtype) else F32
     working = dtype_of(precision) if precision else scale.dtype if is_float(scale.dtype) else exact
     require(is_float(working), f"precision must be a float type, not {working}")
+    known = coded(x) if working == scale.dtype == F32 and guards.equal(scale.size, 1) else None
+    if known is not None and known.zero is None and guards.equal(zero_point.size, 1):
+        return requantized(known.codes, known.scale, scale, zero_point)
+    if known is not None and _is_coded_so(known, scale, zero_point):
+        return known.codes
     steps = convert(x, working) / spread(convert(scale, working), x, axis, block_size)
     return encoded(steps, spread(zero_point, x, axis, block_size), saturate)
 
@@ -98,8 +126,11 @@ def dequantize(
 ) -> Tensor:
     dtype = dtype_of(output_dtype) if output_dtype else scale.dtype
     require(is_float(dtype), f"its output must be of a float type, not {dtype}")
-    steps = centred(x, None if zero_point is None else spread(zero_point, x, axis, block_size))
-    return (steps.cast(F32) * spread(convert(scale, F32), x, axis, block_size)).cast(dtype)
+    zero = None if zero_point is None else spread(zero_point, x, axis, block_size)
+    scale = spread(convert(scale, F32), x, axis, block_size)
+    if x.dtype in (*BYTES, I32) and dtype == F32 and (zero is None or zero.dtype == x.dtype):
+        return Coded(x, scale, Constant(0, x.dtype) if zero is None else zero).real()
+    return (centred(x, zero).cast(F32) * scale).cast(dtype)
 
 
 @op("DynamicQuantizeLinear")

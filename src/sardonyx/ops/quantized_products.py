@@ -4,15 +4,14 @@ from typing import Any
 
 from ..errors import Unsupported
 from ..plan import guards
+from ..plan.codes import BYTES, centred_weights, convolve_codes, matmul_codes
 from ..plan.contraction import matmul
-from ..plan.dtypes import F32, I8, I16, I32, U8
-from ..plan.expr import Expr, from_index, require
-from ..plan.index import Index, ceil_div
-from ..plan.tensor import Constant, Tensor, stretchable, tabulate
-from ..plan.views import full, reshape, section, transpose
-from .convolution import conv
-from .indexing import read_at
-from .quantization import centred, dynamic_quantize, encoded, per_tensor, spread
+from ..plan.dtypes import F32, I32
+from ..plan.expr import require
+from ..plan.tensor import Constant, Tensor, stretchable
+from ..plan.views import reshape, transpose
+from .convolution import conv, window_of
+from .quantization import centred, dynamic_quantize, per_tensor, requantized, spread
 from .registry import op
 
 
@@ -34,18 +33,16 @@ def _by_column(parameter: Tensor, b: Tensor) -> Tensor:
     return stretchable(parameter, (*b.shape[:-2], 1, b.shape[-1]))
 
 
-def _factors(a: Tensor, a_zero: Tensor | None, b: Tensor, b_zero: Tensor | None) -> tuple[Tensor, Tensor]:
-    """Centred 8-bit codes fit in int16, whose products are fast and never saturate."""
-    if not all(x is None or x.dtype in (U8, I8) for x in (a, a_zero, b, b_zero)):
-        return centred(a, a_zero), centred(b, b_zero)
-    a, b = (x.cast(I16) if zero is None else x.cast(I16) - zero.cast(I16) for x, zero in ((a, a_zero), (b, b_zero)))
-    return a, b
+def _are_bytes(codes: Tensor, zero: Tensor | None) -> bool:
+    return codes.dtype in BYTES and (zero is None or zero.dtype == codes.dtype)
 
 
 @op("MatMulInteger")
 def matmul_integer(a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None) -> Tensor:
     a_zero, b_zero = None if a_zero is None else _by_row(a_zero, a), None if b_zero is None else _by_column(b_zero, b)
-    a, b = _factors(a, a_zero, b, b_zero)
+    if _are_bytes(a, a_zero) and _are_bytes(b, b_zero):
+        return matmul_codes(a, a_zero, centred_weights(b, b_zero))
+    a, b = centred(a, a_zero), centred(b, b_zero)
     return matmul(a, b) if a.dtype == b.dtype else matmul(a.cast(F32), b.cast(F32))  # one may hold 8-bit floats
 
 
@@ -55,11 +52,6 @@ def _product_scale(a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor) -> Te
     if b.rank == 1 and scale.rank:  # the product has no axis of columns
         return reshape(scale, scale.shape[:-1])
     return reshape(scale, (*scale.shape[:-2], scale.shape[-1])) if a.rank == 1 and scale.rank > 1 else scale
-
-
-def requantized(sums: Tensor, scale: Tensor, y_scale: Tensor, y_zero: Tensor) -> Tensor:
-    """One float32 multiplication, as in ONNX Runtime, so that ties fall the same way."""
-    return encoded(sums.cast(F32) * (scale / per_tensor(y_scale).cast(F32)), per_tensor(y_zero))
 
 
 @op("QLinearMatMul")
@@ -77,23 +69,28 @@ def qlinear_matmul(
 
 
 def _convolved(
-    x: Tensor, weights: Tensor, x_zero: Tensor | None, w_zero: Tensor | None, bias: Tensor | None, **window: Any
+    x: Tensor, weights: Tensor, x_zero: Tensor | None, w_zero: Tensor | None, bias: Tensor | None, **attributes: Any
 ) -> Tensor:
-    unknown = set(window) - {"auto_pad", "dilations", "group", "kernel_shape", "pads", "strides"}
+    """Whole numbers, as int32 or float32."""
+    unknown = set(attributes) - {"auto_pad", "dilations", "group", "kernel_shape", "pads", "strides"}
     if unknown:
         raise Unsupported(f"the attribute {min(unknown)!r} is not supported")
     x_zero = None if x_zero is None else per_tensor(x_zero)
     w_zero = None if w_zero is None else spread(w_zero, weights, 0)
     require(bias is None or bias.dtype == I32, "its bias must be int32")
-    x, weights = _factors(x, x_zero, weights, w_zero)
-    return conv(x, weights, bias, **window)
+    if not (_are_bytes(x, x_zero) and _are_bytes(weights, w_zero)):
+        return conv(centred(x, x_zero), centred(weights, w_zero), bias, **attributes)
+    groups = attributes.pop("group", 1)
+    return convolve_codes(
+        x, x_zero, centred_weights(weights, w_zero), bias, window_of(x, weights, **attributes), groups
+    )
 
 
 @op("ConvInteger")
 def conv_integer(
     x: Tensor, weights: Tensor, x_zero: Tensor | None = None, w_zero: Tensor | None = None, **window: Any
 ) -> Tensor:
-    return _convolved(x, weights, x_zero, w_zero, None, **window)
+    return _convolved(x, weights, x_zero, w_zero, None, **window).cast(I32)
 
 
 @op("QLinearConv")
@@ -161,54 +158,3 @@ def qgemm(
     if y_scale is None:
         return sums.cast(F32) * scale
     return requantized(sums, scale, y_scale, Constant(0, a.dtype) if y_zero is None else y_zero)
-
-
-def _fields(packed: Tensor, bits: int, count: int) -> Tensor:
-    """The first `count` fields of each row of bytes, the lowest bits of a byte first."""
-    rows, width = packed.shape
-    fields = tabulate(
-        (rows, width, 8 // bits), lambda n, j, part: (packed[n, j] >> from_index(part * bits, U8)) & ((1 << bits) - 1)
-    )
-    return section(reshape(fields, (rows, width * (8 // bits))), 1, 0, count)
-
-
-@op("MatMulNBits", domain="com.microsoft", widen=True)
-def matmul_n_bits(
-    a: Tensor,
-    packed: Tensor,
-    scales: Tensor,
-    zero_points: Tensor | None = None,
-    groups: Tensor | None = None,
-    bias: Tensor | None = None,
-    *,
-    K: int,
-    N: int,
-    block_size: int,
-    bits: int = 4,
-    accuracy_level: int = 0,  # only permits a lower precision
-    weight_prepacked: int = 0,
-) -> Tensor:
-    if bits not in (2, 4, 8) or weight_prepacked:
-        raise Unsupported("only weights of 2, 4 or 8 bits that are not prepacked are supported")
-    require(block_size > 0 and block_size * bits % 8 == 0, f"a block of {block_size} weights does not fill whole bytes")
-    require(packed.dtype == U8, f"its weights must be packed in uint8, not {packed.dtype}")
-    if guards.equal(packed.size, 0):  # an omitted projection
-        y = full((*a.shape[:-1], N), 0, a.dtype)
-    else:
-        blocks = -(-K // block_size)
-        codes = _fields(reshape(packed, (N, blocks * block_size * bits // 8)), bits, K)
-        scales = reshape(scales, (N, blocks))
-        if zero_points is None:
-            zero_points = full((N, blocks), 1 << (bits - 1), U8)
-        elif zero_points.dtype == U8:
-            zero_points = _fields(reshape(zero_points, (N, ceil_div(blocks * bits, 8))), bits, blocks)
-        zeros = reshape(zero_points, (N, blocks))
-        require(groups is None or (groups.rank == 1 and not guards.less(groups.size, K)), f"g_idx needs {K} elements")
-
-        def weight(k: Index, n: Index) -> Expr:
-            block = n, k // block_size if groups is None else groups[k]
-            zero, scale = (read_at(table, block, "a g_idx is out of range") for table in (zeros, scales))
-            return (codes[n, k].cast(a.dtype) - zero.cast(a.dtype)) * scale
-
-        y = matmul(a, tabulate((K, N), weight))
-    return y if bias is None else y + stretchable(bias, y.shape)

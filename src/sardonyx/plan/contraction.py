@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+
+import numpy as np
 
 from ..errors import InvalidArgument, InvalidGraph
 from . import guards
-from .dtypes import F32, HALVES, I16, I32, extremes, is_integer
+from .dtypes import F32, HALVES, I16, I32, is_integer
 from .expr import Expr, require
 from .index import Index, hint
 from .tensor import Constant, Tensor, broadcast_shapes, identity, reduce, stretchable
-from .views import pad, padded_at, replaced, reshape
-
-_EXACT_TERMS = 256  # so many products of centred 8-bit codes, which is what int16 holds here, sum exactly in float32
+from .views import pad, padded_at, reshape
 
 
 @dataclass(frozen=True)
@@ -44,28 +44,52 @@ class Window:
         """Whether no tap falls on padding."""
         return all(before == 0 for before in self.before) and not any(map(guards.less, shape, self.reach()))
 
+    def padding(self, x: Tensor, fill: Expr) -> tuple[Tensor, Window]:
+        """(batch, channels, *space) with the padding that the window reads, and the window over that."""
+        after = [reach - size for reach, size in zip(self.reach(), x.shape[2:], strict=True)]
+        return pad(x, (0, 0, *self.before), (0, 0, *after), fill), replace(self, before=(0,) * len(after))
+
+
+@dataclass(frozen=True, eq=False)
+class BlockCodes:
+    """Weights as `(code - zero) * scale`. Each array has a row for each column. Scales and zeros are per block.
+
+    With `coarse`, the other operand may be rounded to 8 bits.
+    """
+
+    codes: np.ndarray  # bytes, whose lowest bits are the first code
+    scales: np.ndarray
+    zeros: np.ndarray
+    bits: int
+    block: int
+    coarse: bool
+
 
 @dataclass(frozen=True)
 class MatMul:
+    """If `x` is 8-bit codes, `weights` is int16 and the depth a multiple of 4. So it is for a `Convolution`."""
+
     x: Tensor
     weights: Tensor
+    blocks: BlockCodes | None = None  # the weights in a smaller form
 
 
 @dataclass(frozen=True)
 class Convolution:
-    """`x` is (batch, channels, *space) and `weights` (filters, channels of a group, *kernel)."""
+    """`x` is (batch, channels, *space) and `weights` (filters, channels of a group, *kernel). Padding is `fill`."""
 
     x: Tensor
     weights: Tensor
     window: Window
     groups: int
+    fill: int = 0
 
     @property
     def is_stencil(self) -> bool:
-        return self.x.dtype == F32 and _small_groups(self.weights, self.groups)
+        return self.weights.dtype == F32 and small_groups(self.weights, self.groups)
 
 
-def _small_groups(weights: Tensor, groups: int) -> bool:
+def small_groups(weights: Tensor, groups: int) -> bool:
     """Whether each group is as wide going out as coming in, and fits in the narrowest vector."""
     filters, members = weights.shape[:2]
     return groups > 1 and members in (1, 2, 4) and filters == groups * members
@@ -86,77 +110,86 @@ def _check_types(*operands: Tensor | None) -> None:
         raise InvalidGraph(f"operands must have one type, not {' and '.join(sorted(dtypes))}")
 
 
-def _settled(weights: Tensor) -> Tensor:
+def settled(weights: Tensor) -> Tensor:
     """Constant weights are packed while compiling, even those too large to have been folded."""
     return Constant(weights.value()) if weights.is_constant else weights
 
 
-def _times(a: Expr, b: Expr) -> Expr:
-    return a.cast(I32) * b.cast(I32) if a.dtype == I16 else a * b
+def _term(a: Expr, b: Expr) -> Expr:
+    return a.cast(I32) * b.cast(I32) if b.dtype == I16 != a.dtype else a.cast(b.dtype) * b
 
 
-def _even(x: Tensor, axis: int, size: int) -> Tensor:
-    """With a zero added to an odd axis: processors multiply int16 two at a time."""
-    x, nothing = reshape(x, replaced(x.shape, axis, size)), [0] * x.rank
-    return pad(x, nothing, replaced(nothing, axis, size % 2), 0)
+def _has_kernels(x: Tensor, weights: Tensor) -> bool:
+    return weights.dtype == F32 or weights.dtype != x.dtype
 
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:
-    """NumPy's `a @ b`, except that int16 is summed as int32."""
+    """NumPy's `a @ b`."""
     _check_types(a, b)
     if a.dtype in HALVES:
         return matmul(a.widened(), b.widened()).narrowed(a.dtype)
+    return as_matrices(multiply, a, b)
+
+
+def as_matrices(product: Callable[[Tensor, Tensor], Tensor], a: Tensor, b: Tensor) -> Tensor:
+    """A `product` of matrices, for operands that may be vectors."""
     if not (a.rank and b.rank and guards.equal(a.shape[-1], b.shape[max(b.rank - 2, 0)])):
         raise InvalidArgument(f"cannot multiply matrices of shapes {guards.show(a.shape)} and {guards.show(b.shape)}")
     if a.rank == 1:
-        y = matmul(reshape(a, (1, *a.shape)), b)
+        y = as_matrices(product, reshape(a, (1, *a.shape)), b)
         return reshape(y, y.shape[1:] if b.rank == 1 else (*y.shape[:-2], y.shape[-1]))
     if b.rank == 1:
-        return reshape(matmul(a, reshape(b, (*b.shape, 1))), a.shape[:-1])
-    in_pairs = a.dtype == I16 and b.is_constant
-    if in_pairs:
-        a, b = _even(a, a.rank - 1, hint(b.shape[-2])), _even(b, b.rank - 2, hint(b.shape[-2]))
+        return reshape(product(a, reshape(b, (*b.shape, 1))), a.shape[:-1])
+    return product(a, b)
+
+
+def multiply(a: Tensor, b: Tensor, blocks: BlockCodes | None = None) -> Tensor:
+    """Of matrices whose inner sizes agree."""
     batch = broadcast_shapes(a.shape[:-2], b.shape[:-2])
-    a, b = stretchable(a, batch + a.shape[-2:]), _settled(stretchable(b, batch + b.shape[-2:]))
+    a, b = stretchable(a, batch + a.shape[-2:]), stretchable(b, batch + b.shape[-2:])
+    b = b if blocks else settled(b)
     depth = b.shape[-2] if isinstance(b.shape[-2], int) else a.shape[-1]
 
     def term(i: list[Index], k: list[Index]) -> Expr:
-        return _times(a.broadcast_at([*i[:-1], *k]), b.broadcast_at([*i[:-2], *k, i[-1]]))
+        return _term(a.broadcast_at([*i[:-1], *k]), b.broadcast_at([*i[:-2], *k, i[-1]]))
 
     # Packing pays only if it is done once or serves several rows. Otherwise the general reduction reads in place.
     one_row = not b.is_constant and guards.equal(a.shape[-2], 1) and (b.rank > 2 or a.rank == 2)
-    pattern = MatMul(a, b) if (a.dtype == F32 or in_pairs) and b.shape[-1] != 1 and not one_row else None
+    pattern = MatMul(a, b, blocks) if _has_kernels(a, b) and b.shape[-1] != 1 and not one_row else None
     return reduce((*batch, a.shape[-2], b.shape[-1]), [depth], "add", term, pattern=pattern)
 
 
 def convolve(x: Tensor, weights: Tensor, bias: Tensor | None, window: Window, groups: int = 1) -> Tensor:
-    """As in `matmul`, int16 is summed as int32, which is then the type of the bias."""
-    _check_types(x, weights, None if x.dtype == I16 else bias)
+    _check_types(x, weights, bias)
     if x.dtype in HALVES:
         bias = None if bias is None else bias.widened()
         return convolve(x.widened(), weights.widened(), bias, window, groups).narrowed(x.dtype)
     if x.unpadded and x.unpadded[0].shape[:2] == x.shape[:2]:  # the window can do that padding itself
         x, zeros = x.unpadded
         window = replace(window, before=tuple(a + b for a, b in zip(window.before, zeros[2:], strict=True)))
-    weights = _settled(reshape(weights, [guards.fixed(size) for size in weights.shape]))
+    return correlate(*fitted(x, weights, bias, groups), bias, window, groups)
+
+
+def fitted(x: Tensor, weights: Tensor, bias: Tensor | None, groups: int) -> tuple[Tensor, Tensor]:
+    """A convolution's input and weights, checked, with constant sizes wherever the weights have any."""
+    weights = settled(reshape(weights, [guards.fixed(size) for size in weights.shape]))
     filters, depth = map(hint, weights.shape[:2])
     if groups < 1 or filters % groups or not guards.equal(x.shape[1], depth * groups):
         subject = f"weights of shape {guards.show(weights.shape)} in {groups} groups"
         raise InvalidArgument(f"{subject} do not fit an input of shape {guards.show(x.shape)}")
     require(bias is None or guards.same_shape(bias.shape, [filters]), f"the bias must have shape [{filters}]")
-    x = reshape(x, (x.shape[0], depth * groups, *x.shape[2:]))
-    in_pairs = x.dtype == I16 and weights.is_constant and (groups == 1 or depth % 2 == 0)
-    if x.dtype == I16 and _small_groups(weights, groups) and depth * window.taps <= _EXACT_TERMS:
-        sums = convolve(x.cast(F32), weights.cast(F32), None, window, groups).cast(I32)
-        return sums if bias is None else sums + reshape(bias, (filters, *[1] * len(window.kernel)))
-    if in_pairs and depth % 2:
-        x, weights, depth = _even(x, 1, depth), _settled(_even(weights, 1, depth)), depth + 1
+    return reshape(x, (x.shape[0], depth * groups, *x.shape[2:])), weights
+
+
+def correlate(x: Tensor, weights: Tensor, bias: Tensor | None, window: Window, groups: int, fill: int = 0) -> Tensor:
+    """The convolution of operands that are `fitted`."""
+    filters, depth = map(hint, weights.shape[:2])
 
     def term(i: list[Index], r: list[Index]) -> Expr:
         channel = i[1] // max(filters // groups, 1) * depth + r[0]
-        return _times(padded_at(x, [i[0], channel, *window.source(i[2:], r[1:])], 0), weights[[i[1], *r]])
+        return _term(padded_at(x, [i[0], channel, *window.source(i[2:], r[1:])], fill), weights[[i[1], *r]])
 
-    pattern = Convolution(x, weights, window, groups) if (x.dtype == F32 or in_pairs) and 0 not in x.shape else None
+    pattern = Convolution(x, weights, window, groups, fill) if _has_kernels(x, weights) and 0 not in x.shape else None
     start = None if bias is None else lambda i: bias[i[1]]
     return reduce((x.shape[0], filters, *window.output), (depth, *window.kernel), "add", term, start, pattern)
 
@@ -165,8 +198,6 @@ def pool(x: Tensor, combine: str, window: Window) -> Tensor:
     """Combine each window of (batch, channels, *space) by add or max. Padding takes no part."""
     if x.dtype in HALVES:
         return pool(x.widened(), combine, window).narrowed(x.dtype)
-    if is_integer(x.dtype) and x.dtype.itemsize < 4 and combine == "max":
-        return pool(x.cast(F32), combine, window).max(extremes(x.dtype)[0]).cast(x.dtype)
     wide = [axis for axis, size in enumerate(window.kernel) if size > 1]
     if len(wide) > 1 and window.taps > 12 * math.prod(window.strides):
         return _pool_by_axes(x, combine, window)
@@ -175,7 +206,11 @@ def pool(x: Tensor, combine: str, window: Window) -> Tensor:
         return padded_at(x, [*i[:2], *window.source(i[2:], tap)], identity(combine, x.dtype))
 
     pattern = None
-    if x.dtype == F32 and hint(x.shape[1]) >= 4 and 0 not in x.shape:
+    if (
+        (x.dtype == F32 or (is_integer(x.dtype) and x.dtype.itemsize < 4))
+        and hint(x.shape[1]) >= 4
+        and 0 not in x.shape
+    ):
         x = reshape(x, (x.shape[0], guards.fixed(x.shape[1]), *x.shape[2:]))
         pattern = Pooling(x, window)
     return reduce((*x.shape[:2], *window.output), window.kernel, combine, term, pattern=pattern)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from .contraction import Window
+from .contraction import BlockCodes, Window
 from .expr import Expr
 from .index import Axis, Index
 from .memory import Buffer
@@ -51,6 +51,13 @@ class Computation:
 
     def at(self, indices: Sequence[Index]) -> Expr:
         return Substitution(dict(zip(self.axes, indices, strict=True)))(self.element)
+
+
+@dataclass(frozen=True)
+class BlockWeights(Computation):
+    """Constant weights that a generator may read as `codes`."""
+
+    codes: BlockCodes
 
 
 @dataclass
@@ -138,6 +145,7 @@ class Product(Kernel):
     start: Expr
     window: Window | None = None
     padded: bool = False  # whether a tap can fall outside the runs
+    fill: int = 0  # what it reads there
 
     @property
     def batch(self) -> tuple[Index, ...]:
@@ -170,3 +178,4 @@ class Stencil(Kernel):
     weights: Buffer | None
     combine: str
     start: Expr
+    fill: float = 0  # what a tap reads outside the source

@@ -10,14 +10,14 @@ import numpy as np
 
 from .channels import Run, channel_runs, progressions
 from .contraction import Convolution, MatMul, Pattern, Pooling, Window
-from .dtypes import I16
+from .dtypes import F32, extremes
 from .expr import Expr, const
 from .index import Axis, Index, hint
-from .kernels import Computation, Kernel, Nest, Product, Stencil, Store
+from .kernels import BlockWeights, Computation, Kernel, Nest, Product, Stencil, Store
 from .memory import Buffer, allocate, channels_last, constant
 from .substitute import Substitution
 from .tensor import Tensor
-from .views import expand, pad, reshape, transpose
+from .views import expand, reshape, transpose
 
 if TYPE_CHECKING:
     from .schedule import Plan
@@ -32,20 +32,21 @@ def contraction_kernel(
         case MatMul():
             return _matmul(plan, pattern, axes, store, start)
         case Pooling(x, window):
-            return _stencil(plan, x, window, None, axes, store, combine, start)
+            fill = extremes(x.dtype)[0] if combine == "max" else 0
+            return _stencil(plan, x, window, None, axes, store, combine, start, fill)
         case Convolution(x, weights, window) if pattern.is_stencil:
             taps = transpose(reshape(weights, (*weights.shape[:2], window.taps)), (1, 2, 0))
             buffer = constant(taps.value()) if taps.is_constant else plan.copy(taps, allocate(taps.shape, taps.dtype))
-            return _stencil(plan, x, window, buffer, axes, store, combine, start)
+            return _stencil(plan, x, window, buffer, axes, store, combine, start, pattern.fill)
     return _convolution(plan, pattern, axes, store, start)
 
 
-def strided(plan: Plan, x: Tensor) -> Buffer:
-    """`x` as a view of memory that exists, or else as a copy. Pairs of int16 along its last axis stay together."""
+def strided(plan: Plan, x: Tensor, in_rows: bool = False) -> Buffer:
+    """`x` as a view of memory that exists, or else as a copy. With `in_rows`, its last axis is contiguous."""
     axes = [Axis(size) for size in x.shape]
     element = plan.element(x, axes)
     view = element.detail.view(axes, element.detail.address(element.indices)) if element.op == "load" else None
-    if view is None or (x.dtype == I16 and view.strides[-1] != 1):
+    if view is None or (in_rows and view.strides[-1] != 1):
         view = plan.copy(x, allocate(x.shape, x.dtype))
         view.pinned = True
     return view
@@ -63,8 +64,12 @@ def _matmul(plan: Plan, pattern: MatMul, axes: tuple[Axis, ...], store: Store, s
     # A batch axis that the right operand does not span is just more rows.
     batch = [i for i, size in enumerate(own) if size != 1]
     order = [*batch, *(i for i in range(len(axes)) if i not in batch)]
-    run = strided(plan, expand(left, (*shape, 1, 1))).transposed(order)
-    weights = _weights(plan, reshape(right, (*(own[i] for i in batch), 1, *right.shape[-2:])))
+    run = strided(plan, expand(left, (*shape, 1, 1)), left.dtype != F32 or bool(pattern.blocks)).transposed(order)
+    if pattern.blocks:
+        tap, *place = map(Axis, (1, *right.shape))
+        weights: Computation | np.ndarray = BlockWeights((tap, *place), plan.element(right, place), pattern.blocks)
+    else:
+        weights = _weights(plan, reshape(right, (*(own[i] for i in batch), 1, *right.shape[-2:])))
     if isinstance(right.shape[-2], int):
         run = replace(run, shape=(*run.shape[:-1], right.shape[-2]))
     return Product(tuple(axes[i] for i in order), store, len(batch), (run,), weights, start)
@@ -107,10 +112,18 @@ def _stencil(
     store: Store,
     combine: str,
     start: Expr,
+    fill: float,
 ) -> Stencil:
     order = channels_last(x.rank)
     return Stencil(
-        tuple(axes[i] for i in order), store, _single_run(plan, x).transposed(order), window, weights, combine, start
+        tuple(axes[i] for i in order),
+        store,
+        _single_run(plan, x).transposed(order),
+        window,
+        weights,
+        combine,
+        start,
+        fill,
     )
 
 
@@ -123,15 +136,13 @@ def _convolution(plan: Plan, pattern: Convolution, axes: tuple[Axis, ...], store
     order = channels_last(x.rank)
 
     if hint(x.shape[1]) < _FEW_CHANNELS and window.taps > 1:
-        after = [reach - size for reach, size in zip(window.reach(), x.shape[2:], strict=True)]
-        x = pad(x, (0, 0, *window.before), (0, 0, *after), const(0, x.dtype))
+        (x, window), padded = window.padding(x, const(pattern.fill, x.dtype)), False
         buffers = [plan.copy(x, _pixels(x, spaced=False)).transposed(order)]
-        window, padded = replace(window, before=(0,) * len(after)), False
         if groups == 1 and window.dilations[-1] == 1:  # a row of taps is one run of adjacent values
             depth *= window.kernel[-1]
             window = replace(window, kernel=(*window.kernel[:-1], 1))
             weights = _weights(plan, reshape(taps, (1, window.taps, depth, filters)))
-    elif groups == 1 and isinstance(weights, np.ndarray) and x.dtype != I16:
+    elif groups == 1 and isinstance(weights, np.ndarray) and x.dtype == F32:
         runs = _runs(plan, x)
         buffers = [run.buffer.transposed(order) for run in runs]
         channels = np.concatenate([run.channels for run in runs])
@@ -155,4 +166,5 @@ def _convolution(plan: Plan, pattern: Convolution, axes: tuple[Axis, ...], store
         change(start),
         window,
         padded,
+        pattern.fill,
     )

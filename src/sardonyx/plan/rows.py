@@ -126,7 +126,7 @@ def _has_rows(kernel: Kernel, shared: Sequence[int]) -> bool:
         return False
     inner = [n for n, axis in enumerate(axes) if n not in shared and axis.extent != 1]
     if isinstance(kernel, Product):
-        thin = min(hint(kernel.depth), hint(kernel.columns)) <= _THIN and isinstance(kernel.weights, Computation)
+        thin = min(hint(kernel.depth), hint(kernel.columns)) <= _THIN and type(kernel.weights) is Computation
         return thin and kernel.window is None and shared[-1] == len(axes) - 2 and inner == [len(axes) - 1]
     if not isinstance(kernel, Nest) or kernel.in_order or hint(product(axes[n].extent for n in inner)) > _LONGEST_ROW:
         return False

@@ -147,7 +147,7 @@ class Plan:
             case Descent():
                 self._buffers[tensor], axes = target, tuple(map(Axis, tensor.shape))
                 tables = constant(tensor.roots), constant(tensor.records), tensor.first_leaf
-                walk = Walk(axes, Store(target, axes, total(tensor.dtype)), strided(self, *tensor.sources), *tables)
+                walk = Walk(axes, Store(target, axes, total(tensor.dtype)), strided(self, tensor.sources[0]), *tables)
                 self.kernels += [replace(walk, origins=(tensor.origin,))] * (tensor.size != 0)
 
     def _recur(self, tensor: Recurrence, history: Buffer) -> None:

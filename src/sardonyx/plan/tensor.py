@@ -22,6 +22,7 @@ from .operators import Operators
 from .substitute import Substitution, as_size
 
 if TYPE_CHECKING:
+    from .codes import Coded
     from .contraction import Pattern
 
 Shape = tuple[Index, ...]
@@ -48,6 +49,7 @@ class Tensor(Operators):
     origin = ""  # the node that made it, for messages and profiles
     unrounded: Tensor | None = None  # the float32 result that this 16-bit one stands for
     unpadded: tuple[Tensor, Shape] | None = None  # what this is with zeros around it, and how many in front
+    coded: Coded | None = None  # the quantised codes that this stands for
     slot: int | None = None  # where a run keeps it, if it comes from outside the current native stretch
 
     def __init__(self, shape: Iterable[Index], dtype: np.dtype) -> None:

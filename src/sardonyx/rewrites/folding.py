@@ -18,6 +18,8 @@ class ConstantFolding(Rule):
     def apply(self, node: ir.Node, site: Site) -> None:
         if any(output.is_graph_output() for output in node.outputs):
             raise Declined("it produces a graph output")
+        if node.op_type == "DequantizeLinear":
+            raise Declined("quantised weights are used as they are")
         results = site.evaluate(node, self.max_growth)
         used = {output: array for output, array in zip(node.outputs, results, strict=False) if output.uses()}
         if not all(isinstance(array, np.ndarray) for array in used.values()):

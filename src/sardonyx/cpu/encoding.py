@@ -1,0 +1,45 @@
+"""A product's rows in the format that its tile reads."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+from ..plan.index import Index, ceil_div, dense_strides, hint, minimum, product, round_up, unflatten
+from ..plan.kernels import Product
+from ..plan.memory import Buffer, Storage, pitch
+from .kernel import TaskFunction
+from .target import Target
+from .tile import Form
+
+_TASK_CYCLES = 4_000
+_STEP_CYCLES, _PASS_CYCLES = 4_000, 0.1  # of another step, and for each value that passes through memory
+
+
+def encoded_rows(form: Form, rows: tuple[Index, ...], depth: Index, scratch: bool = False) -> Buffer:
+    """Room for `rows` of `depth` values. A row may be longer than its shape says."""
+    depth = form.depth(depth)
+    length = form.row_length(depth)
+    length = pitch(length, form.row_type) if isinstance(length, int) else round_up(length, 32)
+    storage = Storage("scratch" if scratch else "arena", form.row_type, product(rows) * length)
+    return Buffer(storage, (*rows, depth), dense_strides((*rows, length)))
+
+
+def pays_apart(kernel: Product, form: Form, blocks: int) -> bool:
+    """Whether a step of its own beats each task encoding the rows that it reads, once for each block of panels."""
+    once = hint(product(kernel.runs[0].shape[:-1]) * sum(run.shape[-1] for run in kernel.runs))
+    repeatedly = blocks * hint(product((*kernel.batch, *kernel.rows)) * kernel.depth)
+    return (repeatedly - once) * form.encoding_cycles > _STEP_CYCLES + once * _PASS_CYCLES
+
+
+def generate(kernel: Product, form: Form, target: Target) -> tuple[TaskFunction, Product]:
+    """The step that encodes all rows, and the product of its result."""
+    shape, depth = kernel.runs[0].shape[:-1], sum(run.shape[-1] for run in kernel.runs)
+    rows, count = encoded_rows(form, shape, depth), product(shape)
+    k = TaskFunction(target, f"encode {hint(count)}x{hint(depth)}")
+    chunk = math.ceil(_TASK_CYCLES / (hint(depth) * (form.encoding_cycles + _PASS_CYCLES) + 10))
+    [number] = k.task([ceil_div(count, chunk)])
+    for row in k.loop(number * chunk, minimum(number * chunk + chunk, count)):
+        first = (*unflatten(k.let(row, count), shape), 0)
+        form.encode(k, [(k.pointer(run, first), run.shape[-1]) for run in kernel.runs], k.pointer(rows, first))
+    return k, replace(kernel, runs=(rows,), fill=form.encoded_fill(kernel.fill))

@@ -1,0 +1,61 @@
+"""The format in which a product is computed directly."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ...plan.dtypes import F32
+from ...plan.index import hint, product
+from ...plan.kernels import BlockWeights, Product
+from ..packing import exact_type
+from ..target import Target
+from ..tile import Form, choose_tile
+from . import blocks, integers
+from .scaled import scaled_pairs
+
+FROM_MEMORY, FROM_SHARED_CACHE = 3, 16  # bytes that a core moves in a cycle
+_LONGEST_SEGMENT = 256
+_ROW_CYCLES = 25  # to find the scale of a segment
+
+
+def choose(kernel: Product, target: Target, optimizing: bool, fast: bool) -> Form:
+    weights = kernel.weights
+    if isinstance(weights, BlockWeights):
+        return blocks.choose(weights.codes, target)
+    if kernel.runs[0].dtype != F32:
+        return integers.choose(kernel, target)
+    if not (optimizing and isinstance(weights, np.ndarray)):
+        return Form()
+    exact = Form() if kernel.window else Form(exact_type(weights))
+    if not (fast and weights.size and may_be_scaled(kernel, target)):
+        return exact
+    scaled = scaled_pairs(weights.shape[-2], target, _LONGEST_SEGMENT)
+    return scaled if cycles(kernel, scaled, target) < 0.9 * cycles(kernel, exact, target) else exact
+
+
+def may_be_scaled(kernel: Product, target: Target) -> bool:
+    assert isinstance(kernel.weights, np.ndarray)
+    contiguous = all(run.strides[-1] == 1 for run in kernel.runs)
+    return target.pair_speed > 1 and contiguous and bool(np.isfinite(kernel.weights.sum()))
+
+
+def overlapped(computing: float, waiting: float) -> float:
+    return max(computing, waiting) + 0.3 * min(computing, waiting)
+
+
+def encoding_cycles(form: Form, depth: int, target: Target) -> float:
+    """For a row."""
+    segments = hint(form.row_length(form.depth(depth)) - form.depth(depth)) // 2
+    return depth * form.encoding_cycles * 8 / target.lanes + segments * _ROW_CYCLES
+
+
+def cycles(kernel: Product, form: Form, target: Target) -> float:
+    """Of one core, for one matrix of the batch."""
+    taps, depth, columns = map(hint, kernel.weights.shape[-3:])
+    rows, source = hint(product(kernel.rows)), kernel.runs[0]
+    computing = taps * depth * choose_tile(target, form, rows, columns).cycles(rows, columns)
+    computing += taps * rows * form.overhead(depth, columns, target.lanes)
+    if source.dtype != form.row_type:
+        pixels = hint(product(source.shape[kernel.batch_rank : -1]))
+        computing += min(pixels, rows * taps) * encoding_cycles(form, depth, target)
+    return overlapped(computing, taps * hint(form.size(form.depth(depth), columns)) * form.dtype.itemsize / FROM_MEMORY)

@@ -1,0 +1,111 @@
+"""Exact int32 sums of 8-bit codes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from ...plan.dtypes import I8, I16, I32, U8
+from ...plan.index import Index
+from ...plan.kernels import Product
+from ...plan.memory import constant
+from .. import dots
+from ..builder import Lanes, Pointer
+from ..kernel import TaskFunction
+from ..target import Target
+from ..tile import Form, Run
+from ..values import Value
+
+
+@dataclass(frozen=True)
+class Pairs(Form):
+    """Both operands as int16, which holds any code less its zero point and never saturates."""
+
+    dtype: np.dtype = I32
+    row_type: np.dtype = I16
+    together: int = 2
+    spare: int = 1
+
+    def size(self, depth: Index, columns: int) -> Index:
+        return depth // self.together * columns
+
+    def pack(self, panel: np.ndarray, lanes: int) -> np.ndarray:
+        return words_of(panel, np.dtype(f"i{4 // self.together}"))
+
+    def encode(self, k: TaskFunction, runs: Sequence[Run], target: Pointer) -> None:
+        [(source, count)] = runs
+        for i, lanes in k.vector_loop(0, count, self.together * k.target.lanes):
+            (target + i).store(self._encoded((source + i).load(lanes)), lanes)
+
+    def _encoded(self, codes: Value) -> Value:
+        return codes.cast(I16)
+
+    def row_value(self, row: Pointer) -> Value:
+        return row.of(I32).load()
+
+    def weight_vector(self, weights: Pointer, d: Index, pitch: int, number: int, lanes: int) -> Value:
+        return (weights + self.size(d, pitch) + number * lanes).load(Lanes(lanes))
+
+    def dot(self, total: Value, x: Value, weights: Value) -> Value:
+        return total + dots.pairs(x, weights)
+
+
+@dataclass(frozen=True)
+class Quads(Pairs):
+    """Both operands as bytes. Rows of the other signedness than the processor's are moved by 128."""
+
+    together: int = 4
+    shift: int = 0
+
+    def adapted(self, kernel: Product) -> Product:
+        if not self.shift:
+            return kernel
+        assert isinstance(kernel.weights, np.ndarray)
+        excess = constant(self.shift * kernel.weights.sum(axis=(-3, -2), dtype=I32))
+        return replace(kernel, start=kernel.start - excess[(*kernel.axes[: kernel.batch_rank], kernel.axes[-1])])
+
+    def encoded_fill(self, fill: int) -> int:
+        return fill + self.shift
+
+    def _encoded(self, codes: Value) -> Value:
+        return (codes.bitcast(U8) ^ 0x80).bitcast(self.row_type)
+
+    def dot(self, total: Value, x: Value, weights: Value) -> Value:
+        if total.function.target.byte_dot:
+            return dots.add_quads(total, x, weights)
+        return total + dots.widened(dots.byte_pairs(x, weights))
+
+
+def words_of(panel: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """(..., depth, columns) as (..., words, columns), each word holding neighbouring steps of depth as `dtype`."""
+    *outer, depth, columns = panel.shape
+    together = 4 // dtype.itemsize
+    words = np.empty((*outer, depth // together, columns, together), dtype)
+    for step in range(together):
+        words[..., step] = panel[..., step::together, :]
+    return words.view(I32)[..., 0]
+
+
+def pairs_on(target: Target) -> Pairs:
+    return Pairs(speed=target.pair_speed)
+
+
+def choose(kernel: Product, target: Target) -> Pairs:
+    """Bytes where the processor multiplies these weights exactly so, since they are half the memory."""
+    weights = kernel.weights
+    if not isinstance(weights, np.ndarray) or not weights.size or weights.min() < -128 or weights.max() > 127:
+        return pairs_on(target)
+    if not target.byte_dot and (target.architecture != "x86_64" or _may_saturate(weights)):
+        return pairs_on(target)
+    row_type = I8 if target.byte_dot == "signed" else U8
+    shift = 0 if kernel.runs[0].dtype == row_type else 128 if row_type == U8 else -128
+    if target.byte_dot:
+        return Quads(row_type=row_type, shift=shift, speed=4, spare=0)
+    return Quads(row_type=row_type, shift=shift, speed=target.pair_speed)
+
+
+def _may_saturate(weights: np.ndarray) -> bool:
+    """Whether two neighbouring weights times 255 can pass int16. One alone cannot."""
+    return bool(np.abs(weights[..., ::2, :] + weights[..., 1::2, :]).max() > 128)

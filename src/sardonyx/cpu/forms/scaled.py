@@ -1,0 +1,136 @@
+"""Float32 products as integer ones: rows and weights are cut into segments of depth, each with a scale of its own."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from ...plan.dtypes import F32, I16, I32
+from ...plan.index import Index, hint
+from ...plan.memory import allocate
+from ..builder import Lanes, Pointer, Variable
+from ..kernel import TaskFunction
+from ..target import Target
+from ..tile import Form, Prefetch, Run, Tile
+from ..values import Value
+from .integers import Pairs, words_of
+
+# By Cauchy and Schwarz a sum is at most the product of these norms, which leaves room for rounding below 2**31.
+_ROW_NORM, _COLUMN_NORM = 32_750, 65_500
+_LEAST_NORM = 2.0**-110  # its inverse must stay finite
+
+
+@dataclass(frozen=True)
+class ScaledPairs(Form):
+    """Fast precision. A row is its int16 codes and then its scales; in a panel each segment's scales follow it."""
+
+    dtype: np.dtype = I32
+    row_type: np.dtype = I16
+    spare: int = 1
+    encoding_cycles: float = 0.25
+    segment: int = 2
+
+    def depth(self, given: Index) -> Index:
+        return math.ceil(hint(given) / self.segment) * self.segment
+
+    def row_length(self, depth: Index) -> Index:
+        return depth + 2 * (depth // self.segment)
+
+    def size(self, depth: Index, columns: int) -> Index:
+        return depth // self.segment * (self.segment // 2 + 1) * columns
+
+    def pack(self, panel: np.ndarray, lanes: int) -> np.ndarray:
+        *outer, depth, columns = panel.shape
+        if missing := -depth % self.segment:
+            panel = np.concatenate([panel, np.zeros((*outer, missing, columns), F32)], axis=-2)
+        parts = panel.reshape(-1, self.segment, columns)
+        peak = np.maximum(np.maximum(parts.max(1), -parts.min(1)), F32.type(_LEAST_NORM))
+        unit = parts * (1 / peak)[:, None]
+        gain = _COLUMN_NORM / np.maximum(np.sqrt(np.einsum("sdc,sdc->sc", unit, unit)), _COLUMN_NORM / _ROW_NORM)
+        unit *= gain[:, None]
+        return np.concatenate([words_of(np.rint(unit, out=unit), I16), (peak / gain).view(I32)[:, None]], axis=1)
+
+    def encode(self, k: TaskFunction, runs: Sequence[Run], target: Pointer) -> None:
+        depth = self.depth(sum(count for _, count in runs))
+        source = joined(k, runs, depth)
+        for number in k.loop(0, depth // self.segment):
+            start = number * self.segment
+            norm = self._norm(k, source + start)
+            gain = k.const(_ROW_NORM, F32) / norm
+            for i, lanes in self._vectors(k, 2):
+                codes = ((source + start + i).load(lanes) * gain).nearest()
+                (target + start + i).store(codes.max(-(2**15)).min(2**15 - 1).cast(I16), lanes)
+            ((target + depth).of(F32) + number).store(norm * (1 / _ROW_NORM))
+
+    def _vectors(self, k: TaskFunction, count: int) -> Iterator[tuple[Index, Lanes]]:
+        return k.vector_loop(0, self.segment, count * k.target.lanes)
+
+    def _norm(self, k: TaskFunction, source: Pointer) -> Value:
+        """Where the squares leave float32's range, the largest magnitude gives a bound."""
+
+        def total(count: int, add: Callable[[Value, Value], Value]) -> Value:
+            result = Variable(k.zeros(F32, count * k.target.lanes))
+            for i, lanes in self._vectors(k, count):
+                result.set(add((source + i).load(lanes).padded(result.width), result.get()))
+            return result.get()
+
+        squares = total(4 if self.segment >= 16 * k.target.lanes else 2, lambda x, sums: x.fma(x, sums)).fold("add")
+        norm = Variable(squares.apply("sqrt"))
+        with k.when(~((squares > 1e-28) & (squares < 1e38))):
+            peak = total(1, lambda x, peaks: abs(x).max(peaks)).fold("max")
+            norm.set((peak * math.sqrt(self.segment)).max(_LEAST_NORM))
+        return norm.get()
+
+    def accumulate(
+        self,
+        tile: Tile,
+        rows: Sequence[Pointer],
+        step: Index,
+        weights: Pointer,
+        depth: Index,
+        ahead: Sequence[Prefetch],
+    ) -> None:
+        k, shape = tile.k, replace(tile.shape, form=Pairs())
+        for number in k.loop(0, depth // self.segment):
+            start = number * self.segment
+            codes = weights + self.size(start, shape.columns)
+            sums = Tile(k, [[k.const(0, I32)] * tile.vectors] * len(rows), shape)
+            sums.accumulate([row + start for row in rows], 1, codes, self.segment, [x.after(start) for x in ahead])
+            scales = (codes + self.segment // 2 * shape.columns).of(F32)
+            tile.add_scaled(
+                [[total.cast(F32) for total in totals] for totals in sums.totals()],
+                [(scales + v * shape.lanes).load(Lanes(shape.lanes)) for v in range(tile.vectors)],
+                [(row + depth).of(F32) + number for row in rows],
+            )
+
+    def weight_at(self, weights: Pointer, d: Index, pitch: int, column: Index, lanes: int) -> Value:
+        k, part = weights.base.function, weights + self.size(d, pitch) + column
+        word = (part + d % self.segment // 2 * pitch).load(Lanes(lanes))
+        code = (word << k.index(16 - d % 2 * 16).cast(I32)) >> 16
+        return code.cast(F32) * (part + self.segment // 2 * pitch).of(F32).load(Lanes(lanes))
+
+    def overhead(self, depth: int, columns: int, lanes: int) -> float:
+        return math.ceil(depth / self.segment) * columns / lanes
+
+
+def scaled_pairs(depth: int, target: Target, longest: int) -> ScaledPairs:
+    """With segments of even length. The error grows with the square root of that."""
+    count = math.ceil(depth / longest)
+    return ScaledPairs(speed=target.pair_speed, segment=math.ceil(depth / count / 2) * 2)
+
+
+def joined(k: TaskFunction, runs: Sequence[Run], depth: Index) -> Pointer:
+    """The runs one after another, and zeros up to `depth`: in a copy, unless they lie so."""
+    if [count for _, count in runs] == [depth]:
+        return runs[0][0]
+    row, done = k.pointer(allocate([depth], F32, scratch=True), [0]), 0
+    for source, count in runs:
+        for i, lanes in k.vector_loop(0, count, k.target.lanes):
+            (row + done + i).store((source + i).load(lanes), lanes)
+        done += hint(count)
+    for i, lanes in k.vector_loop(done, depth, k.target.lanes):
+        (row + i).store(k.const(0, F32), lanes)
+    return row

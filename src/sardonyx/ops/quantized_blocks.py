@@ -1,0 +1,85 @@
+"""MatMulNBits: a float matrix times weights of a few bits, with a scale for each block of depth."""
+
+import numpy as np
+
+from ..errors import Unsupported
+from ..plan import guards
+from ..plan.contraction import BlockCodes, as_matrices, matmul, multiply
+from ..plan.dtypes import F32, U8
+from ..plan.expr import Expr, from_index, require
+from ..plan.index import Axis, Index, ceil_div
+from ..plan.tensor import Map, Tensor, stretchable, tabulate
+from ..plan.views import full, pad, reshape
+from .indexing import read_at
+from .registry import op
+
+_INT8_ACTIVATIONS = 4  # the accuracy level that allows them
+
+
+def _field(packed: Tensor, bits: int, row: Index, number: Index) -> Expr:
+    """Of a row of bytes, whose lowest bits come first."""
+    each = 8 // bits
+    return (packed[row, number // each] >> from_index(number % each * bits, U8)) & ((1 << bits) - 1)
+
+
+def _zeros(given: Tensor | None, bits: int, columns: int, blocks: int) -> Tensor:
+    if given is None:
+        return full((columns, blocks), 1 << (bits - 1), U8)
+    if given.dtype != U8:
+        return reshape(given, (columns, blocks))
+    packed = reshape(given, (columns, ceil_div(blocks * bits, 8)))
+    return tabulate((columns, blocks), lambda n, block: _field(packed, bits, n, block))
+
+
+@op("MatMulNBits", domain="com.microsoft", widen=True)
+def matmul_n_bits(
+    a: Tensor,
+    packed: Tensor,
+    scales: Tensor,
+    zero_points: Tensor | None = None,
+    groups: Tensor | None = None,
+    bias: Tensor | None = None,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    bits: int = 4,
+    accuracy_level: int = 0,
+    weight_prepacked: int = 0,
+) -> Tensor:
+    if bits not in (2, 4, 8) or weight_prepacked:
+        raise Unsupported("only weights of 2, 4 or 8 bits that are not prepacked are supported")
+    require(block_size > 0 and block_size * bits % 8 == 0, f"a block of {block_size} weights does not fill whole bytes")
+    require(packed.dtype == U8, f"its weights must be packed in uint8, not {packed.dtype}")
+    if guards.equal(packed.size, 0):  # an omitted projection
+        y = full((*a.shape[:-1], N), 0, a.dtype)
+        return y if bias is None else y + stretchable(bias, y.shape)
+
+    blocks = -(-K // block_size)
+    codes, scales = reshape(packed, (N, blocks * block_size * bits // 8)), reshape(scales, (N, blocks))
+    zeros = _zeros(zero_points, bits, N, blocks)
+    require(groups is None or (groups.rank == 1 and not guards.less(groups.size, K)), f"g_idx needs {K} elements")
+    require(
+        a.rank > 0 and guards.equal(a.shape[-1], K),
+        f"its input must have {K} columns, not the shape {guards.show(a.shape)}",
+    )
+
+    def weight(k: Index, n: Index) -> Expr:
+        if groups is None:
+            zero, scale = zeros[n, k // block_size], scales[n, k // block_size]
+        else:
+            zero, scale = (read_at(table, (n, groups[k]), "a g_idx is out of range") for table in (zeros, scales))
+        return (_field(codes, bits, n, k).cast(a.dtype) - zero.cast(a.dtype)) * scale
+
+    known = all(x.is_constant for x in (codes, scales, zeros)) and a.dtype == scales.dtype == F32
+    if known and groups is None and (block_size == 16 or block_size % 32 == 0):
+        tables = (np.ascontiguousarray(x.value(), F32) for x in (scales, zeros))
+        small = BlockCodes(
+            codes.value(), next(tables), next(tables), bits, block_size, accuracy_level == _INT8_ACTIVATIONS
+        )
+        axes, nothing = (Axis(blocks * block_size), Axis(N)), [0] * a.rank
+        a = pad(reshape(a, (*a.shape[:-1], K)), nothing, [*nothing[1:], -K % block_size], 0)
+        y = as_matrices(lambda a, b: multiply(a, b, small), a, Map(axes, weight(*axes)))
+    else:
+        y = matmul(a, tabulate((K, N), weight))
+    return y if bias is None else y + stretchable(bias, y.shape)

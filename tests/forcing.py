@@ -1,0 +1,26 @@
+"""Make the generator take an algorithm whatever it costs, so that small cases reach each."""
+
+import pytest
+
+from sardonyx.cpu import encoding, winograd_choice
+from sardonyx.cpu.tile import Form, choose_tile
+
+# Each with other dot products. The rest share the code of one of these.
+with_each_dot = pytest.mark.parametrize("target", ["avx512vnni", "avx2", "neondot", "neon"], indirect=True)
+
+
+def force_winograd(monkeypatch, number, block):
+    """One of the algorithms, in separate stages or with so many register tiles to a task."""
+
+    def choose(kernel, _form, target, fast):
+        found = winograd_choice.candidates(kernel, kernel.window, target, fast)
+        found = [(transforms, form) for transforms, form in found if not (fast and form == Form())]
+        transforms, form = found[number % len(found)]
+        tile = choose_tile(target, form, 24, kernel.columns, True)
+        return winograd_choice.Choice(transforms, tile, block and block * tile.rows)
+
+    monkeypatch.setattr(winograd_choice, "choose", choose)
+
+
+def force_encoding(monkeypatch, apart):
+    monkeypatch.setattr(encoding, "pays_apart", lambda *_: apart)
