@@ -5,13 +5,36 @@ from __future__ import annotations
 from ..plan.dtypes import I8, I16, I32
 from .values import Value
 
+# By the words in a vector.
+_FEATURES = {4: "sse4.2", 8: "avx2", 16: "avx512bw"}
+_PAIRS = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}
 _BYTE_PAIRS = {4: "ssse3.pmadd.ub.sw.128", 8: "avx2.pmadd.ub.sw", 16: "avx512.pmaddubs.w.512"}
 
 
 def pairs(a: Value, b: Value) -> Value:
-    """Each word's two int16 products, summed. LLVM knows this form as one instruction."""
+    """Each word's two int16 products, summed."""
+    k, width = a.function, a.width * a.dtype.itemsize // 4
+    if k.target.has(_FEATURES.get(width, "")):
+        return k.call(f"llvm.x86.{_PAIRS[width]}", I32, width, a.regrouped(I16), b.regrouped(I16), pure=True)
     products = a.regrouped(I16).cast(I32) * b.regrouped(I16).cast(I32)
     return products.shuffle(range(0, products.width, 2)) + products.shuffle(range(1, products.width, 2))
+
+
+def added(total: Value, term: Value) -> Value:
+    """`total + term`. On x86 LLVM would regroup a chain of such sums, for which a tile leaves it no registers."""
+    k, result = total.function, total + term
+    if not k.target.has(_FEATURES.get(result.width * result.dtype.itemsize // 4, "")):
+        return result
+    return k.effect(f'call {result.type} asm "", "=v,0"({result}) nounwind memory(none)', result.dtype, result.width)
+
+
+def add_pairs(total: Value, a: Value, b: Value) -> Value:
+    k, width = total.function, total.width
+    if not (k.target.has("avx512vnni") or k.target.has("avxvnni")):
+        return added(total, pairs(a, b))
+    return k.call(
+        f"llvm.x86.avx512.vpdpwssd.{32 * width}", I32, width, total, a.regrouped(I16), b.regrouped(I16), pure=True
+    )
 
 
 def add_quads(total: Value, first: Value, signed: Value) -> Value:
@@ -23,7 +46,7 @@ def add_quads(total: Value, first: Value, signed: Value) -> Value:
     if k.target.has("dotprod"):
         return k.call("llvm.aarch64.neon.sdot.v4i32.v16i8", I32, width, *operands, pure=True)
     for left, right in zip(_halves(first, k.target.byte_dot == "signed"), _halves(signed, True), strict=True):
-        total += pairs(left, right)
+        total = add_pairs(total, left, right)
     return total
 
 
@@ -36,7 +59,7 @@ def _halves(words: Value, signed: bool) -> tuple[Value, Value]:
 def byte_pairs(unsigned: Value, signed: Value) -> Value:
     """Each two byte products, summed as int16. The caller knows that they fit: x86 saturates."""
     k, width = unsigned.function, unsigned.width
-    if k.target.has({4: "sse4.2", 8: "avx2", 16: "avx512bw"}.get(width, "")):
+    if k.target.has(_FEATURES.get(width, "")):
         operands = unsigned.regrouped(I8), signed.regrouped(I8)
         return k.call(f"llvm.x86.{_BYTE_PAIRS[width]}", I16, 2 * width, *operands, pure=True)
     even, odd = (a * b for a, b in zip(_halves(unsigned, False), _halves(signed, True), strict=True))
@@ -45,8 +68,4 @@ def byte_pairs(unsigned: Value, signed: Value) -> Value:
 
 def widened(halves: Value) -> Value:
     """Each two int16 values, summed as int32."""
-    k, width = halves.function, halves.width
-    name = {8: "sse2.pmadd.wd", 16: "avx2.pmadd.wd", 32: "avx512.pmaddw.d.512"}.get(width)
-    if k.target.has({8: "sse4.2", 16: "avx2", 32: "avx512bw"}.get(width, "")):
-        return k.call(f"llvm.x86.{name}", I32, width // 2, halves, k.const(1, I16, width), pure=True)
-    return pairs(halves, k.const(1, I16, width))
+    return pairs(halves, halves.function.const(1, I16, halves.width))

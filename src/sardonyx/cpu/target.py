@@ -50,7 +50,7 @@ TARGETS = {
         Target("avx512vnni", "x86_64", (*_AVX512, "avx512vnni"), 16, 32, pair_speed=2, byte_dot="unsigned"),
         Target("avx512", "x86_64", _AVX512, lanes=16, registers=32, pair_speed=1),
         Target("avxvnni", "x86_64", (*_AVX2, "avxvnni"), lanes=8, registers=16, pair_speed=2, byte_dot="unsigned"),
-        Target("avx2", "x86_64", _AVX2, lanes=8, registers=16, pair_speed=1.75),
+        Target("avx2", "x86_64", _AVX2, lanes=8, registers=16, pair_speed=1.55),
         Target("sse4", "x86_64", ("sse4.2",), lanes=4, registers=16, pair_speed=2),
         Target("neondot", "aarch64", ("dotprod",), lanes=4, registers=32, pair_speed=0.5, byte_dot="signed"),
         Target("neon", "aarch64", (), lanes=4, registers=32, pair_speed=0.5),

@@ -33,6 +33,7 @@ class Form:
     together: int = 1  # steps of depth in one instruction
     unroll: int = 4  # such instructions for each sum in one trip of the loop
     spare: int = 0  # registers that it needs besides sums and operands
+    most_vectors: int = 8
     speed: float = 1  # beside float32
     encoding_cycles: float = 0.07  # for each value
 
@@ -88,6 +89,15 @@ class Form:
     def dot(self, total: Value, x: Value, weights: Value) -> Value:
         return x.fma(weights, total)
 
+    def add_step(self, tile: Tile, rows: Sequence[Pointer], weights: Pointer, d: Index, way: int) -> None:
+        """Add the steps from `d` that go together to one set of partial sums. `rows` point at them."""
+        shape = tile.shape
+        vectors = [self.weight_vector(weights, d, shape.columns, v, shape.lanes) for v in range(tile.vectors)]
+        for row, totals in zip(rows, tile.partials[way], strict=True):
+            x = self.row_value(row).spread(shape.lanes)
+            for total, vector in zip(totals, vectors, strict=True):
+                total.set(self.dot(total.get(), x, vector))
+
     def accumulate(
         self,
         tile: Tile,
@@ -97,15 +107,10 @@ class Form:
         depth: Index,
         ahead: Sequence[Prefetch],
     ) -> None:
-        k, shape = tile.k, tile.shape
-
         def add(d: Index, way: int) -> None:
-            vectors = [self.weight_vector(weights, d, shape.columns, v, shape.lanes) for v in range(tile.vectors)]
-            for row, totals in zip(rows, tile.partials[way % len(tile.partials)], strict=True):
-                x = self.row_value(row + d * step).spread(shape.lanes)
-                for total, vector in zip(totals, vectors, strict=True):
-                    total.set(self.dot(total.get(), x, vector))
+            self.add_step(tile, [row + d * step for row in rows], weights, d, way % len(tile.partials))
 
+        k = tile.k
         stride = self.unroll * self.together
         unrolled = depth // stride * stride
         for d in k.loop(0, unrolled, stride):
@@ -144,11 +149,13 @@ class TileShape:
 
         def step(vectors: int) -> float:
             loads = self.rows + vectors
+            if self.form.most_vectors == 1:  # each load serves several instructions
+                return vectors * (self.rows + 0.5) / _FMA_UNITS
             return max(self.rows * vectors / _FMA_UNITS, loads / 2, _FMA_LATENCY + 1) + 0.05 * loads if vectors else 0
 
         panels, rest = divmod(columns, self.columns)
         last = self.vectors if rest and whole_panels else math.ceil(rest / self.lanes)
-        split_lines = 1.04 if 4 * self.columns % CACHE_LINE and columns > self.columns else 1
+        split_lines = 1.04 if 4 * self.columns % CACHE_LINE and columns > self.columns > self.lanes else 1
         each = (panels * step(self.vectors) + step(last)) * split_lines / self.form.speed
         return math.ceil(rows / self.rows) * each
 
@@ -160,7 +167,9 @@ def choose_tile(target: Target, form: Form, rows: int, columns: int, whole_panel
     shapes = [
         TileShape(r, v, target.lanes, form)
         for r in range(1, min(rows, _MAX_ROWS) + 1)
-        for v in ((2, 4, 8) if form.dtype == BF16 else range(1, min(math.ceil(columns / target.lanes), 8) + 1))
+        for v in (
+            (2, 4, 8) if form.dtype == BF16 else range(1, min(math.ceil(columns / target.lanes), form.most_vectors) + 1)
+        )
         if r * v + (v if r > 1 else 1) + 1 + form.spare <= target.registers
     ]
     return min(shapes, key=lambda shape: shape.cycles(rows, columns, whole_panels))

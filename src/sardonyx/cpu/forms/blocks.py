@@ -57,7 +57,9 @@ class _FieldQuads(_Fields):
         return self.field(weights, d, pitch, number * lanes, lanes, mask)
 
     def dot(self, total: Value, x: Value, weights: Value) -> Value:
-        return total + dots.byte_pairs(weights, x) if total.dtype == I16 else dots.add_quads(total, weights, x)
+        if total.dtype == I16:
+            return dots.added(total, dots.byte_pairs(weights, x))
+        return dots.add_quads(total, weights, x)
 
 
 @dataclass(frozen=True)
@@ -65,7 +67,7 @@ class Blocks(Form):
     """Float32 rows."""
 
     dtype: np.dtype = I32
-    spare: int = 3
+    most_vectors: int = 1
     bits: int = 4
     block: int = 32
     scale_type: np.dtype = F32
@@ -200,5 +202,6 @@ def choose(source: BlockCodes, target: Target) -> Blocks:
     form = kind(bits=source.bits, block=source.block, scale_type=scale_type, zero=zero, shift=shift)
     if not isinstance(form, BlockQuads):
         return form
-    in_halves = not target.byte_dot and source.bits < 8
-    return replace(form, sum_type=I16 if in_halves else I32, speed=3 if in_halves else 4 if target.byte_dot else 2)
+    if target.byte_dot:
+        return replace(form, speed=3, most_vectors=4, spare=target.registers // 4)
+    return replace(form, sum_type=I16, speed=2.3) if source.bits < 8 else replace(form, speed=1.2)

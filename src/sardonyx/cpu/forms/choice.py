@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import numpy as np
 
-from ...plan.dtypes import F32
+from ...plan.dtypes import F32, I8, U8
 from ...plan.index import hint, product
 from ...plan.kernels import BlockWeights, Product
 from ..packing import exact_type
 from ..target import Target
 from ..tile import Form, choose_tile
-from . import blocks, integers
+from . import blocks, saturating
+from .integers import Quads, pairs_on
 from .scaled import scaled_pairs
 
 FROM_MEMORY, FROM_SHARED_CACHE = 3, 16  # bytes that a core moves in a cycle
@@ -23,7 +24,7 @@ def choose(kernel: Product, target: Target, optimizing: bool, fast: bool) -> For
     if isinstance(weights, BlockWeights):
         return blocks.choose(weights.codes, target)
     if kernel.runs[0].dtype != F32:
-        return integers.choose(kernel, target)
+        return _for_codes(kernel, target)
     if not (optimizing and isinstance(weights, np.ndarray)):
         return Form()
     exact = Form() if kernel.window else Form(exact_type(weights))
@@ -31,6 +32,19 @@ def choose(kernel: Product, target: Target, optimizing: bool, fast: bool) -> For
         return exact
     scaled = scaled_pairs(weights.shape[-2], target, _LONGEST_SEGMENT)
     return scaled if cycles(kernel, scaled, target) < 0.9 * cycles(kernel, exact, target) else exact
+
+
+def _for_codes(kernel: Product, target: Target) -> Form:
+    """Bytes where they are no slower than int16, since they are half the memory."""
+    weights, pairs = kernel.weights, pairs_on(target)
+    if not isinstance(weights, np.ndarray) or not weights.size or weights.min() < -128 or weights.max() > 127:
+        return pairs
+    row_type = I8 if target.byte_dot == "signed" else U8
+    shift = 0 if kernel.runs[0].dtype == row_type else 128 if row_type == U8 else -128
+    quads = Quads(row_type=row_type, shift=shift, speed=4, spare=0)
+    if target.byte_dot or target.architecture != "x86_64":
+        return quads if target.byte_dot else pairs
+    return min(saturating.cheapest(weights, quads, target), pairs, key=lambda form: cycles(kernel, form, target))
 
 
 def may_be_scaled(kernel: Product, target: Target) -> bool:

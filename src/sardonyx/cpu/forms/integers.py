@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ...plan.dtypes import I8, I16, I32, U8
+from ...plan.dtypes import I16, I32, U8
 from ...plan.index import Index
 from ...plan.kernels import Product
 from ...plan.memory import constant
@@ -49,7 +49,7 @@ class Pairs(Form):
         return (weights + self.size(d, pitch) + number * lanes).load(Lanes(lanes))
 
     def dot(self, total: Value, x: Value, weights: Value) -> Value:
-        return total + dots.pairs(x, weights)
+        return dots.add_pairs(total, x, weights)
 
 
 @dataclass(frozen=True)
@@ -73,9 +73,7 @@ class Quads(Pairs):
         return (codes.bitcast(U8) ^ 0x80).bitcast(self.row_type)
 
     def dot(self, total: Value, x: Value, weights: Value) -> Value:
-        if total.function.target.byte_dot:
-            return dots.add_quads(total, x, weights)
-        return total + dots.widened(dots.byte_pairs(x, weights))
+        return dots.add_quads(total, x, weights)
 
 
 def words_of(panel: np.ndarray, dtype: np.dtype) -> np.ndarray:
@@ -90,22 +88,3 @@ def words_of(panel: np.ndarray, dtype: np.dtype) -> np.ndarray:
 
 def pairs_on(target: Target) -> Pairs:
     return Pairs(speed=target.pair_speed)
-
-
-def choose(kernel: Product, target: Target) -> Pairs:
-    """Bytes where the processor multiplies these weights exactly so, since they are half the memory."""
-    weights = kernel.weights
-    if not isinstance(weights, np.ndarray) or not weights.size or weights.min() < -128 or weights.max() > 127:
-        return pairs_on(target)
-    if not target.byte_dot and (target.architecture != "x86_64" or _may_saturate(weights)):
-        return pairs_on(target)
-    row_type = I8 if target.byte_dot == "signed" else U8
-    shift = 0 if kernel.runs[0].dtype == row_type else 128 if row_type == U8 else -128
-    if target.byte_dot:
-        return Quads(row_type=row_type, shift=shift, speed=4, spare=0)
-    return Quads(row_type=row_type, shift=shift, speed=target.pair_speed)
-
-
-def _may_saturate(weights: np.ndarray) -> bool:
-    """Whether two neighbouring weights times 255 can pass int16. One alone cannot."""
-    return bool(np.abs(weights[..., ::2, :] + weights[..., 1::2, :]).max() > 128)
