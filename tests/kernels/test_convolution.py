@@ -1,8 +1,8 @@
 import exact
 import numpy as np
 import pytest
-from support import assert_close, labels, make_model, node, normal, oracle, session
 from forcing import force_winograd
+from support import assert_close, labels, make_model, node, normal, oracle, session
 
 from sardonyx.cpu import winograd_choice
 
