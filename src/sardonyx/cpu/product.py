@@ -12,7 +12,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from ..plan.dtypes import U8, U64
+from ..plan.dtypes import F32, U8, U64
 from ..plan.expr import loads
 from ..plan.index import Index, ceil_div, hint, maximum, minimum, product, typical, unflatten
 from ..plan.kernels import Product
@@ -22,7 +22,7 @@ from .builder import ONE, Lanes, Pointer
 from .elements import Elements, cost
 from .kernel import TaskFunction
 from .target import SHARED_CACHE_BYTES, Target
-from .tile import Prefetch, Tile, TileShape
+from .tile import Form, Prefetch, Tile, TileShape
 from .values import POINTER, Value
 from .weights import Weights
 
@@ -31,6 +31,7 @@ _ENOUGH_TASKS = 32
 _UNROLLED_EPILOGUE = 12  # instructions; a longer one waits for a whole block of panels
 _INTERLEAVED = 4  # vectors
 _FEW_ROWS = 3
+_EXPANDED_TILES = 32
 _STREAMED_BYTES = 32 << 10  # of weights in a task
 _STREAM_LEAD = 2 << 10  # bytes
 _FEW_TILES = 64  # over more tiles of rows, the wait for a block's first use is lost in the rest
@@ -51,7 +52,10 @@ class _Source:
 
 def generate(kernel: Product, tile: TileShape, target: Target, weights: Weights) -> Iterator[TaskFunction]:
     rows, flops = product(kernel.rows), 2 * product(axis.extent for axis in kernel.axes) * kernel.depth
-    steps = sweep(kernel, tile, target, weights, "conv" if kernel.window else "matmul", flops)
+    if tile.form.is_expanded and typical(rows) > tile.rows:
+        steps = [_expanding(kernel, tile, target, weights, flops)]
+    else:
+        steps = sweep(kernel, tile, target, weights, "conv" if kernel.window else "matmul", flops)
     assert isinstance(kernel.weights, Buffer)
     if kernel.window is None and not isinstance(rows, int) and kernel.weights.storage.place == "constant":
         # The run's size decides which steps have any tasks.
@@ -79,6 +83,19 @@ def _stream(kernel: Product, tile: TileShape, target: Target, weights: Weights) 
     start = k.pointer(kernel.weights, [*batch, 0, 0])
     multiplier = Multiplier(k, kernel, tile, batch, start, weights, Foresight(streaming=True))
     multiplier.multiply((0, product(kernel.rows)), (number * block, minimum(number * block + block, panels)), block)
+    return k
+
+
+def _expanding(kernel: Product, tile: TileShape, target: Target, weights: Weights, flops: Index) -> TaskFunction:
+    """Each task turns a panel into floats, for enough rows to repay that."""
+    assert isinstance(kernel.weights, Buffer)
+    k = TaskFunction(target, f"matmul {describe(kernel)}", flops)
+    tiles, size = ceil_div(product(kernel.rows), tile.rows), kernel.depth * tile.columns
+    band, panel = k.task([ceil_div(tiles, _EXPANDED_TILES), ceil_div(kernel.columns, tile.columns)])
+    floats = k.pointer(allocate([size], F32, scratch=True), [0])
+    tile.form.expand(k, tile, k.pointer(kernel.weights, [panel, 0]), kernel.depth, floats)
+    multiplier = Multiplier(k, kernel, replace(tile, form=Form()), [], floats + -panel * size, weights)
+    multiplier.multiply((band * _EXPANDED_TILES, minimum((band + 1) * _EXPANDED_TILES, tiles)), (panel, panel + 1))
     return k
 
 

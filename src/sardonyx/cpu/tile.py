@@ -34,6 +34,7 @@ class Form:
     unroll: int = 4  # such instructions for each sum in one trip of the loop
     spare: int = 0  # registers that it needs besides sums and operands
     most_vectors: int = 8
+    is_expanded: bool = False  # for many rows, a task turns its panels into floats first
     speed: float = 1  # beside float32
     encoding_cycles: float = 0.07  # for each value
 
@@ -68,6 +69,9 @@ class Form:
         return (pairs[:, 0] >> 16 | pairs[:, 1]).view(BF16)
 
     def encode(self, k: TaskFunction, runs: Sequence[Run], target: Pointer) -> None:
+        raise NotImplementedError
+
+    def expand(self, k: TaskFunction, shape: TileShape, weights: Pointer, depth: Index, floats: Pointer) -> None:
         raise NotImplementedError
 
     def encoded_fill(self, fill: int) -> int:
@@ -210,7 +214,7 @@ class Tile:
         """Add `sums`, times a scale for each column and maybe one for each row."""
         for r, (totals, parts) in enumerate(zip(self.partials[0], sums, strict=True)):
             own = rows[r].load() if rows else None
-            for total, part, scale in zip(totals, parts, columns, strict=True):
+            for total, part, scale in zip(totals, parts, columns[: self.vectors], strict=True):
                 total.set(part.fma(scale, total.get()) if own is None else (part * scale).fma(own, total.get()))
 
     def totals(self) -> list[list[Value]]:

@@ -45,8 +45,8 @@ def centred(codes: Tensor, zero_point: Tensor | None) -> Tensor:
     return convert(codes, wide) if zero_point is None else convert(codes, wide) - convert(zero_point, wide)
 
 
-def encoded(steps: Tensor, zero_point: Tensor, saturate: int = 1) -> Tensor:
-    """The codes, of the zero point's type, nearest to `steps` past it."""
+def encoded(steps: Tensor, zero_point: Tensor, saturate: int = 1, near: bool = False) -> Tensor:
+    """The codes, of the zero point's type, nearest to `steps` past it. `near` says that those are well within int32."""
     dtype = zero_point.dtype
     require(
         dtype in SMALL_FLOATS or dtype in SMALL_INTEGERS or (is_integer(dtype) and dtype.itemsize <= 4),
@@ -60,7 +60,7 @@ def encoded(steps: Tensor, zero_point: Tensor, saturate: int = 1) -> Tensor:
             return converted(select(zero.equals(0), step, step + zero), dtype, bool(saturate))
         low, high = integer_range(dtype)
         if wide == F32:  # in this order it is a few instructions
-            bounded = select(step > -_FAR, step, -_FAR).min(_FAR)  # NaN becomes the lowest code
+            bounded = step if near else select(step > -_FAR, step, -_FAR).min(_FAR)  # NaN becomes the lowest code
             return converted((bounded.apply("round").cast(I32) + zero.cast(I32)).max(low).min(high), dtype)
         level = step.apply("round") + zero
         return converted(select(level > low, level, low).min(high).cast(I32), dtype)
@@ -70,7 +70,9 @@ def encoded(steps: Tensor, zero_point: Tensor, saturate: int = 1) -> Tensor:
 
 def requantized(sums: Tensor, scale: Tensor, y_scale: Tensor, y_zero: Tensor) -> Tensor:
     """One float32 multiplication, as in ONNX Runtime, so that ties fall the same way."""
-    return encoded(sums.cast(F32) * (scale / per_tensor(y_scale).cast(F32)), per_tensor(y_zero))
+    factor = scale / per_tensor(y_scale).cast(F32)
+    near = sums.dtype == I32 and factor.is_constant and bool((abs(factor.value()) <= 0.5).all())
+    return encoded(sums.cast(F32) * factor, per_tensor(y_zero), near=near)
 
 
 def keeps_order(x: Coded) -> bool:

@@ -6,6 +6,7 @@ byte `j` of a word is step `4 * f + j`, so that a shift and a mask leave four ne
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -20,7 +21,7 @@ from ..builder import Lanes, Pointer
 from ..kernel import TaskFunction
 from ..packing import exact_type
 from ..target import Target
-from ..tile import Form, Prefetch, Run, Tile
+from ..tile import Form, Prefetch, Run, Tile, TileShape
 from ..values import Value
 
 _SEGMENT = 32  # activations that share a scale; their products with 4-bit codes sum within int16
@@ -64,10 +65,11 @@ class _FieldQuads(_Fields):
 
 @dataclass(frozen=True)
 class Blocks(Form):
-    """Float32 rows."""
+    """Float32 rows. Unpacking in registers is for few of them."""
 
     dtype: np.dtype = I32
-    most_vectors: int = 1
+    most_vectors: int = 4
+    is_expanded: bool = True
     bits: int = 4
     block: int = 32
     scale_type: np.dtype = F32
@@ -101,14 +103,25 @@ class Blocks(Form):
         pieces = [words.T, *(table.T.astype(dtype) for table, dtype in zip(tables, self._tables, strict=False))]
         return np.hstack([np.ascontiguousarray(piece).reshape(count, -1).view(I32) for piece in pieces])
 
-    def _columns(self, tile: Tile, block: Pointer, table: int) -> list[Value]:
+    def _columns(self, shape: TileShape, block: Pointer, table: int) -> list[Value]:
         """A block's scales, or its zero points."""
-        shape = tile.shape
         if table == len(self._tables):
-            return [tile.k.const(self.zero, F32)] * tile.vectors
+            return [block.base.function.const(self.zero, F32)] * shape.vectors
         start = (block + self.block * self.bits // 32 * shape.columns).of(self.scale_type) + table * shape.columns
         start = start.of(self._tables[table])
-        return [(start + v * shape.lanes).load(Lanes(shape.lanes)).cast(F32) for v in range(tile.vectors)]
+        return [(start + v * shape.lanes).load(Lanes(shape.lanes)).cast(F32) for v in range(shape.vectors)]
+
+    def expand(self, k: TaskFunction, shape: TileShape, weights: Pointer, depth: Index, floats: Pointer) -> None:
+        for start in k.loop(0, depth, self.block):
+            block = weights + self.size(start, shape.columns)
+            form, scales = self._fields(shape, block), self._columns(shape, block, 0)
+            for first in k.loop(0, self.block, form.unroll):
+                for d, v in itertools.product((first + i for i in range(form.unroll)), range(shape.vectors)):
+                    vector = form.weight_vector(block, d, shape.columns, v, shape.lanes) * scales[v]
+                    (floats + (start + d) * shape.columns + v * shape.lanes).store(vector)
+
+    def _fields(self, shape: TileShape, block: Pointer) -> _Fields:
+        return _Fields(unroll=32 // self.bits, bits=self.bits, zeros=tuple(self._columns(shape, block, 1)))
 
     def accumulate(
         self,
@@ -122,12 +135,12 @@ class Blocks(Form):
         k = tile.k
         for start in k.loop(0, depth, self.block):
             block = weights + self.size(start, tile.shape.columns)
-            form = _Fields(unroll=32 // self.bits, bits=self.bits, zeros=tuple(self._columns(tile, block, 1)))
+            form = self._fields(tile.shape, block)
             sums = Tile(k, [[k.const(0, F32)] * tile.vectors] * len(rows), replace(tile.shape, form=form))
             sums.accumulate(
                 [row + start * step for row in rows], step, block, self.block, [x.after(start) for x in ahead]
             )
-            tile.add_scaled(sums.totals(), self._columns(tile, block, 0))
+            tile.add_scaled(sums.totals(), self._columns(tile.shape, block, 0))
 
 
 @dataclass(frozen=True)
@@ -135,6 +148,7 @@ class BlockQuads(Blocks):
     """Rows as int8 codes. After them come each segment's scale and the sum of its codes, for the zero points."""
 
     row_type: np.dtype = I8
+    is_expanded: bool = False
     encoding_cycles: float = 0.4
     sum_type: np.dtype = I32  # int16 sums, two to a word, are widened only once for each segment
 
@@ -180,13 +194,15 @@ class BlockQuads(Blocks):
                 sums = Tile(k, self._starts(tile, block, notes), shape)
                 sums.accumulate([row + start for row in rows], 1, codes, segment, [x.after(start) for x in ahead])
                 wide = [[dots.widened(x) if x.dtype == I16 else x for x in totals] for totals in sums.totals()]
-                tile.add_scaled([[x.cast(F32) for x in row] for row in wide], self._columns(tile, block, 0), notes)
+                tile.add_scaled(
+                    [[x.cast(F32) for x in row] for row in wide], self._columns(tile.shape, block, 0), notes
+                )
 
     def _starts(self, tile: Tile, block: Pointer, notes: Sequence[Pointer]) -> list[list[Value]]:
         sums = [(note + 1).of(I32).load().spread(tile.shape.lanes).regrouped(self.sum_type) for note in notes]
         if not isinstance(self.zero, np.dtype):
             return [[total] * tile.vectors for total in sums]
-        zeros = [zero.cast(I32) for zero in self._columns(tile, block, 1)]
+        zeros = [zero.cast(I32) for zero in self._columns(tile.shape, block, 1)[: tile.vectors]]
         zeros = [(zero | zero << 16).regrouped(I16) if self.sum_type == I16 else zero for zero in zeros]
         return [[total * zero for zero in zeros] for total in sums]
 
@@ -203,5 +219,5 @@ def choose(source: BlockCodes, target: Target) -> Blocks:
     if not isinstance(form, BlockQuads):
         return form
     if target.byte_dot:
-        return replace(form, speed=3, most_vectors=4, spare=target.registers // 4)
-    return replace(form, sum_type=I16, speed=2.3) if source.bits < 8 else replace(form, speed=1.2)
+        return replace(form, speed=3, spare=target.registers // 4)
+    return replace(form, sum_type=I16, speed=1.7) if source.bits < 8 else replace(form, speed=1.2)
