@@ -17,6 +17,7 @@ LAYERS = [
     "plan",
     "graph",
     "cpu",
+    "cuda",
     "ops",
     "rewrites",
     "compiler",
@@ -44,7 +45,7 @@ def test_imports_point_one_way(layer):
     assert used - {"__version__"} <= set(LAYERS[: LAYERS.index(layer) + 1])
 
 
-@pytest.mark.parametrize("layer", ["runtime", "cache", "plan", "cpu"])
+@pytest.mark.parametrize("layer", ["runtime", "cache", "plan", "cpu", "cuda"])
 def test_the_machine_side_knows_nothing_of_onnx(layer):
     assert not {name.split(".")[0] for name in imported_by(layer)} & {"onnx", "onnx_ir"}
 

@@ -7,13 +7,15 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..runtime.interpreter import detach
-from .values import OrtValue, array_at, check_device
+from ..cuda.arrays import DeviceArray
+from ..runtime.interpreter import detach, is_tensor
+from .values import Array, OrtValue, array_at, memory_of, overwrite
 
 if TYPE_CHECKING:
+    from ..cuda.memory import Memory
     from .session import InferenceSession
 
-Run = Callable[[Sequence[str], Mapping[str, Any], Mapping[str, np.ndarray]], list[Any]]
+Run = Callable[[Sequence[str], Mapping[str, Any], Mapping[str, Any]], list[Any]]
 
 
 class IOBinding:
@@ -23,7 +25,7 @@ class IOBinding:
         self.session = session
         self._input_names = {port.name for port in (*session.get_inputs(), *session.get_overridable_initializers())}
         self._inputs: dict[str, Any] = {}
-        self._targets: dict[str, np.ndarray | None] = {}  # with None, each run allocates
+        self._targets: dict[str, Array | Memory | None] = {}  # without an array, each run allocates there
         self._outputs: dict[str, OrtValue] = {}
 
     def bind_cpu_input(self, name: str, arr_on_cpu: np.ndarray) -> None:
@@ -34,8 +36,8 @@ class IOBinding:
     def bind_input(
         self, name: str, device_type: str, device_id: int, element_type: Any, shape: Sequence[int], buffer_ptr: int
     ) -> None:
-        check_device(device_type)
-        self.bind_cpu_input(name, array_at(buffer_ptr, shape, element_type))
+        array = array_at(buffer_ptr, shape, element_type, memory_of(device_type, device_id))
+        self.bind_ortvalue_input(name, OrtValue(array))
 
     def bind_ortvalue_input(self, name: str, ortvalue: OrtValue) -> None:
         if name not in self._input_names:
@@ -51,26 +53,26 @@ class IOBinding:
         shape: Sequence[int] | None = None,
         buffer_ptr: int | None = None,
     ) -> None:
-        """Without `buffer_ptr`, each run gives a new value, on the CPU."""
+        """Without `buffer_ptr`, each run gives a new value on the device."""
+        memory = memory_of(device_type, device_id)
         if buffer_ptr is None:
-            self._targets[name], self._outputs[name] = None, OrtValue(None)
+            self._targets[name], self._outputs[name] = memory, OrtValue(None)
             return
         if element_type is None or shape is None:
             raise ValueError("an output that is bound to a pointer needs `element_type` and `shape` too")
-        check_device(device_type)
-        self.bind_ortvalue_output(name, OrtValue(array_at(buffer_ptr, shape, element_type)))
+        self.bind_ortvalue_output(name, OrtValue(array_at(buffer_ptr, shape, element_type, memory)))
 
     def bind_ortvalue_output(self, name: str, ortvalue: OrtValue) -> None:
-        if not ortvalue.numpy().flags.writeable:
+        if isinstance(ortvalue.tensor, np.ndarray) and not ortvalue.tensor.flags.writeable:
             raise RuntimeError(f"the output {name!r} cannot be bound to read-only memory")
-        self._targets[name], self._outputs[name] = ortvalue.numpy(), ortvalue
+        self._targets[name], self._outputs[name] = ortvalue.tensor, ortvalue
 
     def get_outputs(self) -> list[OrtValue]:
         """In the order in which they were bound."""
         return list(self._outputs.values())
 
     def copy_outputs_to_cpu(self) -> list[Any]:
-        return [detach(value.contents) for value in self._outputs.values()]
+        return [x.numpy() if x.device_name() == "cuda" else detach(x.contents) for x in self._outputs.values()]
 
     def clear_binding_inputs(self) -> None:
         self._inputs.clear()
@@ -80,7 +82,10 @@ class IOBinding:
         self._outputs.clear()
 
     def synchronize_inputs(self) -> None:
-        """The CPU has no stream to wait for."""
+        """Wait for all the work on each card that holds an input."""
+        for device in {x.memory.device for x in self._inputs.values() if isinstance(x, DeviceArray)}:
+            with device:
+                device.synchronize()
 
     def synchronize_outputs(self) -> None:
         """A run returns only once its outputs are written."""
@@ -89,13 +94,14 @@ class IOBinding:
         """Fill the bound outputs by `run(output_names, feed, arrays_to_write_to)`."""
         if not self._targets:
             raise RuntimeError("no output is bound")
-        targets = {name: array for name, array in self._targets.items() if array is not None}
-        direct = {name: array for name, array in targets.items() if self._is_private(name, array)}
-        for name, result in zip(self._targets, run(list(self._targets), self._inputs, direct), strict=True):
-            if name not in targets:
-                self._outputs[name] = OrtValue(result)
-            elif result is not targets[name]:
-                _copy(name, result, targets[name])
+        targets = self._targets
+        direct = {name: x for name, x in targets.items() if not isinstance(x, np.ndarray) or self._is_private(name, x)}
+        for (name, target), result in zip(targets.items(), run(list(targets), self._inputs, direct), strict=True):
+            if not isinstance(target, Array):
+                misplaced = isinstance(result, np.ndarray) and is_tensor(result)
+                self._outputs[name] = OrtValue(target.copy_of(result) if target and misplaced else result)
+            elif result is not target:
+                _copy(name, result, target)
 
     def _is_private(self, name: str, target: np.ndarray) -> bool:
         """Kernels assume that an output overlaps nothing, so one that does is written after the run."""
@@ -106,12 +112,12 @@ class IOBinding:
         return target.flags.carray and not overlaps
 
 
-def _copy(name: str, result: Any, target: np.ndarray) -> None:
-    if not isinstance(result, np.ndarray):
+def _copy(name: str, result: Any, target: Array) -> None:
+    if not isinstance(result, Array):
         raise RuntimeError(f"the output {name!r} is not a tensor, so it cannot be bound to memory")
     if (result.dtype, result.shape) != (target.dtype, target.shape):
         raise RuntimeError(
             f"the output {name!r} is {result.dtype} of shape {list(result.shape)}, "
             f"but it is bound to {target.dtype} of shape {list(target.shape)}"
         )
-    target[...] = result
+    overwrite(target, result)

@@ -13,12 +13,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ..errors import Error
-from .environment import get_available_providers
+from ..errors import EPFail, Error
+from .environment import CUDA_PROVIDER
 from .options import ExecutionMode, SessionOptions
 from .session import InferenceSession, NodeArg
-
-_CUDA_PROVIDER = "CUDAExecutionProvider"
 
 
 class EngineErrorCode(Enum):
@@ -83,8 +81,6 @@ class Engine:
         """Replace the model. If that fails, the engine has none."""
         self._session = None
         config = config if isinstance(config, EngineConfig) else EngineConfig(config)
-        if config.enable_cuda and _CUDA_PROVIDER not in get_available_providers():
-            raise EngineError(EngineErrorCode.SESSION_CREATION_FAILED, "CUDA was asked for, and it is not available")
         try:
             options = SessionOptions(
                 intra_op_num_threads=config.intra_op_num_threads,
@@ -92,8 +88,10 @@ class Engine:
                 enable_mem_pattern=config.enable_memory_pattern,
                 execution_mode=config.execution_mode,
             )
-            providers = [_CUDA_PROVIDER] if config.enable_cuda else None
+            providers = [CUDA_PROVIDER] if config.enable_cuda else None
             self._session = InferenceSession(config.model_path, options, providers)
+        except EPFail as error:
+            raise EngineError(EngineErrorCode.SESSION_CREATION_FAILED, error.reason) from error
         except Error as error:
             raise EngineError(EngineErrorCode.MODEL_LOAD_FAILED, error.reason) from error
         except TypeError as error:

@@ -5,7 +5,10 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-CPU_PROVIDER = "CPUExecutionProvider"
+from ..cuda import open_device
+from ..errors import EPFail, InvalidArgument
+
+CPU_PROVIDER, CUDA_PROVIDER = "CPUExecutionProvider", "CUDAExecutionProvider"
 VERBOSE, INFO, WARNING, ERROR, FATAL = range(5)
 
 _default_severity = WARNING
@@ -13,19 +16,48 @@ _default_severity = WARNING
 
 def get_available_providers() -> list[str]:
     """Only those that work on this machine."""
-    return [CPU_PROVIDER]
+    try:
+        open_device(0)
+    except EPFail:
+        return [CPU_PROVIDER]
+    return get_all_providers()
 
 
 def get_all_providers() -> list[str]:
-    return [CPU_PROVIDER]
+    return [CUDA_PROVIDER, CPU_PROVIDER]
 
 
 def get_device() -> str:
-    return "CPU"
+    return "GPU" if CUDA_PROVIDER in get_available_providers() else "CPU"
 
 
-def choose_providers(providers: Sequence[Any] | None, provider_options: Sequence[Any] | None) -> list[str]:
-    """Those that a session will use. As in ONNX Runtime, one that is not available is passed over with a warning."""
+def choose_providers(
+    providers: Sequence[Any] | None, provider_options: Sequence[Any] | None
+) -> dict[str, dict[str, str]]:
+    """Those that a session will use, with their options. The CPU takes all that is left when its turn comes.
+
+    As in ONNX Runtime, one that is not available is passed over with a warning. But CUDA gives way only to a CPU
+    provider that was asked for.
+    """
+    entries = _entries(providers, provider_options)
+    chosen: dict[str, dict[str, str]] = {}
+    for position, (name, options) in enumerate(entries.items()):
+        problem = None if name in get_all_providers() else f"there are only {get_all_providers()}"
+        if name == CUDA_PROVIDER and CPU_PROVIDER not in list(entries)[:position]:
+            number = _device_number(options)
+            try:
+                open_device(number)
+                chosen[name] = {"device_id": str(number)}
+            except EPFail as error:
+                if CPU_PROVIDER not in entries:
+                    raise error.at(f"{name} is not available") from None
+                problem = error.reason
+        if problem:
+            warnings.warn(f"the provider {name!r} is not available, so it is left out: {problem}", stacklevel=3)
+    return chosen | {CPU_PROVIDER: {}}
+
+
+def _entries(providers: Sequence[Any] | None, provider_options: Sequence[Any] | None) -> dict[str, Mapping[Any, Any]]:
     if providers is not None and not isinstance(providers, Sequence):
         raise ValueError("`providers` must be a sequence")
     entries = [providers] if isinstance(providers, str) else list(providers or ())
@@ -33,16 +65,23 @@ def choose_providers(providers: Sequence[Any] | None, provider_options: Sequence
         if not isinstance(provider_options, Sequence) or len(provider_options) != len(entries):
             raise ValueError("`provider_options` must be a sequence with an entry for each provider")
         entries = list(zip(entries, provider_options, strict=True))
-    available = get_available_providers()
+    found: dict[str, Mapping[Any, Any]] = {}
     for entry in entries:
         match entry:
-            case str(name) | (str(name), Mapping()):
-                if name not in available:
-                    message = f"the provider {name!r} is not available, so it is left out: there are only {available}"
-                    warnings.warn(message, stacklevel=3)
+            case str(name):
+                found.setdefault(name, {})
+            case (str(name), Mapping() as options):
+                found.setdefault(name, options)
             case _:
                 raise ValueError(f"a provider is a name, or a pair of a name and a dict of options, not {entry!r}")
-    return available
+    return found
+
+
+def _device_number(options: Mapping[Any, Any]) -> int:
+    text = str(options.get("device_id", 0))
+    if not text.isdecimal():
+        raise InvalidArgument(f"device_id must be the number of a CUDA device, not {text!r}")
+    return int(text)
 
 
 def set_default_logger_severity(severity: int) -> None:
@@ -76,4 +115,4 @@ def enable_telemetry_events() -> None:
 
 
 def preload_dlls(cuda: bool = True, cudnn: bool = True, msvc: bool = True, directory: str | None = None) -> None:
-    """There are no native libraries to load."""
+    """There are no native libraries to load: the CUDA provider needs only the driver."""

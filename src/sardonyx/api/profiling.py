@@ -12,7 +12,7 @@ from typing import Any
 
 from ..errors import Fail
 from ..runtime.native import Timing
-from .environment import CPU_PROVIDER
+from .environment import CPU_PROVIDER, CUDA_PROVIDER
 
 _MAX_EVENTS = 1_000_000
 
@@ -45,7 +45,7 @@ class Trace:
                 timing.start,
                 timing.seconds,
                 op_name=first.split()[0],
-                provider=CPU_PROVIDER,
+                provider=CUDA_PROVIDER if timing.on_device else CPU_PROVIDER,
                 kernel=timing.label,
                 nodes=timing.origins,
                 flops=timing.flops,

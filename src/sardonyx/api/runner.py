@@ -7,21 +7,27 @@ from typing import Any
 import numpy as np
 
 from ..compiler.executable import Executable, signature
+from ..cuda import open_device
+from ..cuda.arrays import DeviceArray
 from ..errors import InvalidArgument
 from ..ports import Port
+from ..runtime.interpreter import for_native_code
 from ..runtime.locks import Lock
 from ..runtime.native import Settings, Timing
 from ..runtime.pool import MAX_THREADS, default_threads
 from . import feeds
 from .options import SessionOptions
 from .supplier import Supplier
+from .values import OrtValue
 
 MAX_OVERRIDING = 8  # sets of overridden initialisers whose programs are kept
 
 
 class Runner:
-    def __init__(self, source: str | os.PathLike[str] | bytes, options: SessionOptions) -> None:
-        self.settings = _settings(options)
+    def __init__(
+        self, source: str | os.PathLike[str] | bytes, options: SessionOptions, card: int | None = None
+    ) -> None:
+        self.settings = _settings(options, card)
         self.supplier = Supplier(source, options, self.settings)
         interface = self.supplier.interface
         self.inputs = {port.name: port for port in interface.inputs}
@@ -44,6 +50,8 @@ class Runner:
         arrays = feeds.plain_arrays(self._names, feed)
         if arrays is not None and (launch := self.usual.launches.get(signature(arrays))):
             return launch.run(arrays, profile, into)
+        if self.settings.device and (outputs := self._run_on_card(feed, profile, into)) is not None:
+            return outputs
         ports, executable = list(self.inputs.values()), self.usual
         if feed.keys() != self.inputs.keys():
             self.require_inputs(feed)
@@ -55,6 +63,30 @@ class Runner:
         if len(ports) > len(self.inputs):
             executable = self._overriding_executable(ports)
         return executable.run(inputs, profile, into)
+
+    def run_bound(self, feed: Mapping[str, Any], profile: list[Timing] | None, into: Sequence[Any] | None) -> list[Any]:
+        """Like `run`, but an entry of `into` may also be on a card, or be a card's `Memory`. Each is only an offer."""
+        if self.settings.device and (outputs := self._run_on_card(feed, profile, into)) is not None:
+            return outputs
+        return self.run(feed, profile, [x if isinstance(x, np.ndarray) else None for x in into or ()])
+
+    def _run_on_card(
+        self, feed: Mapping[str, Any], profile: list[Timing] | None, into: Sequence[Any] | None
+    ) -> list[Any] | None:
+        """None unless a compiled variant serves this feed with one launch on the card. Else tensors pass the host."""
+        if feed.keys() != self.inputs.keys():
+            return None
+        values = [x.contents if isinstance(x := feed[name], OrtValue) else x for name in self._names]
+        if not all(type(value) in (np.ndarray, DeviceArray) for value in values):
+            return None
+        if (launch := self.usual.device_launch(values)) is None:
+            return None
+        return launch.run([x if isinstance(x, DeviceArray) else for_native_code(x) for x in values], profile, into)
+
+    def release_memory(self) -> None:
+        self.settings.memory.release()
+        if self.settings.device:
+            self.settings.device.release()
 
     def require_inputs(self, feed: Mapping[str, Any]) -> None:
         absent = self.inputs.keys() - feed.keys()
@@ -72,10 +104,15 @@ class Runner:
         return executable
 
 
-def _settings(options: SessionOptions) -> Settings:
-    threads = options.intra_op_num_threads
+def _settings(options: SessionOptions, card: int | None) -> Settings:
+    threads, device = options.intra_op_num_threads, None
+    if card is not None:
+        from ..cuda.launch import Provider
+
+        device = Provider(open_device(card), tuning=not options.use_deterministic_compute)
     return Settings(
         threads=min(threads, MAX_THREADS) if threads > 0 else default_threads(),
         flush_denormals=options.config.get("session.set_denormal_as_zero") == "1",
         spinning=options.config.get("session.intra_op.allow_spinning") != "0",
+        device=device,
     )

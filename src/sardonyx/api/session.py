@@ -14,15 +14,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from ..errors import Error, InvalidArgument
 from ..interface import ModelMetadata
 from ..ports import Port
 from ..runtime.interpreter import HOST_LABEL, detach
 from ..runtime.native import Timing
 from .binding import IOBinding
-from .environment import ERROR, INFO, VERBOSE, choose_providers, log
+from .environment import CUDA_PROVIDER, ERROR, INFO, VERBOSE, choose_providers, log
 from .options import RunOptions, SessionOptions
 from .profiling import Trace
 from .runner import Runner
@@ -57,15 +55,15 @@ class InferenceSession:
         self._model_path = None if isinstance(path_or_bytes, bytes) else os.fspath(path_or_bytes)
         self._model_bytes = path_or_bytes if isinstance(path_or_bytes, bytes) else None
         self._sess_options = (sess_options or SessionOptions()).copy()
-        self.__use(choose_providers(providers, provider_options))
-        self.__load(path_or_bytes)
+        self.__load(path_or_bytes, choose_providers(providers, provider_options))
 
-    def __load(self, source: str | os.PathLike[str] | bytes) -> None:
+    def __load(self, source: str | os.PathLike[str] | bytes, providers: dict[str, dict[str, str]]) -> None:
         options = self._sess_options
-        self.__source = source if isinstance(source, bytes) else Path(source).absolute()
-        self.__trace = Trace(options.profile_file_prefix) if options.enable_profiling else None
-        start = time.monotonic()
-        self.__runner = Runner(source, options.copy())
+        self.__source: Path | bytes = source if isinstance(source, bytes) else Path(source).absolute()
+        trace = Trace(options.profile_file_prefix) if options.enable_profiling else None
+        start, card = time.monotonic(), providers.get(CUDA_PROVIDER)
+        self.__runner = Runner(source, options.copy(), int(card["device_id"]) if card else None)
+        self.__trace, self._providers, self._provider_options = trace, list(providers), providers
         self.__positions = {port.name: position for position, port in enumerate(self.__runner.outputs)}
         self.__keeps_memory = options.enable_cpu_mem_arena
         if self.__trace:
@@ -83,7 +81,7 @@ class InferenceSession:
         vars(self).update(public)
         self._sess_options = self._sess_options.copy()
         self._sess_options.optimized_model_filepath = ""
-        self.__load(source)
+        self.__load(source, self._provider_options)
 
     def run(
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: RunOptions | None = None
@@ -110,7 +108,7 @@ class InferenceSession:
         self,
         names: Sequence[str] | None,
         feed: Mapping[str, Any],
-        into: Mapping[str, np.ndarray],
+        into: Mapping[str, Any],
         options: RunOptions | None,
     ) -> list[Any]:
         if not isinstance(options, RunOptions | None):
@@ -122,10 +120,10 @@ class InferenceSession:
         profile: list[Timing] | None = [] if trace else None
         try:
             with options.cancellation.governing() if options else contextlib.nullcontext():
-                outputs = runner.run(feed, profile, targets)
+                outputs = (runner.run_bound if into else runner.run)(feed, profile, targets)
         finally:
             if releases:
-                runner.settings.memory.release()
+                runner.release_memory()
         if trace:
             trace.add_kernels(profile or ())
             trace.add_phase("model_run", start)
@@ -219,11 +217,9 @@ class InferenceSession:
     def set_providers(
         self, providers: Sequence[Any] | None = None, provider_options: Sequence[dict[Any, Any]] | None = None
     ) -> None:
-        self.__use(choose_providers(providers, provider_options))
-
-    def __use(self, providers: list[str]) -> None:
-        self._providers = providers
-        self._provider_options: dict[str, dict[str, str]] = {name: {} for name in providers}
+        """The model is loaded again, if they differ."""
+        if (chosen := choose_providers(providers, provider_options)) != self._provider_options:
+            self.__load(self.__source, chosen)
 
     def disable_fallback(self) -> None:
         """A run never moves to another provider."""

@@ -1,5 +1,6 @@
 """The programs compiled from one graph. This module imports none of the compiler, so that a cache hit need not."""
 
+import contextlib
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -62,6 +63,19 @@ class Executable:
         return launch.run(inputs, profile, into)
 
     __call__ = run
+
+    def device_launch(self, tensors: Sequence[Any]) -> Any:
+        """The one launch on a GPU that serves tensors of these shapes and types, if a compiled variant has any."""
+        key = tuple(part for tensor in tensors for part in (tensor.shape, tensor.dtype))
+        launch = self.launches.get(key)
+        if launch is None:
+            stand_ins = [np.broadcast_to(np.empty((), tensor.dtype), tensor.shape) for tensor in tensors]
+            for variant in self.variants:
+                with contextlib.suppress(Mismatch):
+                    if launch := variant.prepare(stand_ins):
+                        self._remember(key, launch)
+                    break
+        return None if isinstance(launch, Launch) else launch  # the CPU's needs its tensors on the host
 
     def _remember(self, key: Hashable, launch: Launch) -> None:
         if len(self.launches) >= REMEMBERED_SHAPES:

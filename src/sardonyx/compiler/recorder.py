@@ -14,12 +14,13 @@ from ..plan import guards
 from ..plan.dtypes import is_native
 from ..plan.fusion import is_given
 from ..plan.index import Index, Symbol, hint
+from ..plan.kernels import Kernel
 from ..plan.schedule import schedule
 from ..plan.tensor import Constant, Input, Tensor, ancestry, from_sizes
 from ..runtime.abi import LARGEST_SIZE
 from ..runtime.interpreter import Action, LoadedProgram, for_native_code, is_tensor, load_step
 from ..runtime.native import Settings, Timing
-from ..runtime.program import Drop, Expect, HostCall, Match, Number, Program, Put, Ref, Step, Stretch
+from ..runtime.program import DeviceStretch, Drop, Expect, HostCall, Match, Number, Program, Put, Ref, Step, Stretch
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,7 @@ class Recorder:
         self._slots = None if inputs is None else dict(enumerate(inputs))
         self._sizes: list[int] = []
         self._named: dict[tuple[str, int], Symbol] = {}
+        self.has_device = settings.device is not None
         self._fresh: set[int] = set()  # slots whose arrays nothing else refers to
 
     def _add(self, step: Step) -> None:
@@ -126,16 +128,7 @@ class Recorder:
     def _to_slots(self, values: Sequence[Any]) -> list[int | None]:
         if self._slots is None:
             raise NeedsData
-        pending = [x for x in values if isinstance(x, Tensor) and x.slot is None and not x.is_constant]
-        needed = set(ancestry(pending, stop=is_given))
-        # What the rest of the graph shares with this stretch is kept, so that it is not computed twice.
-        rest = (
-            ancestry((x for x in self._live() if isinstance(x, Tensor)), stop=lambda x: is_given(x) or x in needed)
-            if pending
-            else []
-        )
-        shared = [x for x in rest if x in needed and not is_given(x) and x.sources and not x.is_constant]
-        outputs = {self._new_slot(): tensor for tensor in dict.fromkeys(pending + shared)}
+        outputs = {self._new_slot(): tensor for tensor in _worth_keeping(values, self._live())}
         self._stretch(outputs)
         for slot, tensor in outputs.items():
             tensor.slot = slot
@@ -147,11 +140,40 @@ class Recorder:
         return slot
 
     def _stretch(self, outputs: Mapping[int, Tensor]) -> None:
-        kernels = schedule(outputs, self._backend.optimizing)
+        if self._settings.device:
+            self._share_with_device(dict(outputs))
+        else:
+            self._on_host(outputs, schedule(outputs, self._backend.optimizing))
+        self._fresh.update(outputs)
+
+    def _on_host(self, outputs: Mapping[int, Tensor], kernels: Sequence[Kernel]) -> None:
         new_guards = self._guards.take_new()
         if outputs or new_guards:
             self._add(self._backend.assemble(kernels, outputs, new_guards))
-            self._fresh.update(outputs)
+
+    def _share_with_device(self, outputs: dict[int, Tensor]) -> None:
+        """Each tensor that has no form for the device cuts the stretch, and is computed by the CPU in between."""
+        from ..cuda.assemble import assemble, needs_host
+
+        def compute(part: Mapping[int, Tensor], on_device: bool) -> None:
+            kernels, stretch = schedule(part, self._backend.optimizing), None
+            if on_device and kernels:
+                stretch = assemble(kernels, part, self._guards.take_new, self._backend, self._settings.device)
+            self._add(stretch) if stretch else self._on_host(part, kernels)
+
+        def keep(tensors: Sequence[Tensor], on_device: bool) -> None:
+            wanted = {tensor: slot for slot, tensor in outputs.items()}
+            part = {wanted[x] if x in wanted else self._new_slot(): x for x in tensors}
+            compute(part, on_device)
+            for slot, tensor in part.items():
+                tensor.slot = slot
+                outputs.pop(slot, None)
+
+        for tensor in ancestry(outputs.values(), stop=is_given):
+            if not is_given(tensor) and needs_host(tensor):
+                keep(_worth_keeping(tensor.sources, outputs.values()), on_device=True)
+                keep([tensor], on_device=False)
+        compute(outputs, on_device=True)
 
     def finish(self, results: Sequence[Any], detached: bool = True) -> tuple[LoadedProgram, list[Any] | None]:
         """The program that returns `results`, and what it returned if it was run.
@@ -183,7 +205,11 @@ class Recorder:
         seen, result = {*kept, *range(self._input_count)}, list[tuple[Step, Action]]()
         for step, action in reversed(self._steps):
             used = (
-                step.inputs if isinstance(step, Stretch | HostCall) else () if isinstance(step, Drop) else (step.slot,)
+                step.inputs
+                if isinstance(step, Stretch | DeviceStretch | HostCall)
+                else ()
+                if isinstance(step, Drop)
+                else (step.slot,)
             )
             last = tuple({slot for slot in used if slot is not None} - seen)
             seen.update(last)
@@ -191,3 +217,14 @@ class Recorder:
                 result.append((Drop(last), load_step(Drop(last), self._settings)))
             result.append((step, action))
         return result[::-1]
+
+
+def _worth_keeping(values: Sequence[Any], later: Iterable[Any]) -> list[Tensor]:
+    """Those of `values` that must be computed, and what `later` ones share with them, lest it be computed twice."""
+    pending = [x for x in values if isinstance(x, Tensor) and x.slot is None and not x.is_constant]
+    if not pending:
+        return []
+    needed = set(ancestry(pending, stop=is_given))
+    rest = ancestry((x for x in later if isinstance(x, Tensor)), stop=lambda x: is_given(x) or x in needed)
+    shared = [x for x in rest if x in needed and not is_given(x) and x.sources and not x.is_constant]
+    return list(dict.fromkeys(pending + shared))

@@ -1,0 +1,41 @@
+"""The generator for NVIDIA GPUs, which writes Triton source, and what runs its kernels.
+
+This module needs nothing from the `cuda` extra.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib.metadata
+from typing import TYPE_CHECKING
+
+from ..errors import EPFail
+
+if TYPE_CHECKING:
+    from .memory import Memory
+
+_TRITON = "3.6."  # `device.py` launches kernels by this version's conventions
+
+
+@functools.cache
+def triton_version() -> str:
+    """Found without importing it. It raises `EPFail` unless the whole extra is installed."""
+    try:
+        version, _ = map(importlib.metadata.version, ("triton", "cuda-bindings"))
+    except importlib.metadata.PackageNotFoundError as error:
+        raise EPFail(f"the package {error.name} is missing: pip install 'sardonyx[cuda]'") from None
+    if not version.startswith(_TRITON):
+        raise EPFail(f"it needs Triton {_TRITON}x, not {version}: pip install 'sardonyx[cuda]'")
+    return version
+
+
+@functools.cache
+def open_device(number: int) -> Memory:
+    """The card with this number and its memory, or an `EPFail` that says what is missing."""
+    triton_version()
+    from .device import Device, device_count
+    from .memory import Memory
+
+    if not 0 <= number < (count := device_count()):
+        raise EPFail(f"there is no CUDA device {number}: the driver shows {count}")
+    return Memory(Device(number))

@@ -1,0 +1,66 @@
+"""One kernel for a chain of loops over the same rows, such as Softmax or a normalisation.
+
+What passes between its members stays in registers where a row fits in one tile, and else goes through memory.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ..plan.expr import loads
+from ..plan.index import Axis, Index, ceil_div, hinted_stride, typical
+from ..plan.kernels import Nest, Reduction, Rows
+from ..plan.rows import tensor_axes
+from .elements import Elements, spread
+from .loops import across_lanes, count, rows_per_program, warps_for
+from .source import Function, Generated, power_of_two
+from .target import Target
+
+_WIDEST = 4096
+
+
+def generate(kernel: Rows, target: Target) -> Generated | None:
+    """None if the members are better run one by one."""
+    members = [member for member in kernel.members if isinstance(member, Nest)]
+    if len(members) < len(kernel.members) or any(x.reduction and _inner(x, kernel) for x in members):
+        return None
+    longest = max(typical(count(x.reduction.over if x.reduction else _inner(x, kernel))) for x in members)
+    width, points = min(power_of_two(longest), _WIDEST), count(kernel.axes)
+    height = rows_per_program(points, width, target)
+
+    k = Function(target.halves, [buffer.storage for buffer in kernel.private])
+    [block] = k.grid([ceil_div(points, height)])
+    rows = k.lanes(points, block, height, 0)
+    place = list(spread(rows, kernel.axes).values())
+    for member in members:
+        axes, inner = tensor_axes(member), _inner(member, kernel)
+        position: dict[Axis, Index] = dict.fromkeys(axes, 0)
+        position |= {axes[n]: i for n, i in zip(kernel.shared, place, strict=True)}
+        if inner:
+            with k.loop(ceil_div(count(inner), width)) as part:
+                lanes = k.lanes(count(inner), part, width, 1)
+                Elements(k, position | spread(lanes, inner)).store(member.store, [rows, lanes])
+        else:
+            totals = (
+                {None: across_lanes(k, _in_order(member), position, rows, (height, width))} if member.reduction else {}
+            )
+            Elements(k, position, totals).store(member.store, [rows])
+        k.barrier(member.store.target.storage)
+    return k.finish(warps_for(height * width))
+
+
+def _inner(member: Nest, kernel: Rows) -> list[Axis]:
+    """The axes within a row, outermost first."""
+    inner = [axis for n, axis in enumerate(tensor_axes(member)) if n not in kernel.shared and axis.extent != 1]
+    return _by_stride(inner, member.store.target.address(member.store.indices))
+
+
+def _in_order(member: Nest) -> Reduction:
+    assert member.reduction
+    reads = [node.detail.address(node.indices) for node in loads(member.reduction.term)]
+    return replace(member.reduction, over=tuple(_by_stride(member.reduction.over, reads[0] if reads else 0)))
+
+
+def _by_stride(axes: Sequence[Axis], address: Index) -> list[Axis]:
+    return sorted(axes, key=lambda axis: -abs(hinted_stride(address, axis)))

@@ -1,0 +1,49 @@
+import collections
+import importlib.util
+import os
+
+import pytest
+
+from sardonyx.cuda import open_device, toolchain
+from sardonyx.errors import EPFail
+
+_MUST_HAVE_CARD = os.environ.get("SARDONYX_TEST_GPU") == "1"
+
+
+@pytest.fixture
+def triton():
+    if not importlib.util.find_spec("triton") and not _MUST_HAVE_CARD:
+        pytest.skip("the cuda extra is not installed: Triton is for Linux")
+
+
+@pytest.fixture
+def simulated(triton, monkeypatch):
+    """The driver's stand-in, with two devices."""
+    import simulator
+
+    from sardonyx.cuda import device
+
+    monkeypatch.setattr(device, "driver", driver := simulator.Driver())
+    monkeypatch.setattr(toolchain, "compile_kernel", lambda source, *_: simulator.as_image(source))
+    monkeypatch.setattr(toolchain, "_recent", collections.OrderedDict())
+    opened, open_one = [], device.Device.__init__
+    monkeypatch.setattr(device.Device, "__init__", lambda self, number: opened.append(self) or open_one(self, number))
+    open_device.cache_clear()
+    yield driver
+    for card in opened:  # what is collected later must not reach another driver
+        card._context = None
+    open_device.cache_clear()
+
+
+@pytest.fixture
+def real(triton):
+    try:
+        open_device(0)
+    except EPFail as error:
+        (pytest.fail if _MUST_HAVE_CARD else pytest.skip)(f"it needs an NVIDIA GPU: {error.reason}")
+
+
+@pytest.fixture(params=["simulated", "real"])
+def card(request):
+    request.getfixturevalue(request.param)
+    return request.param
