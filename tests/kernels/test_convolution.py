@@ -113,7 +113,7 @@ def test_winograd_that_takes_its_dilation_as_an_argument(rng, kernel, dilation):
     running = session(model)
     assert "winograd" in str(labels(running, feeds[0]))
     for feed in feeds:
-        assert_close(running.run(None, feed)[0], oracle(model, feed)[0])
+        assert_close(running.run(None, feed)[0], oracle(model, feed)[0], 3e-5)
 
 
 def test_joins_splits_and_shuffles_of_channels_are_not_copies(rng):

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
 
 from ..cuda.arrays import DeviceArray
 from ..runtime.interpreter import detach, is_tensor
@@ -94,8 +95,8 @@ class IOBinding:
         """Fill the bound outputs by `run(output_names, feed, arrays_to_write_to)`."""
         if not self._targets:
             raise RuntimeError("no output is bound")
-        targets = self._targets
-        direct = {name: x for name, x in targets.items() if not isinstance(x, np.ndarray) or self._is_private(name, x)}
+        targets, indirect = self._targets, self._indirect()
+        direct = {name: x for name, x in targets.items() if name not in indirect}
         for (name, target), result in zip(targets.items(), run(list(targets), self._inputs, direct), strict=True):
             if not isinstance(target, Array):
                 misplaced = isinstance(result, np.ndarray) and is_tensor(result)
@@ -103,13 +104,19 @@ class IOBinding:
             elif result is not target:
                 _copy(name, result, target)
 
-    def _is_private(self, name: str, target: np.ndarray) -> bool:
-        """Kernels assume that an output overlaps nothing, so one that does is written after the run."""
-        others = [array for other, array in self._targets.items() if other != name]
-        for value in self._inputs.values():
-            others += value if isinstance(value, list) else [value]
-        overlaps = any(isinstance(other, np.ndarray) and np.may_share_memory(target, other) for other in others)
-        return target.flags.carray and not overlaps
+    def _indirect(self) -> set[str]:
+        """Kernels assume that an output is in C order and overlaps nothing, so any other is written after the run."""
+        outputs = {name: x for name, x in self._targets.items() if isinstance(x, np.ndarray)}
+        found = {name for name, array in outputs.items() if not array.flags.carray}
+        inputs = (x for value in self._inputs.values() for x in (value if isinstance(value, list) else [value]))
+        arrays = [*outputs.items(), *(("", x) for x in inputs if isinstance(x, np.ndarray))] if outputs else []
+        reach, furthest = 0, ""
+        for (start, end), name in sorted((byte_bounds(array), name) for name, array in arrays if array.size):
+            if start < reach:
+                found |= {name, furthest}
+            if end > reach:
+                reach, furthest = end, name
+        return found
 
 
 def _copy(name: str, result: Any, target: Array) -> None:

@@ -1,5 +1,6 @@
 """The part of ONNX Runtime's `transformers.io_binding_helper` that optimum needs to run a model."""
 
+import functools
 import importlib
 from typing import Any
 
@@ -32,16 +33,19 @@ class TypeHelper:
         return _type_of(ort_session.get_outputs(), name)
 
     @staticmethod
+    @functools.cache
     def ort_type_to_onnx_type(ort_type: str) -> int:
         import onnx
 
         return onnx.TensorProto.DataType.Value(ort_type.removeprefix("tensor(").removesuffix(")").upper())
 
     @staticmethod
+    @functools.cache
     def ort_type_to_numpy_type(ort_type: str) -> type:
         return dtype_for(TypeHelper.ort_type_to_onnx_type(ort_type)).type
 
     @staticmethod
+    @functools.cache
     def ort_type_to_torch_type(ort_type: str) -> Any:
         return TypeHelper.numpy_type_to_torch_type(TypeHelper.ort_type_to_numpy_type(ort_type))
 

@@ -25,6 +25,8 @@ from .program import DeviceStretch, Number, Ref, Stretch
 REMEMBERED_SHAPES = 64
 _SPINS = 10_000  # some tenths of a millisecond: enough to bridge back-to-back runs
 _WORTH_RELEASING = 1 << 16  # bytes of arena
+_FEW_TASKS = 64
+_LITTLE_WORK = 1 << 21  # operations, with a byte moved as 8: some tens of microseconds
 _LARGE_RUN = 128 << 20  # bytes of arena and outputs
 
 Slots = Mapping[int, Any] | Sequence[Any]
@@ -147,7 +149,8 @@ class Launch:
         self._table[stretch.patches[0]] = derived[stretch.patches[1]]
         self._tasks = self._table[Step.TASKS : len(stretch.steps) * Step.WORDS : Step.WORDS]
         # More threads than processors could only wait for each other.
-        self._threads = min(code.settings.threads, resources.processors(), int(self._tasks.max(initial=1)))
+        most = min(code.settings.threads, resources.processors(), int(self._tasks.max(initial=1)))
+        self._threads = most if most > 1 and self._is_worth_sharing() else 1
         self._outputs = []
         output_bytes = 0
         for output in stretch.outputs:
@@ -158,6 +161,16 @@ class Launch:
         self._arena_bytes, self._scratch_bytes = self._number(stretch.arena_bytes), self._number(stretch.scratch_bytes)
         self._bytes = output_bytes + self._arena_bytes + self._threads * self._scratch_bytes
         self._is_large = self._bytes >= _LARGE_RUN
+
+    def _is_worth_sharing(self) -> bool:
+        """A worker that has to wake up, or to compete for a processor, can hold up a short run many times over."""
+        steps = self._code.stretch.steps
+        shared = np.flatnonzero(self._tasks > 1)
+        return bool(
+            self._tasks[shared].sum() > _FEW_TASKS
+            or self._table[Step.LAPS : len(steps) * Step.WORDS : Step.WORDS].max() > 1
+            or sum(self._number(steps[n].flops) + 8 * self._number(steps[n].bytes) for n in shared) > _LITTLE_WORK
+        )
 
     def _require_memory(self, into: Sequence[np.ndarray | None] | None) -> None:
         """Blocks that each fit may not fit together."""
