@@ -1,5 +1,7 @@
 """What the sequence models must show besides their speed."""
 
+import itertools
+import math
 import resource
 import statistics
 import time
@@ -34,7 +36,7 @@ def new_shapes() -> str:
 
 
 def many_shapes() -> str:
-    """10,000 shapes of MiniLM would take an hour, so this is one attention layer with three free sizes."""
+    """One attention layer with three free sizes: MiniLM's 10,000 smallest shapes hold 7.7 million tokens."""
     run, marks = runner("sardonyx", _attention(["batch", 2, "queries", 16], ["batch", 2, "keys", 16])), []
     shapes = np.random.default_rng(0).permutation(list(np.ndindex(4, 50, 50))) + np.array([1, 2, 2])
     for number, (batch, queries, keys) in enumerate(shapes):
@@ -42,6 +44,17 @@ def many_shapes() -> str:
         if number in (1000, len(shapes) - 1):
             marks.append(_resident_megabytes())
     return f"memory grows by {marks[1] - marks[0]:.1f} MB from the 1,000th shape to the 10,000th"
+
+
+def many_minilm_shapes() -> str:
+    """Its 1,000 smallest, which hold 100,000 tokens. The largest goes first, so that the arena need not grow."""
+    run, marks = runner("sardonyx", sequences.minilm_path()), []
+    *shapes, largest = sorted(itertools.product(range(1, 200), repeat=2), key=math.prod)[:1000]
+    for number, shape in enumerate([largest, *np.random.default_rng(0).permutation(shapes)], 1):
+        run(sequences.sentences(*shape))
+        if number in (250, 1000):
+            marks.append(_resident_megabytes())
+    return f"MiniLM's memory grows by {marks[1] - marks[0]:.1f} MB from the 250th shape to the 1,000th"
 
 
 def _attention(queries: list, keys: list) -> onnx.ModelProto:
@@ -105,7 +118,10 @@ def kokoro_halves() -> str:
     )
 
 
-CHECKS = {check.__name__: check for check in (new_shapes, many_shapes, attention_memory, greedy_tokens, kokoro_halves)}
+CHECKS = {
+    check.__name__: check
+    for check in (new_shapes, many_shapes, many_minilm_shapes, attention_memory, greedy_tokens, kokoro_halves)
+}
 
 
 @click.command()

@@ -39,7 +39,9 @@ def runner(engine: str, model: Path | bytes, threads: int = 2) -> Callable[[list
     return lambda inputs: session.run(None, dict(zip(names, inputs, strict=True)))
 
 
-def _session(engine: str, path: Path, samples: Samples, threads: int, precision: str | None = None) -> list[Runner]:
+def _session(
+    engine: str, path: Path | bytes, samples: Samples, threads: int, precision: str | None = None
+) -> list[Runner]:
     session = open_session(engine, path, threads, precision)
     return [partial(session.run, None, feed_of(session, inputs)) for inputs in samples]
 
@@ -69,6 +71,25 @@ def _openvino(path: Path, samples: Samples, threads: int, precision: str | None 
     return [lambda inputs=inputs: list(request.infer(inputs, share_inputs=True).values()) for inputs in samples]
 
 
+def _simulated_bfloat16(path: Path, samples: Samples, threads: int) -> list[Runner]:
+    """Float32, with only each product's operands rounded: about the least error that bfloat16 can have."""
+    import onnx.version_converter
+
+    model, nodes = onnx.load(path), []
+    if next(opset.version for opset in model.opset_import if not opset.domain) < 13:  # Cast had no bfloat16
+        model = onnx.version_converter.convert_version(model, 13)
+    for node in model.graph.node:
+        for n in (0, 1) if node.op_type in ("Conv", "Gemm", "MatMul") else ():
+            narrow, rounded = (f"{node.output[0]} {stage} {n}" for stage in ("narrow", "rounded"))
+            nodes.append(onnx.helper.make_node("Cast", [node.input[n]], [narrow], to=onnx.TensorProto.BFLOAT16))
+            nodes.append(onnx.helper.make_node("Cast", [narrow], [rounded], to=onnx.TensorProto.FLOAT))
+            node.input[n] = rounded
+        nodes.append(node)
+    model.graph.ClearField("node")
+    model.graph.node.extend(nodes)
+    return _session("onnxruntime", model.SerializeToString(), samples, threads)
+
+
 def _copy(_: Path, samples: Samples, __: int) -> list[Runner]:
     """The yardstick for work that only moves memory: NumPy's one-thread copy of the inputs."""
     return [lambda inputs=inputs: [array.copy() for array in inputs] for inputs in samples]
@@ -83,6 +104,7 @@ ENGINES = {
     "openvino": partial(_openvino, precision="f32"),
     "openvino default": _openvino,
     "openvino bfloat16": partial(_openvino, precision="bf16"),
+    "simulated bfloat16": _simulated_bfloat16,
     "copy": _copy,
 }
 

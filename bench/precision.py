@@ -100,6 +100,10 @@ def fast(names: tuple[str, ...], threads: int, rounds: int) -> None:
         )
     if "trained" in names or not names:
         print()
-        others = {"OpenVINO bfloat16": "openvino bfloat16"} if has_bfloat16 and default != "bf16" else {}
-        _trained_errors({"OpenVINO": "openvino default"} | others, threads)
+        columns = {"OpenVINO": "openvino default"}
+        if not has_bfloat16:
+            columns["Simulated bfloat16"] = "simulated bfloat16"
+        elif default != "bf16":
+            columns["OpenVINO bfloat16"] = "openvino bfloat16"
+        _trained_errors(columns, threads)
     finish((result.errors["sardonyx fast"] for result in results.values()), _FAST_TOLERANCE)
