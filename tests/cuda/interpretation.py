@@ -12,19 +12,19 @@ import triton.language as tl
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterBuilder, ReduceOps, TensorHandle, interpreter_builder
 
+_TRIGONOMETRIC = "sin", "cos", "tan", "sinh", "cosh", "tanh"
 # The interpreter has no libdevice. These are its functions by their meaning in C.
 _LIBDEVICE = {
-    **{
-        name: getattr(np, name)
-        for name in ["ceil", "cos", "cosh", "exp", "expm1", "floor", "fmod", "log", "log1p", "rint", "sin", "sinh", "sqrt", "tan", "tanh"]
-    },
-    **{f"a{name}": getattr(np, f"arc{name}") for name in ["sin", "cos", "tan", "sinh", "cosh", "tanh"]},
+    **{name: getattr(np, name) for name in ("ceil", "exp", "expm1", "floor", "fmod", "log", "log1p", "rint", "sqrt")},
+    **{name: getattr(np, name) for name in _TRIGONOMETRIC},
+    **{f"a{name}": getattr(np, f"arc{name}") for name in _TRIGONOMETRIC},
     "pow": np.power,
     "erf": np.vectorize(math.erf),
     "normcdf": np.vectorize(lambda x: math.erfc(-x / math.sqrt(2)) / 2),
 }
 _FOLDS = {"fold_add": np.add, "fold_mul": np.multiply, "fold_min": np.minimum, "fold_max": np.maximum}
-_cast, _dot = InterpreterBuilder.cast_impl, InterpreterBuilder.create_dot
+_COMPARISONS = np.less, np.less_equal, np.greater, np.greater_equal, np.equal, np.not_equal
+_cast, _dot, _binary_op = InterpreterBuilder.cast_impl, InterpreterBuilder.create_dot, InterpreterBuilder.binary_op
 _load, _store = InterpreterBuilder.create_masked_load, InterpreterBuilder.create_masked_store
 
 
@@ -49,6 +49,12 @@ def _tensor_core_dot(builder, a, b, onto, precision, *rest):
     if precision.name == "TF32" and a.dtype == tl.float32:
         a, b = (TensorHandle((x.data.view(np.int32) & -(1 << 13)).view(np.float32), x.dtype) for x in (a, b))
     return _dot(builder, a, b, onto, precision, *rest)
+
+
+def _typed_binary_op(builder, a, b, function):
+    """The interpreter gives a comparison the type of its operands."""
+    result = _binary_op(builder, a, b, function)
+    return TensorHandle(result.data.astype(bool), tl.int1) if function in _COMPARISONS else result
 
 
 def _fold(reduction, operands):
@@ -76,7 +82,7 @@ def interpreting(check):
 
     scope = interpreter._patch_lang(SimpleNamespace(__globals__={"tl": tl}))
     scope.set_attr(tl.tensor, "__index__", lambda self: self.handle.data.item())
-    methods = {"cast_impl": _rounding_cast, "create_dot": _tensor_core_dot}
+    methods = {"cast_impl": _rounding_cast, "create_dot": _tensor_core_dot, "binary_op": _typed_binary_op}
     try:
         with (
             mock.patch.multiple(InterpreterBuilder, create_masked_load=load, create_masked_store=store, **methods),

@@ -47,7 +47,7 @@ def generate_steps(kernels: Sequence[Kernel], target: Target) -> Iterator[Step]:
             case Rows() if chain := rows.generate(kernel, target):
                 yield _step("rows", kernel, [chain])
             case Rows():
-                yield from generate_steps(kernel.members, target)
+                yield from generate_steps(rows.parts(kernel), target)
             case _:
                 raise NoDeviceForm
 

@@ -137,10 +137,8 @@ def choices(prepared: Prepared, target: Target) -> list[Tile]:
     others = hint(count(kernel.axes[: kernel.batch_rank]) * prepared.shares.extent)
     deepest = max(typical(segment.depth) for segment in prepared.segments)
     depth = max(block_width(deepest, 64 if prepared.half else 32), SHALLOWEST)
-    # Three products need registers for both parts of each operand, and a second sum.
-    largest = [(128, 128)] if prepared.half or target.fast else []
     tiles = []
-    for height, width in (*largest, (128, 64), (64, 64), (64, 32), (32, 32)):
+    for height, width in (128, 128), (128, 64), (64, 64), (64, 32), (32, 32):
         height, width = min(height, max(power_of_two(rows), 16)), max(block_width(columns, width), 16)
         tiles.append(Tile(height, width, depth, 8 if height == 128 else 4 if height * width > 512 else 2, 3))
     tiles = list(dict.fromkeys(tiles))

@@ -9,8 +9,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ..plan.expr import loads
+from ..plan.fingerprint import Fingerprint
 from ..plan.index import Axis, Index, ceil_div, hinted_stride, typical
-from ..plan.kernels import Nest, Reduction, Rows
+from ..plan.kernels import Kernel, Nest, Product, Reduction, Rows
 from ..plan.rows import tensor_axes
 from .elements import Elements, spread
 from .loops import across_lanes, count, rows_per_program, warps_for
@@ -21,7 +22,7 @@ _WIDEST = 4096
 
 
 def generate(kernel: Rows, target: Target) -> Generated | None:
-    """None if the members are better run one by one."""
+    """None if it is better run in `parts`."""
     members = [member for member in kernel.members if isinstance(member, Nest)]
     if len(members) < len(kernel.members) or any(x.reduction and _inner(x, kernel) for x in members):
         return None
@@ -48,6 +49,30 @@ def generate(kernel: Rows, target: Target) -> Generated | None:
             Elements(k, position, totals).store(member.store, [rows])
         k.barrier(member.store.target.storage)
     return k.finish(warps_for(height * width))
+
+
+def parts(chain: Rows) -> list[Kernel]:
+    """Smaller kernels that do the same: the loops before its products, what those span, and the loops after."""
+    members = chain.members
+    products = [n for n, member in enumerate(members) if isinstance(member, Product)] or [0]
+    first, end = products[0], products[-1] + 1
+    if (first, end) == (0, len(members)) or not isinstance(members[first], Product):
+        return list(members)
+    spans = [(0, first), (first, end), (end, len(members))]
+    return [_part(chain, members[start:stop], members[stop:]) for start, stop in spans if stop > start]
+
+
+def _part(chain: Rows, members: tuple[Nest | Product, ...], later: Sequence[Kernel]) -> Kernel:
+    if len(members) == 1:
+        return members[0]
+    needed, axes = Fingerprint(tuple(later)).storages, tensor_axes(members[-1])
+    private = tuple(
+        x.store.target for x in members if x.store.target in chain.private and x.store.target.storage not in needed
+    )
+    origins = tuple(dict.fromkeys(origin for member in members for origin in member.origins))
+    return Rows(
+        tuple(axes[n] for n in chain.shared), members[-1].store, chain.shared, members, private, origins=origins
+    )
 
 
 def _inner(member: Nest, kernel: Rows) -> list[Axis]:
