@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import ctypes
 import functools
 import hashlib
 import os
@@ -9,16 +10,25 @@ import sys
 import threading
 
 import llvmlite.binding as llvm
+from llvmlite.binding import ffi
 
 from ..runtime.locks import Lock
+from ..runtime.pool import default_threads
 from .target import Target
 
 _REMEMBERED = 512  # functions, for the next stretch or variant
 _lock = Lock()
 
+# A lane is one thread's use of LLVM, with a toolchain of its own. Python cannot feed more than a few.
+_lanes = [threading.RLock() for _ in range(3)]
+for _lane in _lanes:  # a fork must find LLVM's own locks free. These run before the pool's handler, which is older.
+    os.register_at_fork(before=_lane.acquire, after_in_parent=_lane.release, after_in_child=_lane.release)
+
+Toolchain = tuple[llvm.TargetMachine, llvm.ModulePassManager, llvm.PipelineTuningOptions, str]
+
 
 @functools.cache
-def _toolchain(target: Target) -> tuple[llvm.TargetMachine, llvm.ModulePassManager, llvm.PipelineTuningOptions, str]:
+def _toolchain(target: Target, lane: int) -> Toolchain:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     features = ",".join(feature if feature.startswith("-") else f"+{feature}" for feature in target.features)
@@ -35,31 +45,46 @@ def _toolchain(target: Target) -> tuple[llvm.TargetMachine, llvm.ModulePassManag
 _recent: collections.OrderedDict[tuple[bytes, Target], bytes] = collections.OrderedDict()
 
 
-def compile_module(text: str, target: Target) -> bytes:
+def _emit(machine: llvm.TargetMachine, module: llvm.ModuleRef) -> bytes:
+    """`machine.emit_object` without llvmlite's process-wide lock: LLVM needs none between separate contexts."""
+    with ffi.OutputString() as error:
+        if not (code := ffi.lib.LLVMPY_TargetMachineEmitToMemory._cfn(machine, module, 1, error)):
+            raise RuntimeError(str(error))
+    try:
+        return ctypes.string_at(ffi.lib.LLVMPY_GetBufferStart(code), ffi.lib.LLVMPY_GetBufferSize(code))
+    finally:
+        ffi.lib.LLVMPY_DisposeMemoryBuffer(code)
+
+
+def compile_module(text: str, target: Target, lane: int = 0) -> bytes:
     key = hashlib.sha256(text.encode()).digest(), target
+    if code := _recent.get(key):
+        return code
+    with _lanes[lane]:
+        machine, passes, tuning, header = _toolchain(target, lane)
+        with llvm.parse_assembly(header + text, llvm.create_context()) as module:
+            module.verify()
+            passes.run(module, llvm.create_pass_builder(machine, tuning))
+            if debug_level() >= 3:
+                print(machine.emit_assembly(module.clone()) if debug_level() >= 4 else text, file=sys.stderr)
+            code = _emit(machine, module)
     with _lock:
-        if key not in _recent:
-            machine, passes, tuning, header = _toolchain(target)
-            with llvm.parse_assembly(header + text, llvm.create_context()) as module:
-                module.verify()
-                passes.run(module, llvm.create_pass_builder(machine, tuning))
-                if debug_level() >= 3:
-                    print(machine.emit_assembly(module.clone()) if debug_level() >= 4 else text, file=sys.stderr)
-                _recent[key] = machine.emit_object(module)
-            if len(_recent) > _REMEMBERED:
-                _recent.popitem(last=False)
-        return _recent[key]
+        _recent[key] = code
+        if len(_recent) > _REMEMBERED:
+            _recent.popitem(last=False)
+    return code
 
 
 class Compiler:
-    """Compiles functions on another thread, so that LLVM works on one while Python writes the next."""
+    """Compiles functions on other threads while Python writes the next, and then on the caller's too."""
 
     def __init__(self, target: Target) -> None:
         self._target = target
         self._texts: dict[str, str] = {}
         self._waiting: collections.deque[str] = collections.deque()
         self._done: dict[str, bytes] = {}
-        self._helper: threading.Thread | None = None
+        self._lanes = range(1, min(default_threads(), len(_lanes)))
+        self._helpers: dict[int, threading.Thread] = {}
 
     def add(self, text: str) -> str:
         """The name of a function that `text` calls `unnamed`. Names follow from the text, so equal ones are one."""
@@ -67,21 +92,24 @@ class Compiler:
         if name not in self._texts:
             self._texts[name] = text.replace("@unnamed(", f"@{name}(", 1)
             self._waiting.append(name)
-            if len(self._waiting) > 3 and not (self._helper and self._helper.is_alive()):
-                self._helper = threading.Thread(target=self._work, name="sardonyx-llvm")
-                self._helper.start()
+            idle = [lane for lane in self._lanes if lane not in self._helpers or not self._helpers[lane].is_alive()]
+            if idle and len(self._waiting) > 1:
+                self._helpers[idle[0]] = threading.Thread(target=self._work, args=idle[:1], name="sardonyx-llvm")
+                self._helpers[idle[0]].start()
         return name
 
-    def _work(self) -> None:
-        with contextlib.suppress(RuntimeError):  # `finish` meets the same error, where the caller sees it
-            while self._waiting:
+    def _work(self, lane: int) -> None:
+        # Until none is waiting. After an error, `finish` meets it again, where the caller sees it.
+        with contextlib.suppress(IndexError, RuntimeError):
+            while True:
                 name = self._waiting.popleft()
-                self._done[name] = compile_module(self._texts[name], self._target)
+                self._done[name] = compile_module(self._texts[name], self._target, lane)
 
     def finish(self) -> dict[str, bytes]:
         """Each function's object code."""
-        if self._helper:
-            self._helper.join()
+        self._work(0)
+        for helper in self._helpers.values():
+            helper.join()
         return {name: self._done.get(name) or compile_module(text, self._target) for name, text in self._texts.items()}
 
 

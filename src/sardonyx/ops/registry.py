@@ -48,6 +48,10 @@ class Operator:
     def signature(self) -> inspect.Signature:
         return inspect.signature(self.function)
 
+    @functools.cached_property
+    def check_arguments(self) -> Callable[[tuple[object, ...], tuple[str, ...]], None]:
+        return functools.lru_cache(16)(functools.partial(_check_arguments, self.signature))
+
     @property
     def traces(self) -> bool:
         """Whether it needs a `Tracer`. Then it is given every kind of value as it is, and is never folded."""
@@ -207,8 +211,12 @@ def _operator(node: ir.Node, opset: int) -> Operator:
 
 
 @functools.lru_cache(maxsize=1024)
-def _schema_attributes(domain: str, name: str, opset: int) -> Mapping[str, Any] | None:
-    return onnx.defs.get_schema(name, opset, domain).attributes if onnx.defs.has(name, opset, domain) else None
+def _schema_attributes(domain: str, name: str, opset: int) -> Mapping[str, tuple[bool, ir.AttributeType]] | None:
+    """Whether each is required, and its type."""
+    if not onnx.defs.has(name, opset, domain):
+        return None
+    declared: Mapping[str, Any] = onnx.defs.get_schema(name, opset, domain).attributes
+    return {key: (formal.required, ir.AttributeType[formal.type.name]) for key, formal in declared.items()}
 
 
 def _check_attributes(node: ir.Node, opset: int) -> None:
@@ -216,13 +224,14 @@ def _check_attributes(node: ir.Node, opset: int) -> None:
     declared = _schema_attributes(node.domain, node.op_type, opset)
     if declared is None:
         return
-    for name, formal in declared.items():
-        given = node.attributes.get(name)
-        if given is None and formal.required:
+    attributes = dict(node.attributes.items())
+    for name, (required, kind) in declared.items():
+        given = attributes.get(name)
+        if given is None and required:
             raise InvalidGraph(f"its attribute {name!r} is required")
-        if given is not None and formal.type.value not in (given.type, _WIDER.get(given.type)):
-            raise InvalidGraph(f"its attribute {name!r} must be of type {formal.type.name}, not {given.type.name}")
-    for name in node.attributes:
+        if given is not None and kind not in (given.type, _WIDER.get(given.type)):
+            raise InvalidGraph(f"its attribute {name!r} must be of type {kind.name}, not {given.type.name}")
+    for name in attributes:
         if name not in declared and name not in _IGNORED_ATTRIBUTES:
             operator = defined_operator(node.domain, node.op_type, opset)
             if operator is None or not _takes(operator, name):
@@ -247,9 +256,16 @@ def fit(node: ir.Node, operator: Operator) -> Call:
             raise Unsupported(f"the attribute {name!r} is not supported")
     if _OUTPUT_COUNT in parameters:
         attributes[_OUTPUT_COUNT] = len(node.outputs)
-    later = {name: () for name, is_given in (("tracer", operator.traces), (_PACKED, operator.pack)) if is_given}
+    later = [name for name, is_given in (("tracer", operator.traces), (_PACKED, operator.pack)) if is_given]
+    operator.check_arguments(tuple(None if x is None else () for x in given_inputs(node)), (*attributes, *later))
+    return Call(operator, attributes)
+
+
+def _check_arguments(signature: inspect.Signature, inputs: tuple[object, ...], keywords: tuple[str, ...]) -> None:
+    """An input is None if it is omitted."""
+    parameters = signature.parameters
     try:
-        bound = operator.signature.bind(*given_inputs(node), **attributes, **later)
+        bound = signature.bind(*inputs, **dict.fromkeys(keywords, ()))
     except TypeError as error:
         raise InvalidGraph(f"its inputs or attributes do not fit the operator: {error}") from None
     for name, value in bound.arguments.items():
@@ -259,7 +275,6 @@ def fit(node: ir.Node, operator: Operator) -> Call:
             and "None" not in str(parameters[name].annotation)
         ):
             raise InvalidGraph(f"its input {name!r} is required")
-    return Call(operator, attributes)
 
 
 def given_inputs(node: ir.Node) -> list[ir.Value | None]:
