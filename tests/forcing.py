@@ -3,23 +3,30 @@
 import pytest
 
 from sardonyx.cpu import encoding, winograd_choice
+from sardonyx.cpu.forms import choice
 from sardonyx.cpu.tile import Form, choose_tile
 
 # Each with other dot products. The rest share the code of one of these.
 with_each_dot = pytest.mark.parametrize("target", ["avx512vnni", "avx2", "neondot", "neon"], indirect=True)
 
 
-def force_winograd(monkeypatch, number, block):
+def force_winograd(monkeypatch, number, block, kind=Form):
     """One of the algorithms, in separate stages or with so many register tiles to a task."""
 
     def choose(kernel, _form, target, fast):
         found = winograd_choice.candidates(kernel, kernel.window, target, fast)
-        found = [(transforms, form) for transforms, form in found if not (fast and form == Form())]
+        found = [(transforms, form) for transforms, form in found if type(form) is kind]
         transforms, form = found[number % len(found)]
-        tile = choose_tile(target, form, 24, kernel.columns, True)
+        tile = choose_tile(target, form.fitted(kernel.weights), 24, kernel.columns, True)
         return winograd_choice.Choice(transforms, tile, block and block * tile.rows)
 
     monkeypatch.setattr(winograd_choice, "choose", choose)
+
+
+def force_forms(monkeypatch):
+    """Any other form than plain floats that may be used, and no Winograd."""
+    monkeypatch.setattr(choice, "cycles", lambda _kernel, form, _target: 2 if type(form) is Form else 1 / form.speed)
+    monkeypatch.setattr(winograd_choice, "choose", lambda *_: None)
 
 
 def force_encoding(monkeypatch, apart):

@@ -3,19 +3,17 @@
 import exact
 import numpy as np
 import pytest
-from forcing import force_encoding, force_winograd
+from forcing import force_encoding, force_forms, force_winograd
 from support import assert_close, labels, make_model, node, normal, session
 
-from sardonyx.cpu import winograd_choice
-from sardonyx.cpu.forms import choice
+from sardonyx.cpu.forms.scaled import ScaledPairs
 
 pytestmark = pytest.mark.parametrize("target", ["avx512vnni", "avx2"], indirect=True)
 
 
 @pytest.fixture
 def wherever_possible(monkeypatch):
-    monkeypatch.setattr(choice, "cycles", lambda _kernel, form, _target: 1 / form.speed)
-    monkeypatch.setattr(winograd_choice, "choose", lambda *_: None)
+    force_forms(monkeypatch)
 
 
 def error(actual, expected):
@@ -78,7 +76,7 @@ def test_convolution(rng, monkeypatch, group, depth, kernel):
     ("kernel", "number", "block"), [((3, 3), 5, None), ((3, 3), 5, 1), ((3, 3), 2, 2), ((7,), 1, 1)], ids=str
 )
 def test_winograd(rng, monkeypatch, kernel, number, block):
-    force_winograd(monkeypatch, number, block)
+    force_winograd(monkeypatch, number, block, ScaledPairs)
     channels, filters = rng.integers(16, 150, 2)
     x, w = normal(rng, 1, channels, *[19] * len(kernel)), normal(rng, filters, channels, *kernel)
     running = fast([node("Conv", "x w")], {"x": x}, {"w": w})

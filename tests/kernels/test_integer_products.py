@@ -7,6 +7,7 @@ from forcing import force_encoding, force_winograd, with_each_dot
 from support import labels, make_model, node, run, session
 
 from sardonyx.cpu import winograd_choice
+from sardonyx.cpu.forms.integers import Pairs
 
 pytestmark = with_each_dot
 BYTES = np.array([np.uint8, np.int8])
@@ -57,7 +58,7 @@ def test_convolution(rng, monkeypatch, group, depth, filters):
     ids=str,
 )
 def test_winograd_is_exact(rng, monkeypatch, kernel, number, block):
-    force_winograd(monkeypatch, number, block)
+    force_winograd(monkeypatch, number, block, Pairs)
     dtype, (channels, filters), rank = rng.choice(BYTES), rng.integers(16, 70, 2), len(kernel)
     x, w = codes(rng, dtype, 2, channels, *rng.integers(13, 20, rank)), codes(rng, np.int8, filters, channels, *kernel)
     zero, attributes = codes(rng, dtype), {"pads": rng.integers(0, 3, 2 * rank).tolist(), "dilations": [2] * rank}
@@ -66,6 +67,14 @@ def test_winograd_is_exact(rng, monkeypatch, kernel, number, block):
     np.testing.assert_array_equal(
         running.run(None, {"x": x})[0], exact.conv(x.astype(np.int32) - zero, w, **attributes)
     )
+
+
+@pytest.mark.parametrize("spread", [12, 22, 30, 45])
+def test_weights_that_could_saturate_among_many_that_cannot(rng, monkeypatch, spread):
+    monkeypatch.setattr(winograd_choice, "choose", lambda *_: None)
+    w = rng.normal(0, spread, (43, 128, 2, 1)).clip(-128, 127).astype(np.int8)
+    x = np.where(rng.random((1, 128, 6, 7)) < 0.9, 255, 0).astype(np.uint8)
+    np.testing.assert_array_equal(run([node("ConvInteger", "x w")], {"x": x}, {"w": w})[0], exact.conv(x, w))
 
 
 def test_sums_too_large_for_a_transform_stay_exact(monkeypatch):

@@ -20,6 +20,8 @@ from ..plan.index import Atom, Axis, Compound, Index, Monomial, Share, bounds, c
 from .target import Target
 from .values import POINTER, Value, literal, suffix, type_name
 
+_RARELY = '!{!"branch_weights", i32 1, i32 2000}'
+
 
 @dataclass(eq=False)
 class Scope:
@@ -301,6 +303,18 @@ class Function:
             self._branch(condition, done)
             yield
             self.write(f"br label %{done}\n{done}:")
+
+    def either(self, condition: Value) -> Iterator[bool]:
+        """Use as `for holds in k.either(condition)`, which traces both sides. The condition should rarely hold."""
+        then, otherwise, done = self._label(), self._label(), self._label()
+        with self._nested(conditional=False):  # what either side hoists goes before the branch
+            self.write(f"br {condition}, label %{then}, label %{otherwise}, !prof {_RARELY}")
+            for holds, label in (True, then), (False, otherwise):
+                with self._nested(conditional=True):
+                    self.write(f"{label}:")
+                    yield holds
+                    self.write(f"br label %{done}")
+            self.write(f"{done}:")
 
     @contextmanager
     def repeat(self) -> Iterator[Callable[[Value], None]]:

@@ -28,6 +28,15 @@ def added(total: Value, term: Value) -> Value:
     return k.effect(f'call {result.type} asm "", "=v,0"({result}) nounwind memory(none)', result.dtype, result.width)
 
 
+def add_product(total: Value, a: Value, b: Value) -> Value:
+    """A float FMA in the register of `total`. Where the factors end here too, LLVM would move the sums about."""
+    k = total.function
+    if not (k.target.has("fma") and k.target.has(_FEATURES.get(total.width, ""))):
+        return a.fma(b, total)
+    text = f'call {total.type} asm "vfmadd231ps $3, $2, $0", "=v,0,v,v"({total}, {a}, {b}) nounwind memory(none)'
+    return k.effect(text, total.dtype, total.width)
+
+
 def add_pairs(total: Value, a: Value, b: Value) -> Value:
     k, width = total.function, total.width
     if not (k.target.has("avx512vnni") or k.target.has("avxvnni")):

@@ -25,6 +25,10 @@ def encoded_rows(form: Form, rows: tuple[Index, ...], depth: Index, scratch: boo
     return Buffer(storage, (*rows, depth), dense_strides((*rows, length)))
 
 
+def is_needed(kernel: Product, form: Form) -> bool:
+    return not (kernel.is_encoded or form.reads(kernel.runs[0].dtype))
+
+
 def pays_apart(kernel: Product, form: Form, blocks: int) -> bool:
     """Whether a step of its own beats each task encoding the rows that it reads, once for each block of panels."""
     once = hint(product(kernel.runs[0].shape[:-1]) * sum(run.shape[-1] for run in kernel.runs))
@@ -42,4 +46,4 @@ def generate(kernel: Product, form: Form, target: Target) -> tuple[TaskFunction,
     for row in k.loop(number * chunk, minimum(number * chunk + chunk, count)):
         first = (*unflatten(k.let(row, count), shape), 0)
         form.encode(k, [(k.pointer(run, first), run.shape[-1]) for run in kernel.runs], k.pointer(rows, first))
-    return k, replace(kernel, runs=(rows,), fill=form.encoded_fill(kernel.fill))
+    return k, replace(kernel, runs=(rows,), is_encoded=True, fill=form.encoded_fill(kernel.fill))

@@ -31,6 +31,7 @@ Toolchain = tuple[llvm.TargetMachine, llvm.ModulePassManager, llvm.PipelineTunin
 def _toolchain(target: Target, lane: int) -> Toolchain:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
+    llvm.initialize_native_asmparser()
     features = ",".join(feature if feature.startswith("-") else f"+{feature}" for feature in target.features)
     kind = llvm.Target.from_triple(target.triple)
     machine = kind.create_target_machine(target.cpu, features, opt=2, reloc="pic", codemodel="small")

@@ -45,7 +45,7 @@ def pack(kernel: Product, tile: TileShape, weights: Weights) -> tuple[Buffer, li
             out[..., number, :] = panel.reshape(*out.shape[:-2], out.shape[-1])
 
     given = source if isinstance(source, np.ndarray) else (source.codes.codes, source.codes.scales, source.codes.zeros)
-    return weights.packed(given, (form, tile.columns), [hint(size) for size in shape], fill, form.dtype), []
+    return weights.packed(given, (repr(form), tile.columns), [hint(size) for size in shape], fill, form.dtype), []
 
 
 def _packing(source: Computation, panels: Buffer, tile: TileShape) -> Iterator[tuple[tuple[Axis, ...], Store]]:

@@ -1,4 +1,4 @@
-"""Code for matrix products and direct convolutions.
+"""How matrix products and direct convolutions are cut into tasks.
 
 Weights are packed in panels as wide as the tile. A task keeps a block of panels in the second-level cache and sweeps
 tiles of rows past it, reading the rows where they lie.
@@ -6,48 +6,28 @@ tiles of rows past it, reading the rows where they lie.
 
 from __future__ import annotations
 
-import functools
-import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import replace
 
-from ..plan.dtypes import F32, U8, U64
-from ..plan.expr import loads
-from ..plan.index import Index, ceil_div, hint, maximum, minimum, product, typical, unflatten
+from ..plan.dtypes import F32
+from ..plan.index import Index, ceil_div, dense_strides, hint, maximum, minimum, product, typical, unflatten
 from ..plan.kernels import Product
-from ..plan.memory import CACHE_LINE, Buffer, allocate
+from ..plan.memory import Buffer, allocate
 from . import encoding
-from .builder import ONE, Lanes, Pointer
-from .elements import Elements, cost
 from .kernel import TaskFunction
+from .multiplier import Foresight, Multiplier
 from .target import SHARED_CACHE_BYTES, Target
-from .tile import Form, Prefetch, Tile, TileShape
-from .values import POINTER, Value
+from .tile import Form, TileShape
 from .weights import Weights
 
 _TASK_CYCLES = 8_000
 _ENOUGH_TASKS = 32
-_UNROLLED_EPILOGUE = 12  # instructions; a longer one waits for a whole block of panels
-_INTERLEAVED = 4  # vectors
 _FEW_ROWS = 3
 _EXPANDED_TILES = 32
+_SHORTEST_BAND = 3  # tiles
 _STREAMED_BYTES = 32 << 10  # of weights in a task
-_STREAM_LEAD = 2 << 10  # bytes
 _FEW_TILES = 64  # over more tiles of rows, the wait for a block's first use is lost in the rest
-
-Row = Sequence[Index]
-
-
-@dataclass(frozen=True)
-class _Source:
-    """A run of a tile's rows. For a tap, `pointers` gives where each row's values start."""
-
-    depth: Index
-    step: Index
-    pointers: Callable[[Index], list[Pointer]]
-    run: Buffer  # where they came from
-    first: Callable[[Index], Pointer]  # the first row's place there
 
 
 def generate(kernel: Product, tile: TileShape, target: Target, weights: Weights) -> Iterator[TaskFunction]:
@@ -60,7 +40,7 @@ def generate(kernel: Product, tile: TileShape, target: Target, weights: Weights)
     if kernel.window is None and not isinstance(rows, int) and kernel.weights.storage.place == "constant":
         # The run's size decides which steps have any tasks.
         many = minimum(maximum(rows - _FEW_ROWS, 0), 1)
-        few = _stream(kernel, replace(tile, rows=1), target, weights)
+        few = _stream(kernel, replace(tile, rows=1, form=tile.form.for_one_row()), target, weights)
         few.tasks, few.flops = few.tasks * (1 - many), flops * (1 - many)
         for k in steps:
             k.tasks, k.flops = k.tasks * many, k.flops * many
@@ -99,6 +79,28 @@ def _expanding(kernel: Product, tile: TileShape, target: Target, weights: Weight
     return k
 
 
+def _by_bands(k: TaskFunction, kernel: Product, tile: TileShape, band: int, block: int, weights: Weights) -> None:
+    """Each task encodes a `band` of tiles, which stays in its cache while every block of panels goes by."""
+    assert isinstance(kernel.weights, Buffer)
+    count, panels = product(kernel.rows), ceil_div(kernel.columns, tile.columns)
+    tiles, height = ceil_div(count, tile.rows), band * tile.rows
+    *batch, number = k.task([*kernel.batch, ceil_div(tiles, band)])
+    start = k.pointer(kernel.weights, [*batch, 0, 0])
+    first = minimum(number * height, count - tile.rows) if isinstance(count, int) else number * height
+    rows = encoding.encoded_rows(tile.form, (height,), kernel.depth, scratch=True)
+    reader = Multiplier(k, kernel, tile, batch, start, weights)
+    for r in k.loop(0, minimum(height, count - first)):
+        reader.encode(unflatten(k.let(first + r, count), kernel.rows), 0, k.pointer(rows, (r, 0)))
+    pitch = rows.strides[0]
+    strides = (*[0] * kernel.batch_rank, *(step * pitch for step in dense_strides(kernel.rows)), 1)
+    rows = replace(rows, shape=(*kernel.batch, *kernel.rows, rows.shape[-1]), strides=strides, offset=-first * pitch)
+    encoded = replace(kernel, runs=(rows,), window=None, padded=False, is_encoded=True)
+    multiplier = Multiplier(k, encoded, tile, batch, start, weights, Foresight(epilogue=True))
+    own = number * band, minimum(number * band + band, tiles)
+    for panel in k.loop(0, panels, block):
+        multiplier.multiply(own, (panel, minimum(panel + block, panels)), block)
+
+
 def describe(kernel: Product) -> str:
     sides = "x".join(str(hint(size)) for size in (*kernel.batch, *kernel.rows) if hint(size) != 1) or "1"
     return f"{sides} {hint(kernel.depth)}>{hint(kernel.columns)}"
@@ -129,7 +131,12 @@ def sweep(
     if isinstance(panel_count, int):
         block = math.ceil(panels / math.ceil(panels / block))
     chunk = math.ceil(_TASK_CYCLES / (tile_cycles * block))
-    if kernel.runs[0].dtype != tile.form.row_type and encoding.pays_apart(kernel, tile.form, math.ceil(panels / block)):
+    if encoding.is_needed(kernel, tile.form) and encoding.pays_apart(kernel, tile.form, math.ceil(panels / block)):
+        room = target.l2_bytes // 4 // (tile.rows * depth * tile.form.row_type.itemsize)
+        room = min(room, tiles * matrices // _ENOUGH_TASKS)
+        if room >= _SHORTEST_BAND and kernel.taps == 1 and panels * panel_bytes <= 2 * SHARED_CACHE_BYTES:
+            _by_bands(k, kernel, tile, room, math.ceil(block / 2), weights)
+            return steps
         encoder, kernel = encoding.generate(kernel, tile.form, target)
         steps = [encoder, k]
     assert isinstance(kernel.weights, Buffer)
@@ -144,10 +151,12 @@ def sweep(
 
     *batch, band_number, block_number, number = k.task([*kernel.batch, bands, ceil_div(panel_count, block), band])
     first_tile, first_panel = (band_number * band + number) * chunk, block_number * block
+    is_large = matrices * row_bytes > 2 * target.l2_bytes and tiles >= 16
     foresight = Foresight(
         panels_ahead=block if matrices * panels > block and 1 < tiles < _FEW_TILES else 0,
         streaming=tiles == 1,
-        block=(first_panel, block) if matrices * row_bytes > 2 * target.l2_bytes and tiles >= 16 else None,
+        block=(first_panel, block) if is_large else None,
+        epilogue=is_large,
     )
     multiplier = Multiplier(k, kernel, tile, batch, k.pointer(kernel.weights, [*batch, 0, 0]), weights, foresight)
     multiplier.multiply(
@@ -156,196 +165,3 @@ def sweep(
         block,
     )
     return steps
-
-
-@dataclass(frozen=True)
-class Foresight:
-    """What to prefetch: the weights some panels on, and while in a `block` (first panel, count), the coming rows."""
-
-    panels_ahead: int = 0
-    block: tuple[Index, int] | None = None
-    streaming: bool = False  # just ahead in the weights, which are read once
-
-
-@dataclass(frozen=True)
-class Multiplier:
-    """Generates tiles of one matrix of a product's batch, whose packed weights are at `panels`."""
-
-    k: TaskFunction
-    kernel: Product
-    tile: TileShape
-    batch: Sequence[Index]
-    panels: Pointer
-    weights: Weights
-    foresight: Foresight = Foresight()
-
-    def multiply(self, tiles: tuple[Index, Index], panels: tuple[Index, Index], most: Index = 1) -> None:
-        """Compute a range of tiles of rows by a range of at `most` so many panels."""
-        k, width, lanes = self.k, self.tile.columns, self.tile.lanes
-        whole, rest = self.kernel.columns // width, self.kernel.columns % width
-        waiting = None
-        if cost(self.kernel.store.value) > _UNROLLED_EPILOGUE:
-            waiting = replace(
-                allocate((self.tile.rows, most * width), self.kernel.start.dtype, scratch=True),
-                offset=-panels[0] * width,
-            )
-        for number in k.loop(*tiles):
-            rows = [self._row(number, r) for r in range(self.tile.rows)]
-            sources = self._sources(number, rows)
-            for panel in k.loop(panels[0], panels[1] if rest == 0 else minimum(panels[1], whole)):
-                self._compute(number, rows, panel, [Lanes(lanes)] * self.tile.vectors, sources, waiting)
-            if rest != 0:
-                with k.when(k.below(whole, panels[1])):
-                    if isinstance(rest, int):
-                        vectors = [Lanes(min(lanes, rest - start)) for start in range(0, rest, lanes)]
-                    else:
-                        vectors = [k.first_lanes(rest - start, lanes) for start in range(0, width, lanes)]
-                    self._compute(number, rows, whole, vectors, sources, waiting)
-            if waiting:
-                self._finish_rows(number, waiting, panels[0] * width, minimum(panels[1] * width, self.kernel.columns))
-
-    def _row(self, number: Index, r: Index) -> Row:
-        """The indices of a tile's row. The last tile repeats rows, so that it needs no code of its own."""
-        count, height = product(self.kernel.rows), self.tile.rows
-        if isinstance(count, int) and count >= height:
-            row = self.k.let(minimum(number * height, count - height), count - height + 1) + r
-        else:
-            row = self.k.let(minimum(number * height + r, count - 1), count)
-        return unflatten(row, self.kernel.rows)
-
-    def _elements(self, row: Row, column: Index, lanes: Lanes, total: Value | None = None) -> Elements:
-        axes = self.kernel.axes
-        return Elements(self.k, dict(zip(axes, (*self.batch, *row, column), strict=True)), axes[-1], lanes, total)
-
-    @property
-    def _taps(self) -> int:
-        return self.kernel.window.taps if self.kernel.window else 1
-
-    def _pixel(self, run: Buffer, row: Row, tap: Index) -> Pointer:
-        k, kernel = self.k, self.kernel
-        if kernel.window is None:
-            return k.pointer(run, [*self.batch, *row, 0])
-        split = len(row) - len(kernel.window.kernel)
-        outer = [*self.batch, *row[:split]]
-        position = kernel.window.source(row[split:], unflatten(tap, kernel.window.kernel))
-        if not kernel.padded:
-            return k.pointer(run, [*outer, *position, 0])
-        length = self.tile.form.row_length(run.shape[-1]) if run.dtype == self.tile.form.row_type else run.shape[-1]
-        return pixel_or(k, run, outer, position, self.weights.filled(hint(length), kernel.fill, run.dtype))
-
-    def _sources(self, number: Index, rows: Sequence[Row]) -> list[_Source]:
-        k, runs, form = self.k, self.kernel.runs, self.tile.form
-        if runs[0].dtype == form.row_type:
-            return [self._in_place(run, rows) for run in runs]
-        encoded = encoding.encoded_rows(form, (len(rows), self._taps), sum(run.shape[-1] for run in runs), scratch=True)
-        for r in k.loop(0, len(rows)):
-            row = self._row(number, r)
-            for tap in k.loop(0, self._taps):
-                pieces = [(self._pixel(run, row, tap), run.shape[-1]) for run in runs]
-                form.encode(k, pieces, k.pointer(encoded, (r, tap, 0)))
-
-        def pointers(tap: Index) -> list[Pointer]:
-            return [k.pointer(encoded, (r, tap, 0)) for r in range(len(rows))]
-
-        return [_Source(encoded.shape[-1], 1, pointers, runs[0], functools.partial(self._pixel, runs[0], rows[0]))]
-
-    def _in_place(self, run: Buffer, rows: Sequence[Row]) -> _Source:
-        k = self.k
-
-        def pointers(tap: Index) -> list[Pointer]:
-            if self.kernel.padded:
-                return [Pointer((table + tap * len(rows) + r).load(), run.dtype) for r in range(len(rows))]
-            return [self._pixel(run, row, tap) for row in rows]
-
-        if self.kernel.padded:  # a table of pointers, filled once, serves every panel
-            table = k.pointer(allocate([self._taps * len(rows)], POINTER, scratch=True), [0])
-            for tap in k.loop(0, self._taps):
-                for r, row in enumerate(rows):
-                    (table + tap * len(rows) + r).store(self._pixel(run, row, tap).address())
-        return _Source(run.shape[-1], run.strides[-1], pointers, run, lambda tap: pointers(tap)[0])
-
-    def _compute(
-        self,
-        number: Index,
-        rows: Sequence[Row],
-        panel: Index,
-        vectors: Sequence[Lanes],
-        sources: Sequence[_Source],
-        waiting: Buffer | None,
-    ) -> None:
-        k, kernel, shape = self.k, self.kernel, self.tile
-        columns = [(panel * shape.columns + v * shape.lanes, lanes) for v, lanes in enumerate(vectors)]
-        tile = Tile(k, [[self._elements(row, *column)(kernel.start) for column in columns] for row in rows], shape)
-        if self.foresight.block:
-            self._prefetch_epilogue(rows, panel)
-        tap_depth = sum(source.depth for source in sources)
-        panel_size = self._taps * shape.form.size(tap_depth, shape.columns)
-        for tap in k.loop(0, self._taps):
-            done = tap * tap_depth
-            for source in sources:
-                ahead = [
-                    *(x.after(done) for x in self._coming_weights(number, panel, panel_size, self._taps * tap_depth)),
-                    *self._coming_rows(source, panel, tap),
-                ]
-                weights = self.panels + panel * panel_size + shape.form.size(done, shape.columns)
-                tile.accumulate(source.pointers(tap), source.step, weights, source.depth, ahead)
-                done += source.depth
-        for r, (row, totals) in enumerate(zip(rows, tile.totals(), strict=True)):
-            for (column, lanes), total in zip(columns, totals, strict=True):
-                if waiting:
-                    k.pointer(waiting, (r, column)).store(total)
-                else:
-                    self._elements(row, column, lanes, total.resized(lanes.width)).store(kernel.store)
-
-    def _finish_rows(self, number: Index, waiting: Buffer, start: Index, stop: Index) -> None:
-        """Run a long epilogue on several vectors at once: each is a chain that would leave the processor waiting."""
-        k, lanes, columns = self.k, self.tile.lanes, self.kernel.columns
-        wide = lanes * (_INTERLEAVED if typical(columns) >= _INTERLEAVED * lanes else 1)
-        middle = start + (stop - start) // wide * wide
-        for r in k.loop(0, self.tile.rows):
-            row = self._row(number, r)
-            most = ((column, Lanes(wide)) for column in k.loop(start, middle, wide))
-            rest = k.vector_loop(middle, stop, lanes, columns % lanes if isinstance(columns, int) else None)
-            for column, part in itertools.chain(most, rest):
-                self._elements(row, column, part, k.pointer(waiting, (r, column)).load(part)).store(self.kernel.store)
-
-    def _coming_weights(self, number: Index, panel: Index, panel_size: Index, depth: Index) -> Iterator[Prefetch]:
-        """Each tile of rows asks for its own share of a coming panel."""
-        step_bytes = max(hint(panel_size), 1) * self.panels.dtype.itemsize / max(hint(depth), 1)
-        if self.foresight.streaming:
-            yield Prefetch((self.panels + panel * panel_size).of(U8) + _STREAM_LEAD, math.ceil(step_bytes))
-        if self.foresight.panels_ahead:
-            rate = math.ceil(step_bytes / math.ceil(max(typical(product(self.kernel.rows)), 1) / self.tile.rows))
-            coming = self.panels + (panel + self.foresight.panels_ahead) * panel_size
-            yield Prefetch(coming.of(U8) + number * rate * depth, rate)
-
-    def _coming_rows(self, source: _Source, panel: Index, tap: Index) -> Iterator[Prefetch]:
-        """Each panel of a block, and each tap of a line, asks for its own share of the next tile's rows."""
-        window, run = self.kernel.window, source.run
-        line, step = (window.kernel[-1], window.strides[-1]) if window else (1, 1)
-        spacing, row_bytes = run.strides[-2] * step, hint(run.shape[-1]) * run.dtype.itemsize
-        if (
-            self.foresight.block
-            and run.strides[-1] == 1
-            and CACHE_LINE <= hint(spacing) * run.dtype.itemsize <= 3 * row_bytes
-        ):
-            first_panel, panels = self.foresight.block
-            rate = math.ceil(self.tile.rows * step * row_bytes / (panels * line * max(hint(source.depth), 1)))
-            share = (panel - first_panel) * line + tap % line
-            yield Prefetch((source.first(tap) + self.tile.rows * spacing).of(U8) + share * rate * source.depth, rate)
-
-    def _prefetch_epilogue(self, rows: Sequence[Row], panel: Index) -> None:
-        store = self.kernel.store
-        for node in loads(store.target[store.indices], store.value):
-            if node.detail.storage.place != "constant" and len(node.axes) > 1 and len(loads(node)) == 1:
-                for row in rows:
-                    first = self._elements(row, panel * self.tile.columns, ONE).pointer(node)
-                    for column in range(self.tile.columns - 1, -1, -CACHE_LINE // node.dtype.itemsize):
-                        (first + column).prefetch()
-
-
-def pixel_or(k: TaskFunction, source: Buffer, outer: Row, position: Row, padding: Buffer) -> Pointer:
-    """The channels of `source` at a spatial position, or `padding` if that lies outside."""
-    pairs = zip(position, source.shape[len(outer) : -1], strict=True)
-    inside = functools.reduce(Value.__and__, (k.index(i).bitcast(U64) < k.index(n).bitcast(U64) for i, n in pairs))
-    return k.pointer_or(inside, k.pointer(source, [*outer, *position, 0]), k.pointer(padding, [0]))

@@ -11,7 +11,7 @@ from ..plan.memory import Buffer
 from ..plan.rows import members_at
 from .kernel import TaskFunction
 from .loops import TASK_WORK, Loops
-from .product import Multiplier
+from .multiplier import Multiplier
 from .target import Target
 from .tile import TileShape
 from .weights import Weights

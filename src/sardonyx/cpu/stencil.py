@@ -11,7 +11,7 @@ from ..plan.memory import allocate
 from .builder import Pointer, Variable
 from .elements import Elements, cost
 from .kernel import TaskFunction
-from .product import pixel_or
+from .multiplier import pixel_or
 from .target import Target
 from .values import POINTER
 from .weights import Weights

@@ -24,6 +24,7 @@ class Target:
     registers: int
     pair_speed: float = 1  # of int16 products, beside float32
     byte_dot: Literal["", "unsigned", "signed"] = ""  # the bytes that one instruction multiplies by four signed ones
+    spare_adders: bool = False  # whether float additions have units of their own, beside the multipliers
     cpu: str = "generic"  # LLVM's name for the model to schedule for
     l2_bytes: int = 512 << 10
 
@@ -41,6 +42,7 @@ class Target:
 
 _AVX2 = ("sse4.2", "avx2", "fma", "f16c", "bmi2")
 _AVX512 = (*_AVX2, "avx512f", "avx512vl", "avx512bw", "avx512dq")
+_WITH_SPARE_ADDERS = "znver3", "znver4", "znver5"
 _AT_HWCAP, _HWCAP_ASIMDDP = 16, 1 << 20
 
 # Best first.
@@ -72,7 +74,8 @@ def host_targets() -> dict[str, Target]:
     targets = [replace(target, l2_bytes=_l2_bytes()) for target in targets if all(map(present.get, target.features))]
     if targets and is_x86:
         flags = tuple(name if on else f"-{name}" for name, on in sorted(present.items()))
-        targets[0] = replace(targets[0], cpu=llvm.get_host_cpu_name(), features=flags)
+        cpu = llvm.get_host_cpu_name()
+        targets[0] = replace(targets[0], cpu=cpu, features=flags, spare_adders=cpu in _WITH_SPARE_ADDERS)
     return {target.name: target for target in targets}
 
 

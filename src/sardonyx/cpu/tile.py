@@ -30,6 +30,7 @@ class Form:
 
     dtype: np.dtype = F32  # of packed weights
     row_type: np.dtype = F32  # rows of any other type are encoded first
+    encodes: bool = False  # even rows of that type
     together: int = 1  # steps of depth in one instruction
     unroll: int = 4  # such instructions for each sum in one trip of the loop
     spare: int = 0  # registers that it needs besides sums and operands
@@ -52,6 +53,25 @@ class Form:
     def overhead(self, depth: int, columns: int, lanes: int) -> float:
         """Cycles for each row, besides encoding and multiplying."""
         return 0
+
+    def registers(self, rows: int, vectors: int) -> int:
+        return rows * vectors + (vectors if rows > 1 else 1) + 1 + self.spare
+
+    def step_cycles(self, rows: int, vectors: int) -> float:
+        """Of a tile, for one step of depth at the `speed` of float32."""
+        loads = rows + vectors
+        return max(rows * vectors / _FMA_UNITS, loads / 2, _FMA_LATENCY + 1) + 0.05 * loads
+
+    def reads(self, dtype: np.dtype) -> bool:
+        """Whether it takes rows of that type as they are."""
+        return dtype == self.row_type and not self.encodes
+
+    def fitted(self, weights: np.ndarray) -> Form | None:
+        """The form for these very weights, or None if it does not suit them."""
+        return self
+
+    def for_one_row(self) -> Form:
+        return self
 
     def adapted(self, kernel: Product) -> Product:
         """The kernel, with whatever undoes the encoding."""
@@ -152,10 +172,7 @@ class TileShape:
         """For each step of depth, over a result of that size."""
 
         def step(vectors: int) -> float:
-            loads = self.rows + vectors
-            if self.form.most_vectors == 1:  # each load serves several instructions
-                return vectors * (self.rows + 0.5) / _FMA_UNITS
-            return max(self.rows * vectors / _FMA_UNITS, loads / 2, _FMA_LATENCY + 1) + 0.05 * loads if vectors else 0
+            return self.form.step_cycles(self.rows, vectors) if vectors else 0
 
         panels, rest = divmod(columns, self.columns)
         last = self.vectors if rest and whole_panels else math.ceil(rest / self.lanes)
@@ -174,7 +191,7 @@ def choose_tile(target: Target, form: Form, rows: int, columns: int, whole_panel
         for v in (
             (2, 4, 8) if form.dtype == BF16 else range(1, min(math.ceil(columns / target.lanes), form.most_vectors) + 1)
         )
-        if r * v + (v if r > 1 else 1) + 1 + form.spare <= target.registers
+        if form.registers(r, v) <= target.registers
     ]
     return min(shapes, key=lambda shape: shape.cycles(rows, columns, whole_panels))
 

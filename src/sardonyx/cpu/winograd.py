@@ -34,7 +34,8 @@ from ..plan.memory import CACHE_LINE, Buffer, Storage, allocate, pitch
 from .builder import Lanes, Pointer, Variable
 from .elements import Elements, cost
 from .kernel import TaskFunction
-from .product import Foresight, Multiplier, describe, pixel_or, sweep
+from .multiplier import Foresight, Multiplier, pixel_or
+from .product import describe, sweep
 from .target import Target
 from .tile import Form
 from .toom_cook import Transform
@@ -144,9 +145,8 @@ class _Layer:
 
     def plane_products(self, factors: Buffer, products: Buffer) -> Product:
         axes = tuple(Axis(size) for size in products.shape)
-        return Product(
-            axes, Store(products, axes, total(self.sum_type)), 1, (factors,), self.panels, const(0, self.sum_type)
-        )
+        store = Store(products, axes, total(self.sum_type))
+        return Product(axes, store, 1, (factors,), self.panels, const(0, self.sum_type), is_encoded=True)
 
     def _origin(self, k: TaskFunction, tile: Index) -> tuple[Index, list[Index]]:
         """A tile's image and its first output pixel."""
@@ -160,7 +160,7 @@ class _Layer:
         return [corner * t.r + (next(steps) if t.n > 1 else 0) for corner, t in corners]
 
     def transform_input(self, k: TaskFunction, tile: Index, factors: Buffer, row: Index) -> None:
-        if factors.dtype == self.factor_type:
+        if self.form.reads(self.factor_type):
             self._transform_input(k, tile, factors, row)
             return
         floats = _staggered((factors.shape[0], 1, self.depth), F32)

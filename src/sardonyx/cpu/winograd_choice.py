@@ -6,7 +6,7 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from ..plan.kernels import Product
 from ..plan.memory import Buffer
 from .forms import choice as direct
 from .forms.choice import FROM_MEMORY, FROM_SHARED_CACHE, overlapped
+from .forms.crossed import crossed
 from .forms.integers import pairs_on
 from .forms.scaled import scaled_pairs
 from .target import SHARED_CACHE_BYTES, Target
@@ -86,7 +87,7 @@ def _costs(
     vectors = math.ceil(depth / target.lanes / (1 + is_exact)) + math.ceil(filters / target.lanes)
     transforming = tiles * planes * (passes * _PASS_CYCLES * vectors + _PLANE_CYCLES * stack)
     transforming += _PIXEL_CYCLES * hint(product(kernel.rows)) * (not is_exact)
-    if form.row_type != F32 and not is_exact:
+    if not (form.reads(F32) or is_exact):
         row_cycles = direct.encoding_cycles(form, depth, target) + form.overhead(depth, filters, target.lanes)
         transforming += tiles * planes * row_cycles
     tile = choose_tile(target, form, tiles, filters, whole_panels=True)
@@ -121,10 +122,13 @@ def candidates(
             if largest * growth < 2**15 and total * (gain & -gain) < 2**31:  # an odd gain can be undone after overflow
                 yield transforms, pairs_on(target)
     elif np.isfinite(kernel.weights.sum()):
-        yield from ((transforms, Form()) for transforms in algorithms(window))
-        for transforms in algorithms(window, _MOST_PRODUCTS_IN_INT16) if fast and target.pair_speed > 1 else ():
+        for transforms in algorithms(window):
             depth = math.prod(pieces(window, transforms)) * kernel.weights.shape[-2]
-            yield transforms, scaled_pairs(depth, target, _LONGEST_SEGMENT)
+            yield transforms, Form()
+            if target.spare_adders:
+                yield transforms, crossed(depth)
+            if fast and target.pair_speed > 1 and max(t.n for t in transforms) <= _MOST_PRODUCTS_IN_INT16:
+                yield transforms, scaled_pairs(depth, target, _LONGEST_SEGMENT)
 
 
 def _extremes(weights: np.ndarray, codes: np.dtype) -> tuple[int, int]:
@@ -142,8 +146,13 @@ def choose(kernel: Product, direct_form: Form, target: Target, fast: bool) -> Ch
     if min(source.shape[-2:]) < _MIN_CHANNELS:
         return None
     costs = (cost for x in candidates(kernel, window, target, fast) for cost in _costs(kernel, window, *x, target))
-    cycles, best = min(costs, key=lambda cost: cost[0], default=(math.inf, None))
-    return best if cycles < 0.9 * direct.cycles(kernel, direct_form, target) else None
+    limit, refused = 0.9 * direct.cycles(kernel, direct_form, target), set[type]()
+    for cycles, choice in sorted(costs, key=lambda cost: cost[0]):
+        if cycles < limit and type(choice.tile.form) not in refused:
+            if form := choice.tile.form.fitted(source):
+                return replace(choice, tile=replace(choice.tile, form=form))
+            refused.add(type(choice.tile.form))
+    return None
 
 
 def pack(kernel: Product, choice: Choice, weights: Weights) -> Buffer:
@@ -166,4 +175,4 @@ def pack(kernel: Product, choice: Choice, weights: Weights) -> Buffer:
             out[:, number] = form.pack(factors.reshape(len(matrix), -1, width), lanes).reshape(len(matrix), -1)
 
     shape = len(matrix), math.ceil(filters / width), hint(form.size(form.depth(math.prod(counts) * channels), width))
-    return weights.packed(taps, (window.kernel, choice.transforms, form, width), shape, fill, form.dtype)
+    return weights.packed(taps, (window.kernel, choice.transforms, repr(form), width), shape, fill, form.dtype)

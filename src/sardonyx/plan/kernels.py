@@ -146,6 +146,7 @@ class Product(Kernel):
     window: Window | None = None
     padded: bool = False  # whether a tap can fall outside the runs
     fill: int = 0  # what it reads there
+    is_encoded: bool = False  # whether a generator has put the runs in a format of its own
 
     @property
     def batch(self) -> tuple[Index, ...]:
@@ -160,9 +161,13 @@ class Product(Kernel):
         return self.axes[-1].extent
 
     @property
+    def taps(self) -> int:
+        return self.window.taps if self.window else 1
+
+    @property
     def depth(self) -> Index:
         """The terms in each sum."""
-        return sum(run.shape[-1] for run in self.runs) * (self.window.taps if self.window else 1)
+        return sum(run.shape[-1] for run in self.runs) * self.taps
 
 
 @dataclass

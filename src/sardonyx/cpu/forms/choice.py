@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import numpy as np
 
-from ...plan.dtypes import F32, I8, U8
-from ...plan.index import hint, product
+from ...plan.dtypes import F16, F32, I8, U8
+from ...plan.index import hint, product, typical
 from ...plan.kernels import BlockWeights, Product
 from ..packing import exact_type
 from ..target import Target
 from ..tile import Form, choose_tile
 from . import blocks, saturating
+from .crossed import crossed
 from .integers import Quads, pairs_on
 from .scaled import scaled_pairs
 
 FROM_MEMORY, FROM_SHARED_CACHE = 3, 16  # bytes that a core moves in a cycle
 _LONGEST_SEGMENT = 256
+_WORTHWHILE = 0.95  # of the plain time
 _ROW_CYCLES = 25  # to find the scale of a segment
 
 
@@ -28,10 +30,18 @@ def choose(kernel: Product, target: Target, optimizing: bool, fast: bool) -> For
     if not (optimizing and isinstance(weights, np.ndarray)):
         return Form()
     exact = Form() if kernel.window else Form(exact_type(weights))
-    if not (fast and weights.size and may_be_scaled(kernel, target)):
+    if not (weights.size and all(run.strides[-1] == 1 for run in kernel.runs)):
         return exact
-    scaled = scaled_pairs(weights.shape[-2], target, _LONGEST_SEGMENT)
-    return scaled if cycles(kernel, scaled, target) < 0.9 * cycles(kernel, exact, target) else exact
+    others: list[Form] = []
+    if fast and target.pair_speed > 1:
+        others.append(scaled_pairs(weights.shape[-2], target, _LONGEST_SEGMENT))
+    if target.spare_adders and exact.dtype != F16 and hint(product(kernel.batch)) == 1:
+        others.append(crossed(weights.shape[-2], exact.dtype))
+    limit = _WORTHWHILE * cycles(kernel, exact, target)
+    cheaper = sorted(
+        (form for form in others if cycles(kernel, form, target) < limit), key=lambda form: cycles(kernel, form, target)
+    )
+    return next(filter(None, (form.fitted(weights) for form in cheaper)), exact)
 
 
 def _for_codes(kernel: Product, target: Target) -> Form:
@@ -47,12 +57,6 @@ def _for_codes(kernel: Product, target: Target) -> Form:
     return min(saturating.cheapest(weights, quads, target), pairs, key=lambda form: cycles(kernel, form, target))
 
 
-def may_be_scaled(kernel: Product, target: Target) -> bool:
-    assert isinstance(kernel.weights, np.ndarray)
-    contiguous = all(run.strides[-1] == 1 for run in kernel.runs)
-    return target.pair_speed > 1 and contiguous and bool(np.isfinite(kernel.weights.sum()))
-
-
 def overlapped(computing: float, waiting: float) -> float:
     return max(computing, waiting) + 0.3 * min(computing, waiting)
 
@@ -66,10 +70,11 @@ def encoding_cycles(form: Form, depth: int, target: Target) -> float:
 def cycles(kernel: Product, form: Form, target: Target) -> float:
     """Of one core, for one matrix of the batch."""
     taps, depth, columns = map(hint, kernel.weights.shape[-3:])
-    rows, source = hint(product(kernel.rows)), kernel.runs[0]
+    sized = hint if kernel.window else typical  # free rows of a matrix are as often many as few
+    rows, source = sized(product(kernel.rows)), kernel.runs[0]
     computing = taps * depth * choose_tile(target, form, rows, columns).cycles(rows, columns)
     computing += taps * rows * form.overhead(depth, columns, target.lanes)
-    if source.dtype != form.row_type:
-        pixels = hint(product(source.shape[kernel.batch_rank : -1]))
+    if not form.reads(source.dtype):
+        pixels = sized(product(source.shape[kernel.batch_rank : -1]))
         computing += min(pixels, rows * taps) * encoding_cycles(form, depth, target)
     return overlapped(computing, taps * hint(form.size(form.depth(depth), columns)) * form.dtype.itemsize / FROM_MEMORY)

@@ -32,6 +32,9 @@ class SaturatingQuads(Quads):
     tap_depth: int = 0
     room: int = 0  # for extra words, in each tap
 
+    def step_cycles(self, rows: int, vectors: int) -> float:
+        return (rows + 0.5) / 2  # each load serves several instructions
+
     def size(self, depth: Index, columns: int) -> Index:
         return depth // self.tap_depth * (self._extras(columns) + self.room * columns)
 

@@ -112,6 +112,9 @@ class ScaledPairs(Form):
         code = (word << k.index(16 - d % 2 * 16).cast(I32)) >> 16
         return code.cast(F32) * (part + self.segment // 2 * pitch).of(F32).load(Lanes(lanes))
 
+    def fitted(self, weights: np.ndarray) -> Form | None:
+        return self if np.isfinite(weights.sum()) else None
+
     def overhead(self, depth: int, columns: int, lanes: int) -> float:
         return math.ceil(depth / self.segment) * columns / lanes
 

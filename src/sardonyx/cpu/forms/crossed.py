@@ -1,0 +1,207 @@
+"""Float32 products with fewer multiplications, for processors whose adders work beside their multipliers.
+
+Winograd's inner product takes two steps of depth at once: `x0 w0 + x1 w1 = (x0 + w1)(x1 + w0) - x0 x1 - w0 w1`. The
+last two terms are summed once for each row and each column. Some vectors of a tile are crossed so and the others are
+plain, which keeps both kinds of unit busy.
+
+Its error is a share of the operands' norms, so they are first made alike by powers of two: each step of depth (the
+balance), each column, and each row. For dense weights the error is then that of a plain sum, within a small factor.
+A row that is not finite, or too large or small to square, sends its tile through the plain loop.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from ...plan.dtypes import F32, I32
+from ...plan.index import Index, hint, round_up
+from ...plan.memory import Buffer, constant
+from .. import dots
+from ..builder import Lanes, Pointer, Variable
+from ..kernel import TaskFunction
+from ..tile import Form, Prefetch, Run, Tile
+from ..values import Value
+from .scaled import joined
+
+_NOTES = 2  # after a row, or each column of a tap: minus the sum of its pairs' products, and its scale
+_SMALL, _FEW = 2.0**-8, 1 / 8  # in a dense column, few weights are that small beside the typical one
+
+
+@dataclass(frozen=True)
+class _Crossing(Form):
+    together: int = 2
+    unroll: int = 2
+
+    def add_step(self, tile: Tile, rows: Sequence[Pointer], weights: Pointer, d: Index, way: int) -> None:
+        shape, plain = tile.shape, _plain_vectors(tile.vectors)
+        pairs = [
+            [self.weight_vector(weights, d + i, shape.columns, v, shape.lanes) for i in (0, 1)]
+            for v in range(tile.vectors)
+        ]
+        for row, totals in zip(rows, tile.partials[way], strict=True):
+            x0, x1 = ((row + i).load().spread(shape.lanes) for i in (0, 1))
+            for v, (total, (w0, w1)) in enumerate(zip(totals, pairs, strict=True)):
+                for a, b in [(x0, w0), (x1, w1)] if v < plain else [(x0 + w1, x1 + w0)]:
+                    total.set(dots.add_product(total.get(), a, b))
+
+
+def _plain_vectors(vectors: int) -> int:
+    """Adders and multipliers are equally busy when one in three is."""
+    return -(-vectors // 3)
+
+
+@dataclass(frozen=True)
+class Crossed(Form):
+    encodes: bool = True
+    encoding_cycles: float = 0.4
+    tap_depth: int = 0
+    crossing: bool = True
+    balance: Buffer | None = field(default=None, repr=False)  # what each step of a row is multiplied by
+
+    def depth(self, given: Index) -> Index:
+        return round_up(given, 2)
+
+    def row_length(self, depth: Index) -> Index:
+        return depth + _NOTES
+
+    def size(self, depth: Index, columns: int) -> Index:
+        return depth // self.tap_depth * (self.tap_depth + _NOTES * F32.itemsize // self.dtype.itemsize) * columns
+
+    def overhead(self, depth: int, columns: int, lanes: int) -> float:
+        return 1.5 * columns / lanes
+
+    def registers(self, rows: int, vectors: int) -> int:
+        return rows * vectors + 2 * vectors + 2 + 2 * (vectors > 2)
+
+    def step_cycles(self, rows: int, vectors: int) -> float:
+        plain = _plain_vectors(vectors)
+        return max(rows * (vectors + plain) / 4, (rows + vectors) / 2, 4) + 0.05 * (rows + vectors)
+
+    def for_one_row(self) -> Form:
+        return replace(self, crossing=False)
+
+    def pack(self, panel: np.ndarray, lanes: int) -> np.ndarray:
+        assert self.balance is not None and self.balance.storage.array is not None
+        *_, depth, columns = panel.shape
+        taps, balance = panel.reshape(-1, depth, columns), self.balance.storage.array[:depth, None]
+        packed = np.zeros((len(taps), self.tap_depth + _NOTES, columns), F32)
+        weights = np.multiply(taps, _inverse(balance), out=packed[:, :depth])
+        packed[:, -1] = scales = _norms(weights)
+        weights *= _inverse(scales)[:, None]
+        packed[:, -2] = -np.einsum("tdc,tdc->tc", packed[:, :-2:2], packed[:, 1:-2:2])
+        if self.dtype == F32:
+            return packed
+        halves = super().pack(np.ascontiguousarray(packed[:, :-2]), lanes).reshape(len(taps), -1)
+        return np.hstack([halves, packed[:, -2:].reshape(len(taps), -1).view(self.dtype)])
+
+    def encode(self, k: TaskFunction, runs: Sequence[Run], target: Pointer) -> None:
+        assert self.balance is not None
+        depth, width = self.tap_depth, 4 * k.target.lanes
+        source, balance = joined(k, runs, depth), k.pointer(self.balance, [0])
+        squares, products = Variable(k.zeros(F32, width)), Variable(k.zeros(F32, width))
+        for i, lanes in k.vector_loop(0, depth, width):
+            x = (source + i).load(lanes) * (balance + i).load(lanes)
+            (target + i).store(x)
+            if self.crossing:
+                x = x.padded(width)
+                squares.set(x.fma(x, squares.get()))
+                products.set(x.fma(x.shuffle([lane ^ 1 for lane in range(width)]), products.get()))
+        if not self.crossing:
+            (target + depth + 1).store(k.const(1, F32))
+            return
+        square = squares.get().fold("add")
+        in_range = (square > 1e-28) & (square < 1e37)
+        half = in_range.choose((square.bitcast(I32) >> 24) + 64, 127) << 23  # the exponent of the norm
+        gain = ((254 << 23) - half).bitcast(F32)
+        for i, lanes in k.vector_loop(0, depth, width):
+            (target + i).store((target + i).load(lanes) * gain)
+        (target + depth).store(products.get().fold("add") * gain * gain * -0.5)
+        (target + depth + 1).store(half.bitcast(F32))
+        with k.when(~in_range):
+            bits = Variable(k.zeros(I32, k.target.lanes))
+            for i, lanes in k.vector_loop(0, depth, k.target.lanes):
+                bits.set(bits.get() | (target + i).load(lanes).bitcast(I32).resized(bits.width))
+            is_zero = (bits.get().fold("or") << 1).equals(0)
+            (target + depth).store(is_zero.choose(k.const(0, F32), np.nan))
+            (target + depth + 1).store((~is_zero).cast(F32))
+
+    def _notes(self, weights: Pointer, pitch: int, note: int, column: Index, lanes: int) -> Value:
+        return ((weights + self.tap_depth * pitch).of(F32) + note * pitch + column).load(Lanes(lanes))
+
+    def accumulate(
+        self,
+        tile: Tile,
+        rows: Sequence[Pointer],
+        step: Index,
+        weights: Pointer,
+        depth: Index,
+        ahead: Sequence[Prefetch],
+    ) -> None:
+        k, shape, plain = tile.k, tile.shape, _plain_vectors(tile.vectors)
+
+        def notes(note: int) -> list[Value]:
+            return [
+                self._notes(weights, shape.columns, note, v * shape.lanes, shape.lanes) for v in range(tile.vectors)
+            ]
+
+        sums = Tile(k, [[k.const(0, F32)] * tile.vectors] * len(rows), shape)
+        if not self.crossing or plain == tile.vectors:
+            Form(self.dtype).accumulate(sums, rows, 1, weights, depth, ahead)
+        else:
+            own = [(row + depth).load() for row in rows]
+            is_doubtful = sum(own[1:], own[0]).is_nan()
+            for branch in k.either(is_doubtful):
+                if branch:
+                    Form(self.dtype, unroll=1).accumulate(sums, rows, 1, weights, depth, ())
+                    continue
+                columns = notes(0)
+                for r, v in itertools.product(range(len(rows)), range(plain, tile.vectors)):
+                    sums.partials[0][r][v].set(columns[v] + own[r])
+                _Crossing(self.dtype).accumulate(sums, rows, 1, weights, depth, ahead)
+        tile.add_scaled(sums.totals(), notes(1), [row + depth + 1 for row in rows])
+
+    def weight_at(self, weights: Pointer, d: Index, pitch: int, column: Index, lanes: int) -> Value:
+        assert self.balance is not None
+        k = weights.base.function
+        assert isinstance(k, TaskFunction)
+        scale = self._notes(weights, pitch, 1, column, lanes) * k.pointer(self.balance, [d]).load()
+        return super().weight_at(weights, d, pitch, column, lanes) * scale
+
+    def fitted(self, weights: np.ndarray) -> Form | None:
+        """With the balance for (taps, depth, columns) weights, unless they are sparse, whole numbers or extreme."""
+        matrix = weights.reshape(-1, *weights.shape[-2:])
+        _, depth, columns = matrix.shape
+        if not 1e-12 < max(matrix.max(), -matrix.min()) < 1e12 or not (matrix[0, :8, :8] % 1).any():
+            return None
+        sizes = np.square(matrix).sum(0) if len(matrix) > 1 else np.square(matrix[0])
+        along = (sizes @ _inverse(sizes.sum(0))) * F32.type(depth / columns)  # about 1, for a typical step
+        balance = np.where(along > 0, _power_of_two(np.sqrt(along)), F32.type(2.0**-40) * matrix.any((0, 2)))
+        sizes *= _inverse(along)[:, None]
+        typical = sizes.mean(0) * _SMALL**2
+        if ((sizes < typical).sum(0) - (along == 0).sum() > _FEW * depth).any():
+            return None
+        signs = np.random.default_rng(0).choice(F32.type([-1, 1]), self.tap_depth)  # so that no pairs' sum grows
+        return replace(self, balance=constant(np.resize(balance, self.tap_depth).astype(F32) * signs))
+
+
+def _inverse(x: np.ndarray) -> np.ndarray:
+    """Of what is not zero, or next to it."""
+    return np.divide(1, x, out=np.zeros_like(x), where=np.abs(x) >= np.finfo(F32).tiny)
+
+
+def _power_of_two(x: np.ndarray) -> np.ndarray:
+    """The nearest."""
+    return np.where(x > 0, np.ldexp(F32.type(1), np.frexp(x * F32.type(2**0.5))[1] - 1), 0).astype(F32)
+
+
+def _norms(x: np.ndarray) -> np.ndarray:
+    """Of the columns of each tap, as powers of two. Squares are summed in float64, where they cannot underflow."""
+    return _power_of_two(np.sqrt(np.einsum("tdc,tdc->tc", x, x, dtype=np.float64))).clip(max=2.0**126)
+
+
+def crossed(depth: int, dtype: np.dtype = F32) -> Crossed:
+    return Crossed(dtype=dtype, tap_depth=hint(round_up(depth, 2)), most_vectors=3)

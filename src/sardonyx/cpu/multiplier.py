@@ -1,0 +1,236 @@
+"""Tiles of a product: where their rows lie, what to prefetch meanwhile, and their epilogue."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from ..plan.dtypes import U8, U64
+from ..plan.expr import loads
+from ..plan.index import Index, hint, minimum, product, typical, unflatten
+from ..plan.kernels import Product
+from ..plan.memory import CACHE_LINE, Buffer, allocate
+from . import encoding
+from .builder import ONE, Lanes, Pointer
+from .elements import Elements, cost
+from .kernel import TaskFunction
+from .tile import Prefetch, Tile, TileShape
+from .values import POINTER, Value
+from .weights import Weights
+
+_UNROLLED_EPILOGUE = 12  # instructions; a longer one waits for a whole block of panels
+_INTERLEAVED = 4  # vectors
+_STREAM_LEAD = 2 << 10  # bytes
+
+Row = Sequence[Index]
+
+
+@dataclass(frozen=True)
+class _Source:
+    """A run of a tile's rows. For a tap, `pointers` gives where each row's values start."""
+
+    depth: Index
+    step: Index
+    pointers: Callable[[Index], list[Pointer]]
+    run: Buffer  # where they came from
+    first: Callable[[Index], Pointer]  # the first row's place there
+
+
+@dataclass(frozen=True)
+class Foresight:
+    """What to prefetch: the weights some panels on, and while in a `block` (first panel, count), the coming rows."""
+
+    panels_ahead: int = 0
+    block: tuple[Index, int] | None = None
+    streaming: bool = False  # just ahead in the weights, which are read once
+    epilogue: bool = False  # what a tile stores to, and reads then
+
+
+@dataclass(frozen=True)
+class Multiplier:
+    """Generates tiles of one matrix of a product's batch, whose packed weights are at `panels`."""
+
+    k: TaskFunction
+    kernel: Product
+    tile: TileShape
+    batch: Sequence[Index]
+    panels: Pointer
+    weights: Weights
+    foresight: Foresight = Foresight()
+
+    def multiply(self, tiles: tuple[Index, Index], panels: tuple[Index, Index], most: Index = 1) -> None:
+        """Compute a range of tiles of rows by a range of at `most` so many panels."""
+        k, width, lanes = self.k, self.tile.columns, self.tile.lanes
+        whole, rest = self.kernel.columns // width, self.kernel.columns % width
+        waiting = None
+        if cost(self.kernel.store.value) > _UNROLLED_EPILOGUE:
+            waiting = replace(
+                allocate((self.tile.rows, most * width), self.kernel.start.dtype, scratch=True),
+                offset=-panels[0] * width,
+            )
+        for number in k.loop(*tiles):
+            rows = [self._row(number, r) for r in range(self.tile.rows)]
+            sources = self._sources(number, rows)
+            for panel in k.loop(panels[0], panels[1] if rest == 0 else minimum(panels[1], whole)):
+                self._compute(number, rows, panel, [Lanes(lanes)] * self.tile.vectors, sources, waiting)
+            if rest != 0:
+                with k.when(k.below(whole, panels[1])):
+                    if isinstance(rest, int):
+                        vectors = [Lanes(min(lanes, rest - start)) for start in range(0, rest, lanes)]
+                    else:
+                        vectors = [k.first_lanes(rest - start, lanes) for start in range(0, width, lanes)]
+                    self._compute(number, rows, whole, vectors, sources, waiting)
+            if waiting:
+                self._finish_rows(number, waiting, panels[0] * width, minimum(panels[1] * width, self.kernel.columns))
+
+    def _row(self, number: Index, r: Index) -> Row:
+        """The indices of a tile's row. The last tile repeats rows, so that it needs no code of its own."""
+        count, height = product(self.kernel.rows), self.tile.rows
+        if isinstance(count, int) and count >= height:
+            row = self.k.let(minimum(number * height, count - height), count - height + 1) + r
+        else:
+            row = self.k.let(minimum(number * height + r, count - 1), count)
+        return unflatten(row, self.kernel.rows)
+
+    def _elements(self, row: Row, column: Index, lanes: Lanes, total: Value | None = None) -> Elements:
+        axes = self.kernel.axes
+        return Elements(self.k, dict(zip(axes, (*self.batch, *row, column), strict=True)), axes[-1], lanes, total)
+
+    def _pixel(self, run: Buffer, row: Row, tap: Index) -> Pointer:
+        k, kernel = self.k, self.kernel
+        if kernel.window is None:
+            return k.pointer(run, [*self.batch, *row, 0])
+        split = len(row) - len(kernel.window.kernel)
+        outer = [*self.batch, *row[:split]]
+        position = kernel.window.source(row[split:], unflatten(tap, kernel.window.kernel))
+        if not kernel.padded:
+            return k.pointer(run, [*outer, *position, 0])
+        length = self.tile.form.row_length(run.shape[-1]) if kernel.is_encoded else run.shape[-1]
+        return pixel_or(k, run, outer, position, self.weights.filled(hint(length), kernel.fill, run.dtype))
+
+    def encode(self, row: Row, tap: Index, target: Pointer) -> None:
+        self.tile.form.encode(self.k, [(self._pixel(run, row, tap), run.shape[-1]) for run in self.kernel.runs], target)
+
+    def _sources(self, number: Index, rows: Sequence[Row]) -> list[_Source]:
+        k, runs, form = self.k, self.kernel.runs, self.tile.form
+        if not encoding.is_needed(self.kernel, form):
+            return [self._in_place(run, rows) for run in runs]
+        encoded = encoding.encoded_rows(
+            form, (len(rows), self.kernel.taps), sum(run.shape[-1] for run in runs), scratch=True
+        )
+        for r in k.loop(0, len(rows)):
+            row = self._row(number, r)
+            for tap in k.loop(0, self.kernel.taps):
+                self.encode(row, tap, k.pointer(encoded, (r, tap, 0)))
+
+        def pointers(tap: Index) -> list[Pointer]:
+            return [k.pointer(encoded, (r, tap, 0)) for r in range(len(rows))]
+
+        return [_Source(encoded.shape[-1], 1, pointers, runs[0], functools.partial(self._pixel, runs[0], rows[0]))]
+
+    def _in_place(self, run: Buffer, rows: Sequence[Row]) -> _Source:
+        k = self.k
+
+        def pointers(tap: Index) -> list[Pointer]:
+            if self.kernel.padded:
+                return [Pointer((table + tap * len(rows) + r).load(), run.dtype) for r in range(len(rows))]
+            return [self._pixel(run, row, tap) for row in rows]
+
+        if self.kernel.padded:  # a table of pointers, filled once, serves every panel
+            table = k.pointer(allocate([self.kernel.taps * len(rows)], POINTER, scratch=True), [0])
+            for tap in k.loop(0, self.kernel.taps):
+                for r, row in enumerate(rows):
+                    (table + tap * len(rows) + r).store(self._pixel(run, row, tap).address())
+        return _Source(run.shape[-1], run.strides[-1], pointers, run, lambda tap: pointers(tap)[0])
+
+    def _compute(
+        self,
+        number: Index,
+        rows: Sequence[Row],
+        panel: Index,
+        vectors: Sequence[Lanes],
+        sources: Sequence[_Source],
+        waiting: Buffer | None,
+    ) -> None:
+        k, kernel, shape = self.k, self.kernel, self.tile
+        columns = [(panel * shape.columns + v * shape.lanes, lanes) for v, lanes in enumerate(vectors)]
+        tile = Tile(k, [[self._elements(row, *column)(kernel.start) for column in columns] for row in rows], shape)
+        if self.foresight.epilogue:
+            self._prefetch_epilogue(rows, panel)
+        tap_depth = sum(source.depth for source in sources)
+        panel_size = self.kernel.taps * shape.form.size(tap_depth, shape.columns)
+        for tap in k.loop(0, self.kernel.taps):
+            done = tap * tap_depth
+            for source in sources:
+                ahead = [
+                    *(
+                        x.after(done)
+                        for x in self._coming_weights(number, panel, panel_size, self.kernel.taps * tap_depth)
+                    ),
+                    *self._coming_rows(source, panel, tap),
+                ]
+                weights = self.panels + panel * panel_size + shape.form.size(done, shape.columns)
+                tile.accumulate(source.pointers(tap), source.step, weights, source.depth, ahead)
+                done += source.depth
+        for r, (row, totals) in enumerate(zip(rows, tile.totals(), strict=True)):
+            for (column, lanes), total in zip(columns, totals, strict=True):
+                if waiting:
+                    k.pointer(waiting, (r, column)).store(total)
+                else:
+                    self._elements(row, column, lanes, total.resized(lanes.width)).store(kernel.store)
+
+    def _finish_rows(self, number: Index, waiting: Buffer, start: Index, stop: Index) -> None:
+        """Run a long epilogue on several vectors at once: each is a chain that would leave the processor waiting."""
+        k, lanes, columns = self.k, self.tile.lanes, self.kernel.columns
+        wide = lanes * (_INTERLEAVED if typical(columns) >= _INTERLEAVED * lanes else 1)
+        middle = start + (stop - start) // wide * wide
+        for r in k.loop(0, self.tile.rows):
+            row = self._row(number, r)
+            most = ((column, Lanes(wide)) for column in k.loop(start, middle, wide))
+            rest = k.vector_loop(middle, stop, lanes, columns % lanes if isinstance(columns, int) else None)
+            for column, part in itertools.chain(most, rest):
+                self._elements(row, column, part, k.pointer(waiting, (r, column)).load(part)).store(self.kernel.store)
+
+    def _coming_weights(self, number: Index, panel: Index, panel_size: Index, depth: Index) -> Iterator[Prefetch]:
+        """Each tile of rows asks for its own share of a coming panel."""
+        step_bytes = max(hint(panel_size), 1) * self.panels.dtype.itemsize / max(hint(depth), 1)
+        if self.foresight.streaming:
+            yield Prefetch((self.panels + panel * panel_size).of(U8) + _STREAM_LEAD, math.ceil(step_bytes))
+        if self.foresight.panels_ahead:
+            rate = math.ceil(step_bytes / math.ceil(max(typical(product(self.kernel.rows)), 1) / self.tile.rows))
+            coming = self.panels + (panel + self.foresight.panels_ahead) * panel_size
+            yield Prefetch(coming.of(U8) + number * rate * depth, rate)
+
+    def _coming_rows(self, source: _Source, panel: Index, tap: Index) -> Iterator[Prefetch]:
+        """Each panel of a block, and each tap of a line, asks for its own share of the next tile's rows."""
+        window, run = self.kernel.window, source.run
+        line, step = (window.kernel[-1], window.strides[-1]) if window else (1, 1)
+        spacing, row_bytes = run.strides[-2] * step, hint(run.shape[-1]) * run.dtype.itemsize
+        if (
+            self.foresight.block
+            and run.strides[-1] == 1
+            and CACHE_LINE <= hint(spacing) * run.dtype.itemsize <= 3 * row_bytes
+        ):
+            first_panel, panels = self.foresight.block
+            rate = math.ceil(self.tile.rows * step * row_bytes / (panels * line * max(hint(source.depth), 1)))
+            share = (panel - first_panel) * line + tap % line
+            yield Prefetch((source.first(tap) + self.tile.rows * spacing).of(U8) + share * rate * source.depth, rate)
+
+    def _prefetch_epilogue(self, rows: Sequence[Row], panel: Index) -> None:
+        store = self.kernel.store
+        for node in loads(store.target[store.indices], store.value):
+            if node.detail.storage.place != "constant" and len(node.axes) > 1 and len(loads(node)) == 1:
+                for row in rows:
+                    first = self._elements(row, panel * self.tile.columns, ONE).pointer(node)
+                    for column in range(self.tile.columns - 1, -1, -CACHE_LINE // node.dtype.itemsize):
+                        (first + column).prefetch()
+
+
+def pixel_or(k: TaskFunction, source: Buffer, outer: Row, position: Row, padding: Buffer) -> Pointer:
+    """The channels of `source` at a spatial position, or `padding` if that lies outside."""
+    pairs = zip(position, source.shape[len(outer) : -1], strict=True)
+    inside = functools.reduce(Value.__and__, (k.index(i).bitcast(U64) < k.index(n).bitcast(U64) for i, n in pairs))
+    return k.pointer_or(inside, k.pointer(source, [*outer, *position, 0]), k.pointer(padding, [0]))
