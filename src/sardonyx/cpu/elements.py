@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from ..plan.dtypes import BOOL, F32, I32, I64
 from ..plan.expr import Expr, walk
-from ..plan.index import Atom, Axis, Computed, Index, atoms_of, stride
+from ..plan.index import Atom, Axis, Computed, Index, atoms_of, minimum, stride
 from ..plan.kernels import Store
 from ..plan.substitute import Substitution
 from . import maths
@@ -15,6 +15,7 @@ from .builder import ONE, Lanes, Pointer, Variable
 from .kernel import TaskFunction
 from .values import Value, gather_lanes
 
+UNROLLED_EPILOGUE = 12  # instructions; a longer one waits in memory until there are several vectors for it
 _SHUFFLED_STRIDE = 4  # up to this, loading the whole span and shuffling beats loading lane by lane
 
 
@@ -90,7 +91,7 @@ class Elements:
             case "div" if x.dtype == F32 and (inner := _one_plus(x.operands[1], "exp")) is not None:
                 return self._value(x.operands[0]) / maths.one_plus_exp(self._value(inner))
             case "add" if x.dtype == F32 and (inner := _one_plus(x, "erf")) is not None:  # GELU, written out
-                return maths.apply("normal_cdf", self._value(inner) * 2**0.5) * 2
+                return maths.apply("normal_cdf", self._value(_times_root_two(inner))) * 2
             case "tanh" if x.dtype == F32 and (inner := _softplus_operand(x.operands[0])) is not None:
                 return maths.tanh_of_softplus(self._value(inner))
         operands = [self._value(operand) for operand in x.operands]
@@ -194,11 +195,30 @@ def _one_plus(x: Expr, function: str) -> Expr | None:
     return None
 
 
+def _times_root_two(x: Expr) -> Expr:
+    if x.op in ("div", "mul") and x.operands[1].op == "const":
+        factor = float(x.operands[1].detail)
+        if abs(factor - 2 ** (0.5 if x.op == "div" else -0.5)) < 1e-7:
+            return x.operands[0]
+    return x * 2**0.5
+
+
 def _softplus_operand(x: Expr) -> Expr | None:
     """The `a` of `softplus(a)` or of `log(exp(a) + 1)`."""
     if x.op == "softplus":
         return x.operands[0]
     return _one_plus(x.operands[0], "exp") if x.op == "log" else None
+
+
+def interleaved(k: TaskFunction, count: int) -> Iterator[tuple[Index, Lanes]]:
+    """Cover `count` elements with several vectors at once: one long chain would leave the processor waiting.
+
+    The last step may repeat elements.
+    """
+    lanes = k.target.lanes
+    width = min((min(n * lanes, count) for n in (4, 5, 6, 3)), key=lambda width: -(-count // width) * (width + lanes))
+    for start in k.loop(0, count, width):
+        yield start if count % width == 0 else k.let(minimum(start, count - width), count - width + 1), Lanes(width)
 
 
 def cost(*expressions: Expr) -> int:

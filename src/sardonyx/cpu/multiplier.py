@@ -15,13 +15,12 @@ from ..plan.kernels import Product
 from ..plan.memory import CACHE_LINE, Buffer, allocate
 from . import encoding
 from .builder import ONE, Lanes, Pointer
-from .elements import Elements, cost
+from .elements import UNROLLED_EPILOGUE, Elements, cost, interleaved
 from .kernel import TaskFunction
 from .tile import Prefetch, Tile, TileShape
 from .values import POINTER, Value
 from .weights import Weights
 
-_UNROLLED_EPILOGUE = 12  # instructions; a longer one waits for a whole block of panels
 _INTERLEAVED = 4  # vectors
 _STREAM_LEAD = 2 << 10  # bytes
 
@@ -37,6 +36,10 @@ class _Source:
     pointers: Callable[[Index], list[Pointer]]
     run: Buffer  # where they came from
     first: Callable[[Index], Pointer]  # the first row's place there
+
+    def of_group(self, group: Index) -> _Source:
+        offset = group * self.run.strides[0]
+        return replace(self, pointers=lambda tap: [pointer + offset for pointer in self.pointers(tap)])
 
 
 @dataclass(frozen=True)
@@ -61,30 +64,43 @@ class Multiplier:
     weights: Weights
     foresight: Foresight = Foresight()
 
-    def multiply(self, tiles: tuple[Index, Index], panels: tuple[Index, Index], most: Index = 1) -> None:
-        """Compute a range of tiles of rows by a range of at `most` so many panels."""
+    def multiply(
+        self, tiles: tuple[Index, Index], panels: tuple[Index, Index], most: Index = 1, groups: Index = 1
+    ) -> None:
+        """Compute a range of tiles of rows by a range of at `most` so many panels, in so many `groups` from this."""
+        for number in self.k.loop(*tiles):
+            rows = [self._row(number, r) for r in range(self.tile.rows)]
+            sources = self._sources(number, rows)
+            for group in self.k.loop(0, groups):
+                self._later(group)._sweep(number, rows, [x.of_group(group) for x in sources], panels, most)
+
+    def _later(self, group: Index) -> Multiplier:
+        if group == 0:
+            return self
+        assert isinstance(self.kernel.weights, Buffer)
+        return replace(self, batch=[self.batch[0] + group], panels=self.panels + group * self.kernel.weights.strides[0])
+
+    def _sweep(
+        self, number: Index, rows: Sequence[Row], sources: Sequence[_Source], panels: tuple[Index, Index], most: Index
+    ) -> None:
         k, width, lanes = self.k, self.tile.columns, self.tile.lanes
         whole, rest = self.kernel.columns // width, self.kernel.columns % width
         waiting = None
-        if cost(self.kernel.store.value) > _UNROLLED_EPILOGUE:
-            waiting = replace(
-                allocate((self.tile.rows, most * width), self.kernel.start.dtype, scratch=True),
-                offset=-panels[0] * width,
-            )
-        for number in k.loop(*tiles):
-            rows = [self._row(number, r) for r in range(self.tile.rows)]
-            sources = self._sources(number, rows)
-            for panel in k.loop(panels[0], panels[1] if rest == 0 else minimum(panels[1], whole)):
-                self._compute(number, rows, panel, [Lanes(lanes)] * self.tile.vectors, sources, waiting)
-            if rest != 0:
-                with k.when(k.below(whole, panels[1])):
-                    if isinstance(rest, int):
-                        vectors = [Lanes(min(lanes, rest - start)) for start in range(0, rest, lanes)]
-                    else:
-                        vectors = [k.first_lanes(rest - start, lanes) for start in range(0, width, lanes)]
-                    self._compute(number, rows, whole, vectors, sources, waiting)
-            if waiting:
-                self._finish_rows(number, waiting, panels[0] * width, minimum(panels[1] * width, self.kernel.columns))
+        if cost(self.kernel.store.value) > UNROLLED_EPILOGUE:
+            waiting = allocate((self.tile.rows, most * width), self.kernel.start.dtype, scratch=True)
+            waiting = replace(waiting, offset=-panels[0] * width)
+        for panel in k.loop(panels[0], panels[1] if rest == 0 else minimum(panels[1], whole)):
+            self._compute(number, rows, panel, [Lanes(lanes)] * self.tile.vectors, sources, waiting)
+        if rest != 0:
+            with k.when(k.below(whole, panels[1])):
+                if isinstance(rest, int):
+                    vectors = [Lanes(min(lanes, rest - start)) for start in range(0, rest, lanes)]
+                else:
+                    vectors = [k.first_lanes(rest - start, lanes) for start in range(0, width, lanes)]
+                self._compute(number, rows, whole, vectors, sources, waiting)
+        if waiting:
+            stop = panels[1] * width if rest == 0 else minimum(panels[1] * width, self.kernel.columns)
+            self._finish_rows(number, waiting, panels[0] * width, stop)
 
     def _row(self, number: Index, r: Index) -> Row:
         """The indices of a tile's row. The last tile repeats rows, so that it needs no code of its own."""
@@ -109,6 +125,7 @@ class Multiplier:
         if not kernel.padded:
             return k.pointer(run, [*outer, *position, 0])
         length = self.tile.form.row_length(run.shape[-1]) if kernel.is_encoded else run.shape[-1]
+        length *= product(kernel.batch)  # groups that share a table of pointers read on from there
         return pixel_or(k, run, outer, position, self.weights.filled(hint(length), kernel.fill, run.dtype))
 
     def encode(self, row: Row, tap: Index, target: Pointer) -> None:
@@ -183,8 +200,13 @@ class Multiplier:
                     self._elements(row, column, lanes, total.resized(lanes.width)).store(kernel.store)
 
     def _finish_rows(self, number: Index, waiting: Buffer, start: Index, stop: Index) -> None:
-        """Run a long epilogue on several vectors at once: each is a chain that would leave the processor waiting."""
+        """Run a long epilogue on several vectors at once."""
         k, lanes, columns = self.k, self.tile.lanes, self.kernel.columns
+        if isinstance(stop - start, int):
+            for r in k.loop(0, self.tile.rows):
+                for column, part in interleaved(k, hint(stop - start)):
+                    self._finish(self._row(number, r), waiting, r, start + column, part)
+            return
         wide = lanes * (_INTERLEAVED if typical(columns) >= _INTERLEAVED * lanes else 1)
         middle = start + (stop - start) // wide * wide
         for r in k.loop(0, self.tile.rows):
@@ -192,7 +214,10 @@ class Multiplier:
             most = ((column, Lanes(wide)) for column in k.loop(start, middle, wide))
             rest = k.vector_loop(middle, stop, lanes, columns % lanes if isinstance(columns, int) else None)
             for column, part in itertools.chain(most, rest):
-                self._elements(row, column, part, k.pointer(waiting, (r, column)).load(part)).store(self.kernel.store)
+                self._finish(row, waiting, r, column, part)
+
+    def _finish(self, row: Row, waiting: Buffer, r: Index, column: Index, lanes: Lanes) -> None:
+        self._elements(row, column, lanes, self.k.pointer(waiting, (r, column)).load(lanes)).store(self.kernel.store)
 
     def _coming_weights(self, number: Index, panel: Index, panel_size: Index, depth: Index) -> Iterator[Prefetch]:
         """Each tile of rows asks for its own share of a coming panel."""

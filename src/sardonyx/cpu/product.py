@@ -79,6 +79,16 @@ def _expanding(kernel: Product, tile: TileShape, target: Target, weights: Weight
     return k
 
 
+def _by_groups(k: TaskFunction, kernel: Product, tile: TileShape, groups: int, weights: Weights) -> None:
+    """Each task takes a tile through several `groups` of a convolution, so that it finds each tap's pixels once."""
+    assert isinstance(kernel.weights, Buffer)
+    [count], panels = kernel.batch, ceil_div(kernel.columns, tile.columns)
+    block, number = k.task([ceil_div(count, groups), ceil_div(product(kernel.rows), tile.rows)])
+    first = block * groups
+    multiplier = Multiplier(k, kernel, tile, [first], k.pointer(kernel.weights, [first, 0, 0]), weights)
+    multiplier.multiply((number, number + 1), (0, panels), panels, minimum(groups, count - first))
+
+
 def _by_bands(k: TaskFunction, kernel: Product, tile: TileShape, band: int, block: int, weights: Weights) -> None:
     """Each task encodes a `band` of tiles, which stays in its cache while every block of panels goes by."""
     assert isinstance(kernel.weights, Buffer)
@@ -125,6 +135,12 @@ def sweep(
     tile_cycles = depth * tile.cycles(tile.rows, tile.columns) + 50
     panel_bytes = _panel_bytes(kernel)
 
+    if kernel.padded and matrices > 1 and not encoding.is_needed(kernel, tile.form):
+        groups = min(target.l2_bytes // 2 // (panels * panel_bytes), math.ceil(matrices * tiles / _ENOUGH_TASKS))
+        if groups > 1:
+            _by_groups(k, kernel, tile, math.ceil(matrices / math.ceil(matrices / groups)), weights)
+            return steps
+
     # A block shares the cache with the next one while that is prefetched, and is cut smaller if tasks are few.
     block = max(1, target.l2_bytes // (4 if tiles < _FEW_TILES else 2) // panel_bytes)
     block = min(block, max(panels * tiles * matrices // _ENOUGH_TASKS, math.ceil(_TASK_CYCLES / tile_cycles)))
@@ -161,7 +177,7 @@ def sweep(
     multiplier = Multiplier(k, kernel, tile, batch, k.pointer(kernel.weights, [*batch, 0, 0]), weights, foresight)
     multiplier.multiply(
         (first_tile, minimum(first_tile + chunk, tile_count)),
-        (first_panel, first_panel + minimum(block, panel_count - first_panel)),
+        (first_panel, first_panel + (block if panel_count % block == 0 else minimum(block, panel_count - first_panel))),
         block,
     )
     return steps

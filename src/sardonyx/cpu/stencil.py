@@ -9,7 +9,7 @@ from ..plan.index import ceil_div, hint, minimum, product, unflatten
 from ..plan.kernels import Stencil
 from ..plan.memory import allocate
 from .builder import Pointer, Variable
-from .elements import Elements, cost
+from .elements import UNROLLED_EPILOGUE, Elements, cost, interleaved
 from .kernel import TaskFunction
 from .multiplier import pixel_or
 from .target import Target
@@ -32,7 +32,10 @@ def generate(kernel: Stencil, target: Target, weights: Weights) -> TaskFunction:
     # The window is lines of taps along the last axis. A very long line is itself cut into lines of one tap.
     line_taps = window.kernel[-1] if window.kernel[-1] <= _UNROLLED_TAPS else 1
     lines, members = window.taps // line_taps, hint(kernel.weights.shape[0]) if kernel.weights else 1
-    pixels = _pixels_at_once(max(hint(breadth), 1), 4 if cost(kernel.store.value) > 12 else target.registers // 2)
+    pixels = _pixels_at_once(max(hint(breadth), 1), target.registers // 2)
+    waiting = None
+    if cost(kernel.store.value) > UNROLLED_EPILOGUE:
+        waiting = allocate((pixels, channels), kernel.start.dtype, scratch=True)
     offsets = sorted(
         {p * window.strides[-1] + t * window.dilations[-1] for p in range(pixels) for t in range(line_taps)}
     )
@@ -80,8 +83,17 @@ def generate(kernel: Stencil, target: Target, weights: Weights) -> TaskFunction:
                             if 0 <= t < line_taps and not between:
                                 total.set(x.fma(taps[t], total.get()) if taps else total.get().apply(kernel.combine, x))
             for p, (position, total) in enumerate(zip(positions, totals, strict=True)):
+                if waiting:
+                    k.pointer(waiting, (p, c)).store(total.get())
+                    continue
                 with k.when(k.below(left + p, breadth)) if p and not isinstance(breadth, int) else nullcontext():
                     Elements(k, position, kernel.axes[-1], lanes, total.get()).store(kernel.store)
+        if waiting:
+            for p in k.loop(0, pixels if isinstance(breadth, int) else minimum(pixels, breadth - left)):
+                for c, lanes in interleaved(k, hint(channels)):
+                    position = dict(zip(kernel.axes, (image, *place, left + p, c), strict=True))
+                    sums = k.pointer(waiting, (p, c)).load(lanes)
+                    Elements(k, position, kernel.axes[-1], lanes, sums).store(kernel.store)
     return k
 
 

@@ -103,7 +103,7 @@ def pitch(count: int, dtype: np.dtype) -> int:
     if count < 2 * line:
         return count
     count = hint(round_up(count, line // 2))
-    return count + line if count % (16 * line) == 0 else count
+    return count + line if count % (8 * line) == 0 else count
 
 
 def channels_last(rank: int) -> list[int]:

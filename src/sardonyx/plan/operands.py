@@ -36,7 +36,12 @@ def contraction_kernel(
             return _stencil(plan, x, window, None, axes, store, combine, start, fill)
         case Convolution(x, weights, window) if pattern.is_stencil:
             taps = transpose(reshape(weights, (*weights.shape[:2], window.taps)), (1, 2, 0))
-            buffer = constant(taps.value()) if taps.is_constant else plan.copy(taps, allocate(taps.shape, taps.dtype))
+            buffer = allocate(taps.shape, taps.dtype, spaced=True)
+            if taps.is_constant:
+                gaps = [(0, 0), (0, 0), (0, hint(buffer.strides[1] - taps.shape[2]))]
+                buffer = replace(constant(np.pad(taps.value(), gaps)), shape=taps.shape)
+            else:
+                plan.copy(taps, buffer)
             return _stencil(plan, x, window, buffer, axes, store, combine, start, pattern.fill)
     return _convolution(plan, pattern, axes, store, start)
 
