@@ -5,9 +5,10 @@ import os
 import pytest
 
 from sardonyx.cuda import open_device, toolchain
-from sardonyx.errors import EPFail
 
 _MUST_HAVE_CARD = os.environ.get("SARDONYX_TEST_GPU") == "1"
+if not _MUST_HAVE_CARD:  # the other tests expect a machine without one
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
 @pytest.fixture
@@ -37,10 +38,9 @@ def simulated(triton, monkeypatch):
 
 @pytest.fixture
 def real(triton):
-    try:
-        open_device(0)
-    except EPFail as error:
-        (pytest.fail if _MUST_HAVE_CARD else pytest.skip)(f"it needs an NVIDIA GPU: {error.reason}")
+    if not _MUST_HAVE_CARD:
+        pytest.skip("it needs an NVIDIA GPU: run `make test-gpu` on a machine with one")
+    open_device(0)
 
 
 @pytest.fixture(params=["simulated", "real"])

@@ -56,6 +56,29 @@ def test_convolutions(card, rng, x, w, attributes):
     agree([node("Conv", "x w b", **attributes)], {"x": normal(rng, *x)}, weights=weights)
 
 
+@pytest.mark.parametrize("depth", [30, 700])
+def test_products_of_codes_are_exact(card, rng, depth):
+    a, b = rng.integers(240, 256, (5, depth), np.uint8), rng.integers(-128, -110, (depth, 20), np.int8)
+    assert "product" in agree([node("MatMulInteger", "a b _ z")], {"a": a}, weights={"b": b, "z": np.int8(127)})
+
+
+@pytest.mark.parametrize("group", [1, 20])
+def test_convolutions_of_codes_pad_with_the_zero_point(card, rng, group):
+    x, w = rng.integers(0, 256, (1, 20, 5, 4), np.uint8), rng.integers(-128, 128, (20, 20 // group, 3, 3), np.int8)
+    nodes = [
+        node("ConvInteger", "x w z", pads=[1] * 4, group=group),
+        node("MaxPool", "x", "p", kernel_shape=[2, 2], pads=[1] * 4),
+    ]
+    agree(nodes, {"x": x}, weights={"w": w, "z": np.uint8(77)}, outputs=("y", "p"))
+
+
+def test_weights_of_4_bits(card, rng):
+    feed = {"a": normal(rng, 3, 64)}
+    weights = {"b": rng.integers(0, 256, (20, 2, 16), np.uint8), "scales": normal(rng, 40)}
+    nodes = [node("MatMulNBits", "a b scales", K=64, N=20, bits=4, block_size=32, domain="com.microsoft")]
+    assert "product" in assert_agrees(make_model(nodes, feed, weights, domains={"com.microsoft": 1}), feed)
+
+
 def test_fast_precision_rounds_without_bias(card, rng):
     a, b = np.abs(normal(rng, 32, 128)), np.abs(normal(rng, 128, 32))
     a[0, 0] = np.uint32(0x7FFFFFFF).view(np.float32)  # the NaN that a card makes

@@ -78,9 +78,9 @@ def transformer(_):
 
 
 def half_layers(rng):
-    x = normal(rng, 20, 64).astype(np.float16)
-    weights = {name: (normal(rng, 64, 64) / 8).astype(np.float16) for name in "ab"}
-    nodes = [node("MatMul", "x a", "h"), node("Relu", "h", "r"), node("MatMul", "r b")]
+    x = normal(rng, 1, 16, 4, 16).astype(np.float16)
+    weights = {"a": (normal(rng, 16, 16, 3, 3) / 8).astype(np.float16), "b": normal(rng, 16, 16).astype(np.float16)}
+    nodes = [node("Conv", "x a", "h", pads=[1] * 4), node("Relu", "h", "r"), node("MatMul", "r b")]
     return make_model(nodes, {"x": x}, weights), [{"x": x}]
 
 

@@ -164,9 +164,10 @@ def test_the_session_survives_running_out_of_memory(card):
         assert gpu.run(None, feed)[0].item() == 3
 
 
-def test_a_dropped_session_frees_everything(simulated, layer):
-    gpu = on_gpu(layer[0], enable_cpu_mem_arena=False)
-    gpu.run(None, layer[1])
+def test_memory_is_given_back(simulated, layer):
+    gpu, options = on_gpu(layer[0]), sardonyx.RunOptions()
+    options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "gpu:0")
+    gpu.run(None, layer[1], options)
     assert simulated.bytes_on(0) == 16 * 64 * 4  # the weights
     del gpu
     gc.collect()

@@ -161,9 +161,9 @@ class RunOptions(_Checked):
     def get_run_config_entry(self, key: str) -> str:
         return _entry(self.config, key)
 
-    def shrinks_arena(self) -> bool:
+    def shrinks_arena(self, card: int | None) -> bool:
         devices = list(filter(None, self.config.get("memory.enable_memory_arena_shrinkage", "").split(";")))
         for device in devices:
-            if device not in ("cpu", "cpu:0"):
+            if device not in ("cpu", "cpu:0") and (card is None or device != f"gpu:{card}"):
                 raise InvalidArgument(f"there is no arena to shrink on the device {device!r}")
         return bool(devices)

@@ -27,7 +27,7 @@ class Runner:
     def __init__(
         self, source: str | os.PathLike[str] | bytes, options: SessionOptions, card: int | None = None
     ) -> None:
-        self.settings = _settings(options, card)
+        self.card, self.settings = card, _settings(options, card)
         self.supplier = Supplier(source, options, self.settings)
         interface = self.supplier.interface
         self.inputs = {port.name: port for port in interface.inputs}

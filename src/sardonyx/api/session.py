@@ -115,7 +115,7 @@ class InferenceSession:
             raise TypeError(f"run_options must be a RunOptions, not {type(options).__name__}")
         runner, trace, start = self.__runner, self.__trace, time.monotonic()
         positions = self.__find(names) if names else None
-        releases = (options is not None and options.shrinks_arena()) or not self.__keeps_memory
+        releases = (options is not None and options.shrinks_arena(runner.card)) or not self.__keeps_memory
         targets = [into.get(port.name) for port in runner.outputs] if into else None
         profile: list[Timing] | None = [] if trace else None
         try:

@@ -7,18 +7,17 @@ from typing import Any
 
 import click
 
-from .. import GraphOptimizationLevel, InferenceSession, SessionOptions, get_available_providers
+from .. import GraphOptimizationLevel, InferenceSession, SessionOptions
+from ..api.environment import CPU_PROVIDER, CUDA_PROVIDER, choose_providers
 from ..api.options import PRECISIONS
-from ..errors import InvalidArgument
 from .display import progress
 from .inputs import Feed
 
-_PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider"}
+_PROVIDERS = {"cpu": CPU_PROVIDER, "cuda": CUDA_PROVIDER}
 
 
 def _provider(_context: click.Context, _parameter: click.Parameter, name: str) -> str:
-    if _PROVIDERS[name] not in get_available_providers():
-        raise InvalidArgument(f"{_PROVIDERS[name]} is not available")
+    choose_providers([_PROVIDERS[name]], None)  # it says what is missing
     return _PROVIDERS[name]
 
 

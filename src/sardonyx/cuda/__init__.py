@@ -6,7 +6,6 @@ This module needs nothing from the `cuda` extra.
 from __future__ import annotations
 
 import functools
-import importlib.metadata
 from typing import TYPE_CHECKING
 
 from ..errors import EPFail
@@ -20,6 +19,8 @@ _TRITON = "3.6."  # `device.py` launches kernels by this version's conventions
 @functools.cache
 def triton_version() -> str:
     """Found without importing it. It raises `EPFail` unless the whole extra is installed."""
+    import importlib.metadata  # slow, and of no use to the CPU provider
+
     try:
         version, _ = map(importlib.metadata.version, ("triton", "cuda-bindings"))
     except importlib.metadata.PackageNotFoundError as error:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from ..plan.dtypes import F32
 from ..plan.index import Index, hint
 from ..plan.kernels import Kernel, Nest, Product, Rows, Stencil
 from . import attention, loops, product, rows
@@ -29,7 +28,7 @@ def generate_steps(kernels: Sequence[Kernel], target: Target) -> Iterator[Step]:
         match kernel:
             case Nest():
                 yield _step(_kind(kernel), kernel, [loops.generate(kernel, target)])
-            case Stencil() if kernel.source.dtype == F32:
+            case Stencil():
                 yield _step(
                     "depthwise" if kernel.weights else "pool", kernel, [loops.generate(loops.as_nest(kernel), target)]
                 )

@@ -16,7 +16,7 @@ from ..runtime import pages
 from ..runtime.library import Library
 from ..runtime.locks import Lock
 from ..runtime.native import REMEMBERED_SHAPES, Slots, Timing
-from ..runtime.outputs import SMALLEST
+from ..runtime.outputs import SMALLEST, OutputMemory
 from ..runtime.program import Address, DeviceStretch, Number, Ref
 from . import triton_version
 from .arrays import DeviceArray, viewed
@@ -24,7 +24,6 @@ from .device import Call, Function, Graph, OutOfMemory, Stream
 from .memory import Block, Memory
 
 _CHUNK = 4 << 20  # bytes: one is on its way while the next is being pinned
-_MOST_PINNED = 1 << 30  # bytes that callers may hold as outputs
 _FAILURE = np.dtype(np.int32)
 
 
@@ -55,6 +54,7 @@ class Provider:
         with self._lock:
             for code in self._loaded:
                 code.idle.clear()
+                code.outputs.idle.clear()
         self.memory.blocks.release()
         self.memory.pinned.release()
 
@@ -72,6 +72,7 @@ class _Code:
         self.provider, self.stretch, self.constants = provider, stretch, constants
         self.functions = [Function(provider.device, kernel) for kernel in stretch.kernels]
         self.idle: list[_Workspace] = []
+        self.outputs = OutputMemory(len(stretch.outputs))
         self._sizer: Any = None
         if stretch.sizer:
             name, code = stretch.sizer
@@ -123,6 +124,7 @@ class DeviceLaunch:
     def run(self, slots: Slots, profile: list[Timing] | None = None, into: Sequence[Any] | None = None) -> list[Any]:
         """Inputs may be on the card. So is an output whose entry of `into` is, or is the card's `Memory`."""
         code, held, outputs = self._code, list[Block](), list[Any]()
+        offers = into or [None] * len(self._outputs)
         with self._memory.device:
             workspace = self._workspace()
             stream, base = workspace.stream, workspace.block.address
@@ -132,15 +134,15 @@ class DeviceLaunch:
                 if code.stretch.failures:
                     stream.clear(base, _FAILURE.itemsize)
                 self._start(workspace, profile)
-                for position, (shape, dtype, place) in enumerate(self._outputs):
-                    outputs.append(self._fetch(shape, dtype, base + place, stream, into[position] if into else None))
+                for (shape, dtype, place), offered in zip(self._outputs, offers, strict=True):
+                    outputs.append(self._fetch(shape, dtype, base + place, stream, offered))
                 failure = self._fetch((), _FAILURE, base, stream, None) if code.stretch.failures else 0
             finally:
                 stream.wait()  # before any block can be dropped
                 code.idle.append(workspace)
         if failure:
             raise InvalidArgument(code.stretch.failures[-int(failure)])
-        return list(map(self._delivered, outputs))
+        return list(map(self._delivered, outputs, offers))
 
     def _workspace(self) -> _Workspace:
         try:
@@ -174,15 +176,15 @@ class DeviceLaunch:
         stream.copy(block.address, source, size)
         return viewed(block.address, shape, dtype, block)
 
-    def _delivered(self, output: Any) -> Any:
-        """A large output stays in its pinned block, since copying it out could take longer than the run."""
-        if isinstance(output, DeviceArray) or (
-            output.nbytes >= SMALLEST and self._memory.pinned.bytes_in_use <= _MOST_PINNED
-        ):
+    def _delivered(self, output: np.ndarray | DeviceArray, offered: Any) -> Any:
+        """Pinned memory is not handed out: it cannot be swapped, and a forked child may not have it."""
+        if isinstance(output, DeviceArray):
             return output
-        copy = pages.new_array(output.shape, output.dtype)
-        copy[...] = output
-        return copy
+        if not isinstance(offered, np.ndarray) or (offered.shape, offered.dtype) != (output.shape, output.dtype):
+            new_array = self._code.outputs.new_array if output.nbytes >= SMALLEST else pages.new_array
+            offered = new_array(output.shape, output.dtype)
+        offered[...] = output
+        return offered
 
     def _calls(self, base: int) -> list[Call]:
         code = self._code

@@ -27,7 +27,7 @@ def as_nest(kernel: Stencil) -> Nest:
     member, tap = Axis(weights.shape[0] if weights else 1), Axis(window.taps)
     pixel = window.source(place, unflatten(tap, window.kernel))
     value = source[image, *pixel, channel - channel % member.extent + member]
-    term = branch(within(pixel, source.shape[1:-1]), value, identity(kernel.combine, value.dtype))
+    term = branch(within(pixel, source.shape[1:-1]), value, kernel.fill).cast(kernel.start.dtype)
     term = term * weights[member, tap, channel] if weights else term
     reduction = Reduction((member, tap), kernel.combine, kernel.start, term)
     return Nest(kernel.axes, kernel.store, reduction, origins=kernel.origins)

@@ -30,7 +30,6 @@ class Pool:
         self._lock = Lock()
         self._idle: dict[int, list[int]] = defaultdict(list)
         self._idle_bytes = 0
-        self.bytes_in_use = 0
 
     def take(self, size: int, lasting: bool = False) -> Block:
         """A `lasting` block is no larger than it must be, and is freed when it is dropped."""
@@ -42,7 +41,6 @@ class Pool:
                 self._idle_bytes -= size
             except IndexError:
                 address = self._allocate(size)
-            self.bytes_in_use += size
         block = Block(address, size)
         weakref.finalize(block, self._give_back, address, size, lasting).atexit = False
         return block
@@ -57,7 +55,6 @@ class Pool:
 
     def _give_back(self, address: int, size: int, lasting: bool) -> None:
         with self._lock:
-            self.bytes_in_use -= size
             if lasting or size > _MOST_IDLE:
                 self._device.free(address, self._pinned)
                 return

@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..plan.dtypes import BOOL, F16, F32
+from ..plan.codes import BYTES
+from ..plan.dtypes import BOOL, F16, F32, I32
 from ..plan.expr import Expr, branch, const, within
 from ..plan.index import Axis, Index, ceil_div, hint, round_up, typical, unflatten
 from ..plan.kernels import Computation, Nest, Product, Reduction, Store, total
@@ -20,6 +21,7 @@ from ..plan.tensor import piecewise
 from .elements import Elements, spread
 from .halves import is_half
 from .loops import block_width, count
+from .maths import literal
 from .source import Function, Generated, NoDeviceForm, power_of_two
 from .target import Target
 
@@ -56,7 +58,7 @@ class Prepared:
 
 
 def dot(k: Function, a: str, b: str, onto: str | None, half: bool, fast: bool, rounded: bool = False) -> str:
-    """`a @ b + onto` for float32 tiles, which with `half` hold float16 values. `b` may be `rounded` to TF32 already."""
+    """`a @ b + onto` in float32. With `half`, the tiles hold float16 values. `b` may be `rounded` to TF32 already."""
     if half:
         return f"tl.dot({a}.to(tl.float16), {b}.to(tl.float16), {onto})"
     if fast:
@@ -73,10 +75,14 @@ def _to_tf32(k: Function, x: str) -> str:
 def prepare(kernel: Product, target: Target) -> tuple[Prepared, list[Nest]]:
     """The product, and the loops that finish it if its sums are split to give every multiprocessor work."""
     weights = kernel.weights
-    if any(run.dtype != F32 for run in kernel.runs) or not isinstance(weights, np.ndarray | Computation):
+    assert isinstance(weights, np.ndarray | Computation)
+    values, dtype = weights if isinstance(weights, np.ndarray) else weights.element, kernel.start.dtype
+    if dtype == I32 and kernel.runs[0].dtype in BYTES:
+        half = True  # float16 holds codes exactly, and float32 the sum of a tile's depth of their products
+    elif dtype == kernel.runs[0].dtype == F32:
+        half = all(run.storage in target.halves for run in kernel.runs) and is_half(values, target.halves)
+    else:
         raise NoDeviceForm
-    values = weights if isinstance(weights, np.ndarray) else weights.element
-    half = all(run.storage in target.halves for run in kernel.runs) and is_half(values, target.halves)
     segments = tuple(_segments(kernel.runs))
     if isinstance(weights, np.ndarray):
         kernel = replace(kernel, weights=_packed(weights, segments, half, target))
@@ -86,9 +92,9 @@ def prepare(kernel: Product, target: Target) -> tuple[Prepared, list[Nest]]:
     if shares.extent == 1:
         return Prepared(kernel, segments, half, shares), []
     axes = (shares, *kernel.axes)
-    partial = allocate([axis.extent for axis in axes], F32)
+    partial = allocate([axis.extent for axis in axes], dtype)
     ending = Nest(kernel.axes, kernel.store, Reduction((shares,), "add", kernel.start, partial[axes]))
-    kernel = replace(kernel, store=Store(partial, axes, total(F32)), start=const(0, F32))
+    kernel = replace(kernel, store=Store(partial, axes, total(dtype)), start=const(0, dtype))
     return Prepared(kernel, segments, half, shares), [replace(ending, origins=kernel.origins)]
 
 
@@ -158,9 +164,9 @@ def generate(prepared: Prepared, tile: Tile, target: Target) -> Generated:
     share, image, down, across = k.grid([shares.extent, count(batch), *blocks])
     rows, columns = k.lanes(count(row_axes), down, tile.rows, 0), k.lanes(kernel.columns, across, tile.columns, 1)
     position = spread(image, batch) | spread(rows, row_axes) | {kernel.axes[-1]: columns, shares: share}
-    sums = k.accumulator(tile[:2], k.let("tl.full([], 0, tl.float32)"), [rows, columns])
+    sums = k.accumulator(tile[:2], k.let(literal(0, kernel.start.dtype)), [rows, columns])
 
-    taps, packed = kernel.window.taps if kernel.window else 1, isinstance(kernel.weights, Buffer)
+    taps, packed = kernel.taps, isinstance(kernel.weights, Buffer)
     for segment in prepared.segments:
         depth = min(tile.depth, max(power_of_two(typical(segment.depth)), SHALLOWEST))
         stored_depth = round_up(segment.depth, SHALLOWEST) if packed else segment.depth
@@ -173,7 +179,10 @@ def generate(prepared: Prepared, tile: Tile, target: Target) -> Generated:
             elements = Elements(k, position)
             a = elements.operand(_left(kernel, segment, tap, left), [rows, left], (tile.rows, depth))
             b = elements.operand(_right(kernel, tap, segment.start + right), [right, columns], (depth, tile.columns))
-            k.emit(f"{sums} = {dot(k, a, b, sums, prepared.half, target.fast, rounded=packed)}")
+            if kernel.start.dtype == I32:
+                k.emit(f"{sums} = {sums} + {dot(k, a, b, None, half=True, fast=False)}.to(tl.int32)")
+            else:
+                k.emit(f"{sums} = {dot(k, a, b, sums, prepared.half, target.fast, rounded=packed)}")
 
     result = k.let(f"{sums} + {Elements(k, position)(kernel.start)}")
     Elements(k, position, {None: result}).store(kernel.store, [rows, columns])
@@ -193,7 +202,9 @@ def _left(kernel: Product, segment: _Segment, tap: Index, depth: Index) -> Expr:
         return run[*place, number]
 
     starts = list(itertools.accumulate((run.shape[-1] for run in segment.runs[:-1]), initial=0))
-    return branch(inside, piecewise(depth, starts, [functools.partial(channel, run) for run in segment.runs]), 0)
+    return branch(
+        inside, piecewise(depth, starts, [functools.partial(channel, run) for run in segment.runs]), kernel.fill
+    )
 
 
 def _right(kernel: Product, tap: Index, depth: Index) -> Expr:

@@ -57,7 +57,9 @@ def compile_kernel(source: Source, capability: int, path: Path) -> DeviceKernel:
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     aligned = {(n,): [["tt.divisibility", 16]] for n, (_, kind) in enumerate(source.signature) if kind[0] == "*"}
-    options = {"num_warps": source.warps, "num_stages": source.stages, "enable_reflect_ftz": False}
+    # Values that the plan stores are passed on in registers. Fused into a later sum, one would differ from itself.
+    exactly = {"enable_fp_fusion": False, "enable_reflect_ftz": False}
+    options = {"num_warps": source.warps, "num_stages": source.stages, **exactly}
     try:
         function = triton.compiler.ASTSource(module.kernel, dict(source.signature), attrs=aligned)
         compiled = triton.compile(function, GPUTarget("cuda", capability, 32), options)
