@@ -177,9 +177,13 @@ class Crossed(Form):
         _, depth, columns = matrix.shape
         if not 1e-12 < max(matrix.max(), -matrix.min()) < 1e12 or not (matrix[0, :8, :8] % 1).any():
             return None
-        sizes = np.square(matrix).sum(0) if len(matrix) > 1 else np.square(matrix[0])
-        along = (sizes @ _inverse(sizes.sum(0))) * F32.type(depth / columns)  # about 1, for a typical step
-        balance = np.where(along > 0, _power_of_two(np.sqrt(along)), F32.type(2.0**-40) * matrix.any((0, 2)))
+        sizes = np.square(matrix[0])
+        for tap in matrix[1:]:  # NumPy sums slowly over a short axis that lies innermost
+            sizes += np.square(tap)
+        # About 1, for a typical step. With `@`, BLAS would leave threads spinning on the cores that LLVM needs.
+        along = np.einsum("dc,c->d", sizes, _inverse(sizes.sum(0))) * F32.type(depth / columns)
+        balance = _power_of_two(np.sqrt(along))
+        balance[along == 0] = F32.type(2.0**-40) * matrix[:, along == 0].any((0, 2))
         sizes *= _inverse(along)[:, None]
         typical = sizes.mean(0) * _SMALL**2
         if ((sizes < typical).sum(0) - (along == 0).sum() > _FEW * depth).any():
