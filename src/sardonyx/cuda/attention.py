@@ -153,9 +153,9 @@ def _same(a: Expr, b: Expr, chain: Rows, key: Axis) -> bool:
 def choices(attention: Attention, target: Target) -> list[Tile]:
     """A tile's columns are keys. The likeliest is first."""
     head = _padded(max(hint(attention.depth.extent), hint(attention.column.extent)))
-    rows = min(max(power_of_two(typical(attention.chain.axes[-1].extent)), 16), 64 if head <= 128 else 32)
+    rows = min(max(power_of_two(typical(attention.chain.axes[-1].extent)), 16), 64 if head <= 64 else 32)
     keys = min(_padded(typical(attention.key.extent)), 64 if head <= 32 else 32 if head <= 64 else 16)
-    tiles = [Tile(rows, keys, head, 4 if head <= 64 else 8, 2), Tile(max(rows // 2, 16), min(keys, 32), head, 4, 2)]
+    tiles = [Tile(rows, keys, head, 4, 2), Tile(max(rows // 2, 16), min(keys, 32), head, 4, 2)]
     few = hint(count(attention.chain.axes)) < rows * target.multiprocessors // 2
     return list(dict.fromkeys(tiles[::-1] if few else tiles))
 
