@@ -89,7 +89,7 @@ def test_rows_that_are_not_finite_come_out_as_plain_sums_do(rng):
     assert_close(product(x, w), product(x, w, optimize=False))
 
 
-@pytest.mark.parametrize("kind", ["selecting", "triangular", "blocks", "whole", "infinite"])
+@pytest.mark.parametrize("kind", ["selecting", "triangular", "blocks", "whole", "repeated", "infinite"])
 def test_weights_with_structure_are_summed_plainly(rng, kind):
     x, w = normal(rng, 20, 64) * np.logspace(-6, 6, 64, dtype=np.float32), normal(rng, 64, 64)
     w = {
@@ -97,6 +97,7 @@ def test_weights_with_structure_are_summed_plainly(rng, kind):
         "triangular": np.triu(w),
         "blocks": w * np.kron(np.eye(2), np.ones((32, 32))),
         "whole": np.rint(100 * w),
+        "repeated": np.tile(w[:, :8], 8),
         "infinite": np.where(np.eye(64), np.inf, w),
     }[kind].astype(np.float32)
     np.testing.assert_array_equal(product(x, w), product(x, w, optimize=False))

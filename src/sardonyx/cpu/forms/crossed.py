@@ -172,7 +172,7 @@ class Crossed(Form):
         return super().weight_at(weights, d, pitch, column, lanes) * scale
 
     def fitted(self, weights: np.ndarray) -> Form | None:
-        """With the balance for (taps, depth, columns) weights, unless they are sparse, whole numbers or extreme."""
+        """With the balance for (taps, depth, columns) weights, unless they are sparse, whole, extreme or repeated."""
         matrix = weights.reshape(-1, *weights.shape[-2:])
         _, depth, columns = matrix.shape
         if not 1e-12 < max(matrix.max(), -matrix.min()) < 1e12 or not (matrix[0, :8, :8] % 1).any():
@@ -180,8 +180,12 @@ class Crossed(Form):
         sizes = np.square(matrix[0])
         for tap in matrix[1:]:  # NumPy sums slowly over a short axis that lies innermost
             sizes += np.square(tap)
+        totals = sizes.sum(0)
+        marks = (totals + 1j * matrix[0, 0])[totals > 0]
+        if len(np.unique(marks)) < len(marks):  # equal columns must give equal sums, be they crossed or not
+            return None
         # About 1, for a typical step. With `@`, BLAS would leave threads spinning on the cores that LLVM needs.
-        along = np.einsum("dc,c->d", sizes, _inverse(sizes.sum(0))) * F32.type(depth / columns)
+        along = np.einsum("dc,c->d", sizes, _inverse(totals)) * F32.type(depth / columns)
         balance = _power_of_two(np.sqrt(along))
         balance[along == 0] = F32.type(2.0**-40) * matrix[:, along == 0].any((0, 2))
         sizes *= _inverse(along)[:, None]
