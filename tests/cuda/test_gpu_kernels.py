@@ -139,11 +139,13 @@ def test_attention_written_out(card, rng, dtype, tolerance):
     assert "attention" in kinds and "product" not in kinds
 
 
-def test_attention_stores_no_scores(simulated, rng):
+@pytest.mark.parametrize("sharing", [1, 2])
+def test_attention_stores_no_scores(simulated, rng, sharing):
     feed = attention_feed(rng, 256, 256)
+    feed["q"] = feed["q"].repeat(sharing, 1)
     gpu = on_gpu(make_model([node("Attention", "q k v")], feed, opset=23))
     gpu.run(None, feed)
-    assert simulated.bytes_on(0) < 256 * 256 * 4
+    assert simulated.bytes_on(0) < sharing * 256 * 256 * 4
 
 
 def test_a_chain_that_is_not_attention(card, rng):

@@ -31,10 +31,10 @@ def error(y, x, w):
     return (np.abs(y - x @ w) / np.maximum(np.abs(x) @ np.abs(w), 1e-300)).max()
 
 
-@pytest.mark.parametrize(("depth", "columns", "halves"), [(33, 41, 0), (256, 64, 0), (301, 230, 1), (1027, 130, 0)])
-def test_any_number_of_rows(rng, monkeypatch, depth, columns, halves):
+@pytest.mark.parametrize(("depth", "columns"), [(33, 41), (256, 64), (301, 230), (1027, 130)])
+def test_any_number_of_rows(rng, monkeypatch, depth, columns):
     force_encoding(monkeypatch, rng.random() < 0.5)
-    w = (normal(rng, depth, columns).view(np.uint32) >> 16 * halves << 16 * halves).view(np.float32)
+    w = normal(rng, depth, columns)
     model = make_model([node("MatMul", "x w")], {"x": normal(rng, 1, depth)}, {"w": w}, free=[0])
     running = session(model)
     for rows in 29, 1, 3, 4:

@@ -54,3 +54,20 @@ def test_a_residual_and_its_normalisation_are_one_kernel(rng, free):
         y, doubled = running.run(None, {"x": given})
         assert_close(y, expected)
         np.testing.assert_array_equal(doubled, 2 * given)
+
+
+@pytest.mark.parametrize("free", [(), [0, 2]])
+@pytest.mark.parametrize("key_heads", [1, 2, 6])
+def test_grouped_causal_attention_is_one_kernel(rng, free, key_heads):
+    feed = {
+        "q": normal(rng, 2, 6, 41, 16),
+        "k": normal(rng, 2, key_heads, 41, 16),
+        "v": normal(rng, 2, key_heads, 41, 16),
+    }
+    running = session(make_model([node("Attention", "q k v", is_causal=1)], feed, opset=23, free=free))
+    assert [label.split()[0] for label in labels(running, feed) if label not in ("copy", "transpose", "map")] == [
+        "attention"
+    ]
+    k, v = (feed[name].astype(float).repeat(6 // key_heads, 1) for name in "kv")
+    powers = np.tril(np.exp(feed["q"] @ k.swapaxes(2, 3) / 4))
+    assert_close(running.run(None, feed)[0], powers / powers.sum(-1, keepdims=True) @ v)

@@ -88,12 +88,11 @@ def _check_operands(q: Tensor, k: Tensor, v: Tensor) -> None:
 
 
 def _grouped_product(a: Tensor, b: Tensor) -> Tensor:
-    """Each head of `b` serves a run of heads of `a`, without being repeated in memory."""
+    """Each head of `b` serves a run of heads of `a`."""
     heads, groups = guards.fixed(a.shape[1]), guards.fixed(b.shape[1])
     if heads == groups:
         return matmul(a, b)
-    y = matmul(reshape(a, replaced(a.shape, 1, groups, heads // groups)), reshape(b, replaced(b.shape, 1, groups, 1)))
-    return reshape(y, (y.shape[0], heads, *y.shape[3:]))
+    return matmul(a, tabulate(replaced(b.shape, 1, heads), lambda n, head, *i: b[n, head // (heads // groups), *i]))
 
 
 def _scores(q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Tensor:

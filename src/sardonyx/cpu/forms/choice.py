@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from ...plan.dtypes import F16, F32, I8, U8
+from ...plan.dtypes import F32, I8, U8
 from ...plan.index import hint, product, typical
 from ...plan.kernels import BlockWeights, Product
 from ..packing import exact_type
@@ -35,8 +35,8 @@ def choose(kernel: Product, target: Target, optimizing: bool, fast: bool) -> For
     others: list[Form] = []
     if fast and target.pair_speed > 1:
         others.append(scaled_pairs(weights.shape[-2], target, _LONGEST_SEGMENT))
-    if target.spare_adders and exact.dtype != F16 and hint(product(kernel.batch)) == 1:
-        others.append(crossed(weights.shape[-2], exact.dtype))
+    if target.spare_adders and exact.dtype == F32 and hint(product(kernel.batch)) == 1:
+        others.append(crossed(weights.shape[-2]))
     limit = _WORTHWHILE * cycles(kernel, exact, target)
     cheaper = sorted(
         (form for form in others if cycles(kernel, form, target) < limit), key=lambda form: cycles(kernel, form, target)

@@ -69,7 +69,7 @@ class Crossed(Form):
         return depth + _NOTES
 
     def size(self, depth: Index, columns: int) -> Index:
-        return depth // self.tap_depth * (self.tap_depth + _NOTES * F32.itemsize // self.dtype.itemsize) * columns
+        return depth // self.tap_depth * (self.tap_depth + _NOTES) * columns
 
     def overhead(self, depth: int, columns: int, lanes: int) -> float:
         return 1.5 * columns / lanes
@@ -93,10 +93,7 @@ class Crossed(Form):
         packed[:, -1] = scales = _norms(weights)
         weights *= _inverse(scales)[:, None]
         packed[:, -2] = -np.einsum("tdc,tdc->tc", packed[:, :-2:2], packed[:, 1:-2:2])
-        if self.dtype == F32:
-            return packed
-        halves = super().pack(np.ascontiguousarray(packed[:, :-2]), lanes).reshape(len(taps), -1)
-        return np.hstack([halves, packed[:, -2:].reshape(len(taps), -1).view(self.dtype)])
+        return packed
 
     def encode(self, k: TaskFunction, runs: Sequence[Run], target: Pointer) -> None:
         assert self.balance is not None
@@ -130,7 +127,7 @@ class Crossed(Form):
             (target + depth + 1).store((~is_zero).cast(F32))
 
     def _notes(self, weights: Pointer, pitch: int, note: int, column: Index, lanes: int) -> Value:
-        return ((weights + self.tap_depth * pitch).of(F32) + note * pitch + column).load(Lanes(lanes))
+        return (weights + (self.tap_depth + note) * pitch + column).load(Lanes(lanes))
 
     def accumulate(
         self,
@@ -150,18 +147,18 @@ class Crossed(Form):
 
         sums = Tile(k, [[k.const(0, F32)] * tile.vectors] * len(rows), shape)
         if not self.crossing or plain == tile.vectors:
-            Form(self.dtype).accumulate(sums, rows, 1, weights, depth, ahead)
+            Form().accumulate(sums, rows, 1, weights, depth, ahead)
         else:
             own = [(row + depth).load() for row in rows]
             is_doubtful = sum(own[1:], own[0]).is_nan()
             for branch in k.either(is_doubtful):
                 if branch:
-                    Form(self.dtype, unroll=1).accumulate(sums, rows, 1, weights, depth, ())
+                    Form(unroll=1).accumulate(sums, rows, 1, weights, depth, ())
                     continue
                 columns = notes(0)
                 for r, v in itertools.product(range(len(rows)), range(plain, tile.vectors)):
                     sums.partials[0][r][v].set(columns[v] + own[r])
-                _Crossing(self.dtype).accumulate(sums, rows, 1, weights, depth, ahead)
+                _Crossing().accumulate(sums, rows, 1, weights, depth, ahead)
         tile.add_scaled(sums.totals(), notes(1), [row + depth + 1 for row in rows])
 
     def weight_at(self, weights: Pointer, d: Index, pitch: int, column: Index, lanes: int) -> Value:
@@ -211,5 +208,5 @@ def _norms(x: np.ndarray) -> np.ndarray:
     return _power_of_two(np.sqrt(np.einsum("tdc,tdc->tc", x, x, dtype=np.float64))).clip(max=2.0**126)
 
 
-def crossed(depth: int, dtype: np.dtype = F32) -> Crossed:
-    return Crossed(dtype=dtype, tap_depth=hint(round_up(depth, 2)), most_vectors=3)
+def crossed(depth: int) -> Crossed:
+    return Crossed(tap_depth=hint(round_up(depth, 2)), most_vectors=3)
