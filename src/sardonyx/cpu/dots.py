@@ -21,8 +21,11 @@ def pairs(a: Value, b: Value) -> Value:
 
 
 def added(total: Value, term: Value) -> Value:
-    """`total + term`. On x86 LLVM would regroup a chain of such sums, for which a tile leaves it no registers."""
+    """`total + term`. LLVM would regroup or delay a chain of such sums, for which a tile leaves it no registers."""
     k, result = total.function, total + term
+    if k.target.architecture == "aarch64":
+        text = f'call {result.type} asm sideeffect "", "=w,0"({result}) nounwind memory(none)'
+        return k.effect(text, result.dtype, result.width)
     if not k.target.has(_FEATURES.get(result.width * result.dtype.itemsize // 4, "")):
         return result
     return k.effect(f'call {result.type} asm "", "=v,0"({result}) nounwind memory(none)', result.dtype, result.width)
@@ -39,6 +42,10 @@ def add_product(total: Value, a: Value, b: Value) -> Value:
 
 def add_pairs(total: Value, a: Value, b: Value) -> Value:
     k, width = total.function, total.width
+    if k.target.architecture == "aarch64":  # two of smlal, which needs no register for its products
+        halves = ([words.regrouped(I16).shuffle(range(half, 2 * width, 2)) for words in (a, b)] for half in (0, 1))
+        even, odd = (k.call("llvm.aarch64.neon.smull.v4i32", I32, width, *half, pure=True) for half in halves)
+        return added(total + even, odd)
     if not (k.target.has("avx512vnni") or k.target.has("avxvnni")):
         return added(total, pairs(a, b))
     return k.call(

@@ -33,6 +33,8 @@ def _toolchain(target: Target, lane: int) -> Toolchain:
     llvm.initialize_all_asmprinters()
     llvm.initialize_native_asmparser()
     features = ",".join(feature if feature.startswith("-") else f"+{feature}" for feature in target.features)
+    if target.byte_dot and target.architecture == "x86_64":
+        features += ",+fast-dpwssd"  # or LLVM splits most of a tile's in two, for a latency that the tile hides
     kind = llvm.Target.from_triple(target.triple)
     machine = kind.create_target_machine(target.cpu, features, opt=2, reloc="pic", codemodel="small")
     # The text is already vectorised, unrolled and hoisted, so a little cleaning does what -O3 would.

@@ -5,7 +5,7 @@ import numpy as np
 from ..errors import Unsupported
 from ..plan import contraction, guards
 from ..plan.codes import coded, decoded_matmul
-from ..plan.dtypes import F64, I64, is_integer
+from ..plan.dtypes import F32, F64, I64, is_integer
 from ..plan.expr import Expr, from_index, require, select
 from ..plan.index import Index, hint
 from ..plan.tensor import Tensor, reduce, stretchable, tabulate
@@ -23,8 +23,12 @@ _DENSE_ADVANTAGE = 8  # how much more arithmetic a tiled product does in the tim
 
 @op("MatMul")
 def matmul(a: Tensor, b: Tensor) -> Tensor:
-    y = decoded_matmul(coded(a), coded(b))
-    return contraction.matmul(a, b) if y is None else y
+    known = coded(b)
+    if (y := decoded_matmul(coded(a), known)) is not None:
+        return y
+    if known is not None and known.blocks is not None and a.dtype == F32:
+        return contraction.multiply_blocks(a, b, known.blocks())
+    return contraction.matmul(a, b)
 
 
 def _transposed(x: Tensor, wanted: int) -> Tensor:

@@ -1,12 +1,17 @@
 """Between real numbers and their quantised codes."""
 
+from dataclasses import replace
+
+import numpy as np
+
 from ..graph.tensors import dtype_of
 from ..plan import guards
-from ..plan.codes import BYTES, Coded, coded
+from ..plan.codes import BYTES, Coded, coded, in_blocks
+from ..plan.contraction import BlockCodes
 from ..plan.conversions import converted, widened
-from ..plan.dtypes import F32, F64, I32, SMALL_FLOATS, SMALL_INTEGERS, U8, integer_range, is_float, is_integer
+from ..plan.dtypes import F32, F64, I8, I32, SMALL_FLOATS, SMALL_INTEGERS, U8, integer_range, is_float, is_integer
 from ..plan.expr import Expr, require, select
-from ..plan.index import ceil_div
+from ..plan.index import ceil_div, hint, round_up
 from ..plan.reductions import reduce_axes
 from ..plan.tensor import Constant, Tensor, elementwise, tabulate
 from ..plan.views import axis_of, replaced, reshape
@@ -15,6 +20,8 @@ from .movement import scalar
 from .registry import op
 
 _FAR = 2**20  # from any code of 16 bits or fewer
+_NIBBLES = {np.dtype("int4"): I8, np.dtype("uint4"): U8}  # each with the bytes that hold it
+_WORTH_KEEPING_SMALL = 1 << 16  # elements; fewer stay in the cache as floats
 
 
 def per_tensor(parameter: Tensor) -> Tensor:
@@ -81,10 +88,14 @@ def keeps_order(x: Coded) -> bool:
 
 
 def _is_coded_so(x: Coded, scale: Tensor, zero: Tensor) -> bool:
-    pairs = (x.scale, scale), (x.zero, zero)
-    known = keeps_order(x) and all(a is not None and a.is_constant and b.is_constant for a, b in pairs)
-    same_type = x.codes.dtype == zero.dtype
-    return known and same_type and all(a is not None and b.value().ravel().tolist() == [a.value()] for a, b in pairs)
+    """Whether quantising it with these gives its codes back."""
+
+    def same(own: Tensor | None, given: Tensor) -> bool:
+        if own is None or not (own.is_constant and given.is_constant):
+            return False
+        return given.value().ravel().tolist() == [own.value()]
+
+    return keeps_order(x) and x.codes.dtype == zero.dtype and same(x.scale, scale) and same(x.zero, zero)
 
 
 @op("QuantizeLinear")
@@ -107,7 +118,7 @@ def quantize(
     working = dtype_of(precision) if precision else scale.dtype if is_float(scale.dtype) else exact
     require(is_float(working), f"precision must be a float type, not {working}")
     known = coded(x) if working == scale.dtype == F32 and guards.equal(scale.size, 1) else None
-    if known is not None and known.zero is None and guards.equal(zero_point.size, 1):
+    if known is not None and known.zero is None and is_integer(dtype) and guards.equal(zero_point.size, 1):
         return requantized(known.codes, known.scale, scale, zero_point)
     if known is not None and _is_coded_so(known, scale, zero_point):
         return known.codes
@@ -128,11 +139,26 @@ def dequantize(
 ) -> Tensor:
     dtype = dtype_of(output_dtype) if output_dtype else scale.dtype
     require(is_float(dtype), f"its output must be of a float type, not {dtype}")
-    zero = None if zero_point is None else spread(zero_point, x, axis, block_size)
-    scale = spread(convert(scale, F32), x, axis, block_size)
-    if x.dtype in (*BYTES, I32) and dtype == F32 and (zero is None or zero.dtype == x.dtype):
-        return Coded(x, scale, Constant(0, x.dtype) if zero is None else zero).real()
-    return (centred(x, zero).cast(F32) * scale).cast(dtype)
+    scale, mixed = convert(scale, F32), zero_point is not None and zero_point.dtype != x.dtype
+    if x.dtype not in (*BYTES, *_NIBBLES, I32) or dtype != F32 or mixed:
+        zero = None if zero_point is None else spread(zero_point, x, axis, block_size)
+        return (centred(x, zero).cast(F32) * spread(scale, x, axis, block_size)).cast(dtype)
+    bits, held = (4, _NIBBLES[x.dtype]) if x.dtype in _NIBBLES else (8, x.dtype)
+    x, zero = convert(x, held), Constant(0, held) if zero_point is None else convert(zero_point, held)
+    known = Coded(x, spread(scale, x, axis, block_size), spread(zero, x, axis, block_size))
+    if x.rank == 2 and held in BYTES and all(part.is_constant for part in (x, scale, zero)):
+        if block_size and axis in (0, -2):
+            known = _as_weights(known, scale, zero, bits, block_size)
+        elif not block_size and known.varies_only_along(-1):
+            known = _as_weights(known, scale, zero, bits, hint(round_up(x.shape[0], 32)))
+    return known.real()
+
+
+def _as_weights(x: Coded, scale: Tensor, zero: Tensor, bits: int, block: int) -> Coded:
+    """A constant matrix that a float product can read as codes. `scale` and `zero` have a row for each block."""
+    if not BlockCodes.suits(block) or hint(x.codes.size) < _WORTH_KEEPING_SMALL:
+        return x
+    return replace(x, blocks=lambda: in_blocks(x.codes.value(), scale.value(), zero.value(), bits, block))
 
 
 @op("DynamicQuantizeLinear")

@@ -4,12 +4,12 @@ import numpy as np
 
 from ..errors import Unsupported
 from ..plan import guards
-from ..plan.contraction import BlockCodes, as_matrices, matmul, multiply
+from ..plan.contraction import BlockCodes, matmul, multiply_blocks
 from ..plan.dtypes import F32, U8
 from ..plan.expr import Expr, from_index, require
 from ..plan.index import Axis, Index, ceil_div
 from ..plan.tensor import Map, Tensor, stretchable, tabulate
-from ..plan.views import full, pad, reshape
+from ..plan.views import full, reshape
 from .indexing import read_at
 from .registry import op
 
@@ -72,14 +72,12 @@ def matmul_n_bits(
         return (_field(codes, bits, n, k).cast(a.dtype) - zero.cast(a.dtype)) * scale
 
     known = all(x.is_constant for x in (codes, scales, zeros)) and a.dtype == scales.dtype == F32
-    if known and groups is None and (block_size == 16 or block_size % 32 == 0):
-        tables = (np.ascontiguousarray(x.value(), F32) for x in (scales, zeros))
-        small = BlockCodes(
-            codes.value(), next(tables), next(tables), bits, block_size, accuracy_level == _INT8_ACTIVATIONS
-        )
-        axes, nothing = (Axis(blocks * block_size), Axis(N)), [0] * a.rank
-        a = pad(reshape(a, (*a.shape[:-1], K)), nothing, [*nothing[1:], -K % block_size], 0)
-        y = as_matrices(lambda a, b: multiply(a, b, small), a, Map(axes, weight(*axes)))
+    if known and groups is None and BlockCodes.suits(block_size):
+        scale_table, zero_table = (np.ascontiguousarray(x.value(), F32) for x in (scales, zeros))
+        coarse = accuracy_level == _INT8_ACTIVATIONS
+        small = BlockCodes(codes.value(), scale_table, zero_table, bits, block_size, coarse)
+        axes = Axis(K), Axis(N)
+        y = multiply_blocks(a, Map(axes, weight(*axes)), small)  # `tabulate` would expand small weights
     else:
         y = matmul(a, tabulate((K, N), weight))
     return y if bias is None else y + stretchable(bias, y.shape)

@@ -6,23 +6,25 @@ the weights, so that its codes are read as they lie.
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 
 from . import guards
-from .contraction import Window, as_matrices, correlate, fitted, multiply, settled, small_groups
+from .contraction import BlockCodes, Window, as_matrices, correlate, extended, fitted, multiply, settled, small_groups
 from .dtypes import F32, I8, I16, I32, U8
-from .index import Axis, hint
+from .expr import Expr
+from .index import Axis, Index, hint, product
 from .reductions import reduce_axes
 from .substitute import Substitution
 from .tensor import Constant, Map, Tensor, points, tabulate
-from .views import pad, replaced, reshape, transpose
+from .views import reshape, transpose
 
 BYTES = U8, I8
 _WORD = 4  # codes that processors multiply at once
 _EXACT_IN_FLOATS = 1 << 24
-_LONGEST_SUM = (1 << 31) // 255**2
+_LARGEST_TERM = 255**2
 _FOLDED = 1 << 16  # elements
 
 
@@ -33,6 +35,7 @@ class Coded:
     codes: Tensor
     scale: Tensor
     zero: Tensor | None = None
+    blocks: Callable[[], BlockCodes] | None = None  # the same as the right operand of a float product
 
     def real(self) -> Tensor:
         """It remembers its codes. Large weights are left for their users to compute, who may not need to."""
@@ -50,24 +53,17 @@ class Coded:
 
     def varies_only_along(self, axis: int) -> bool:
         """Where `axis` counts from the end."""
-        sizes = [
-            size
-            for x in (self.scale, self.zero)
-            if x is not None
-            for n, size in enumerate(x.shape)
-            if n - x.rank != axis
-        ]
-        return self.codes.dtype in BYTES and self.zero is not None and all(size == 1 for size in sizes)
+        if self.codes.dtype not in BYTES or self.zero is None:
+            return False
+        return all(size == 1 or n == axis for x in (self.scale, self.zero) for n, size in enumerate(x.shape, -x.rank))
 
     def transposed(self) -> Coded:
         """Of a matrix."""
-        parts = (
-            x if x is None or not x.rank else transpose(reshape(x, (1, *x.shape)[-2:]), (1, 0))
-            for x in (self.codes, self.scale, self.zero)
-        )
-        codes, scale, zero = parts
-        assert codes is not None and scale is not None
-        return Coded(codes, scale, zero)
+
+        def turned(x: Tensor) -> Tensor:
+            return transpose(reshape(x, (1, *x.shape)[-2:]), (1, 0)) if x.rank else x
+
+        return Coded(turned(self.codes), turned(self.scale), None if self.zero is None else turned(self.zero))
 
 
 def coded(x: Tensor, reach: int = 8) -> Coded | None:
@@ -79,10 +75,12 @@ def coded(x: Tensor, reach: int = 8) -> Coded | None:
     source = coded(x.sources[0], reach - 1)
     if source is None or not source.is_uniform_bytes:
         return None
-    moved = tabulate(
-        x.shape, lambda *i: source.codes[[*map(Substitution(dict(zip(x.axes, i, strict=True))).index, x.body.indices)]]
-    )
-    return replace(source, codes=moved)
+
+    def moved(*indices: Index) -> Expr:
+        substitution = Substitution(dict(zip(x.axes, indices, strict=True)))
+        return source.codes[[substitution.index(i) for i in x.body.indices]]
+
+    return Coded(tabulate(x.shape, moved), source.scale, source.zero)
 
 
 def centred_weights(codes: Tensor, zero: Tensor | None) -> Tensor:
@@ -93,14 +91,21 @@ def centred_weights(codes: Tensor, zero: Tensor | None) -> Tensor:
 
 def _in_words(x: Tensor, axis: int) -> Tensor:
     """With zeros that fill up the last word along an axis."""
-    nothing = [0] * x.rank
-    return pad(x, nothing, replaced(nothing, axis, -x.shape[axis] % _WORD), 0)
+    return extended(x, axis, -x.shape[axis] % _WORD)
 
 
 def _totals(weights: Tensor, axes: tuple[int, ...], keep: bool) -> Tensor:
     if weights.is_constant:
         return Constant(weights.value().sum(axes, I32, keepdims=keep))
     return reduce_axes(weights.cast(I32), "add", axes, keep)
+
+
+def _largest(constant: Tensor) -> int:
+    return int(np.abs(constant.value(), dtype=np.int64).max(initial=0))
+
+
+def _fits_int32(terms: Index, start: int = 0) -> bool:
+    return guards.less(terms, ((1 << 31) - start) // _LARGEST_TERM)
 
 
 def _is_nothing(zero: Tensor | None) -> bool:
@@ -110,13 +115,13 @@ def _is_nothing(zero: Tensor | None) -> bool:
 def matmul_codes(a: Tensor, zero: Tensor | None, weights: Tensor) -> Tensor:
     """`(a - zero) @ weights`, where `zero` is one for each row at most."""
 
-    def product(a: Tensor, b: Tensor) -> Tensor:
+    def of_matrices(a: Tensor, b: Tensor) -> Tensor:
         if isinstance(b.shape[-2], int):
             a = reshape(a, (*a.shape[:-1], b.shape[-2]))
-        sums = multiply(_in_words(a, a.rank - 1), _in_words(b, b.rank - 2))
+        sums = multiply(_in_words(a, -1), _in_words(b, -2))
         return sums if zero is None or _is_nothing(zero) else sums - zero.cast(I32) * _totals(b, (b.rank - 2,), True)
 
-    return as_matrices(product, a, weights)
+    return as_matrices(of_matrices, a, weights)
 
 
 def convolve_codes(
@@ -134,12 +139,12 @@ def convolve_codes(
         elif not window.stays_inside(x.shape[2:]):
             x, window = window.padding(x, zero[()])
 
-    if small_groups(weights, groups) and (most := 255 * 255 * depth * window.taps) < _EXACT_IN_FLOATS:
-        if bias is None or (bias.is_constant and np.abs(bias.value(), dtype=float).max() < _EXACT_IN_FLOATS - most):
-            return correlate(
-                x, settled(weights.cast(F32)), None if bias is None else bias.cast(F32), window, groups, fill
-            )
-        sums = correlate(x, settled(weights.cast(F32)), None, window, groups, fill)
+    room = _EXACT_IN_FLOATS - _LARGEST_TERM * depth * window.taps
+    if small_groups(weights, groups) and room > 0:  # a stencil, which works in floats
+        weights = settled(weights.cast(F32))
+        if bias is None or (bias.is_constant and _largest(bias) < room):
+            return correlate(x, weights, None if bias is None else bias.cast(F32), window, groups, fill)
+        sums = correlate(x, weights, None, window, groups, fill)
         return sums.cast(I32) + reshape(bias, (filters, *[1] * len(window.kernel)))
     if depth % _WORD:
         batch, _, *space = x.shape
@@ -153,12 +158,14 @@ def _with_bias(sums: Tensor, scale: Tensor, bias: Tensor | None) -> Tensor:
     return y if bias is None else y + bias
 
 
-def _integer_bias(bias: Tensor | None, scale: Tensor) -> Tensor | None:
-    """The codes of a bias that was quantised in the steps of the sums."""
+def _integer_bias(bias: Tensor | None, scale: Tensor, terms: Index) -> Tensor | None:
+    """The codes of a bias that was quantised in the steps of the sums, unless adding them could overflow."""
     known = None if bias is None else bias.coded
     if known is None or known.codes.dtype != I32 or known.codes.rank != 1 or not _is_nothing(known.zero):
         return None
     if not (known.scale.is_constant and scale.is_constant):
+        return None
+    if known.codes.is_constant and not _fits_int32(terms, _largest(known.codes)):
         return None
     own, wanted = known.scale.value().ravel(), scale.value().ravel()
     fits = own.size == wanted.size or 1 in (own.size, wanted.size)
@@ -169,10 +176,10 @@ def decoded_matmul(a: Coded | None, b: Coded | None, bias: Tensor | None = None)
     """The product of two decoded tensors from their codes, if their scales can be taken out of the sums."""
     if a is None or b is None or not (a.is_uniform_bytes and b.varies_only_along(-1)):
         return None
-    if min(a.codes.rank, b.codes.rank) < 2 or not guards.less(b.codes.shape[-2], _LONGEST_SUM):
+    if min(a.codes.rank, b.codes.rank) < 2 or not _fits_int32(b.codes.shape[-2]):
         return None
     sums, scale = matmul_codes(a.codes, a.zero, centred_weights(b.codes, b.zero)), a.scale * b.scale
-    whole = _integer_bias(bias, scale)
+    whole = _integer_bias(bias, scale, b.codes.shape[-2])
     return _with_bias(sums, scale, bias) if whole is None else _with_bias(sums + whole, scale, None)
 
 
@@ -182,15 +189,27 @@ def decoded_convolution(
     """As `decoded_matmul`."""
     if x is None or weights is None or not (x.is_uniform_bytes and weights.varies_only_along(-weights.codes.rank)):
         return None
-    if not guards.less(weights.codes.size, weights.codes.shape[0] * _LONGEST_SUM) or (
-        bias is not None and bias.dtype != F32
-    ):
+    terms = product(weights.codes.shape[1:])
+    if not _fits_int32(terms) or (bias is not None and bias.dtype != F32):
         return None
     fitted(x.codes, weights.codes, bias, groups)
     per_filter = [1] * len(window.kernel)
     scale = x.scale * reshape(weights.scale, (weights.scale.size, *per_filter))
-    whole = _integer_bias(bias, scale)
+    whole = _integer_bias(bias, scale, terms)
     sums = convolve_codes(x.codes, x.zero, centred_weights(weights.codes, weights.zero), whole, window, groups)
-    return _with_bias(
-        sums, scale, None if bias is None or whole is not None else reshape(bias, (*bias.shape, *per_filter))
-    )
+    rest = None if bias is None or whole is not None else reshape(bias, (*bias.shape, *per_filter))
+    return _with_bias(sums, scale, rest)
+
+
+def in_blocks(codes: np.ndarray, scales: np.ndarray, zeros: np.ndarray, bits: int, block: int) -> BlockCodes:
+    """Of (depth, columns) `codes`. The others have one value, one row, or a row for each block."""
+    depth, columns = codes.shape
+    half = 1 << (bits - 1) if codes.dtype == I8 else 0  # fields are unsigned
+    fields = np.pad((codes.T.view(U8) + U8.type(half)), [(0, 0), (0, -depth % block)])
+    packed = np.ascontiguousarray(fields if bits == 8 else fields[:, ::2] | fields[:, 1::2] << 4)
+
+    def by_column(table: np.ndarray) -> np.ndarray:
+        rows = np.broadcast_to(table.reshape(-1, min(table.size, columns)), (-(-depth // block), columns))
+        return np.ascontiguousarray(rows.T, F32)
+
+    return BlockCodes(packed, by_column(scales), by_column(zeros) + half, bits, block, coarse=False)

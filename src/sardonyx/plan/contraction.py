@@ -14,7 +14,7 @@ from .dtypes import F32, HALVES, I16, I32, is_integer
 from .expr import Expr, require
 from .index import Index, hint
 from .tensor import Constant, Tensor, broadcast_shapes, identity, reduce, stretchable
-from .views import pad, padded_at, reshape
+from .views import pad, padded_at, replaced, reshape
 
 
 @dataclass(frozen=True)
@@ -63,6 +63,10 @@ class BlockCodes:
     bits: int
     block: int
     coarse: bool
+
+    @staticmethod
+    def suits(block: int) -> bool:
+        return block == 16 or block % 32 == 0
 
 
 @dataclass(frozen=True)
@@ -157,6 +161,22 @@ def multiply(a: Tensor, b: Tensor, blocks: BlockCodes | None = None) -> Tensor:
     one_row = not b.is_constant and guards.equal(a.shape[-2], 1) and (b.rank > 2 or a.rank == 2)
     pattern = MatMul(a, b, blocks) if _has_kernels(a, b) and b.shape[-1] != 1 and not one_row else None
     return reduce((*batch, a.shape[-2], b.shape[-1]), [depth], "add", term, pattern=pattern)
+
+
+def multiply_blocks(a: Tensor, b: Tensor, blocks: BlockCodes) -> Tensor:
+    """Of float32 `a` and the constant matrix `b`, which `blocks` holds with its last block filled up."""
+
+    def product(a: Tensor, b: Tensor) -> Tensor:
+        a, missing = reshape(a, (*a.shape[:-1], b.shape[0])), -b.shape[0] % blocks.block
+        return multiply(extended(a, -1, missing), extended(b, 0, missing), blocks)
+
+    return as_matrices(product, a, b)
+
+
+def extended(x: Tensor, axis: int, count: Index) -> Tensor:
+    """With so many zeros after the end of an axis."""
+    nothing = [0] * x.rank
+    return pad(x, nothing, replaced(nothing, axis % x.rank, count), 0)
 
 
 def convolve(x: Tensor, weights: Tensor, bias: Tensor | None, window: Window, groups: int = 1) -> Tensor:

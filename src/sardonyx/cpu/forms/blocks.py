@@ -220,4 +220,5 @@ def choose(source: BlockCodes, target: Target) -> Blocks:
         return form
     if target.byte_dot:
         return replace(form, speed=3, spare=target.registers // 4)
+    form = replace(form, spare=target.registers - 16)  # of only 16, none can be spared
     return replace(form, sum_type=I16, speed=1.7) if source.bits < 8 else replace(form, speed=1.2)

@@ -87,4 +87,5 @@ def words_of(panel: np.ndarray, dtype: np.dtype) -> np.ndarray:
 
 
 def pairs_on(target: Target) -> Pairs:
-    return Pairs(speed=target.pair_speed)
+    spare = 8 if target.architecture == "aarch64" else target.registers // 16  # Arm holds each operand in two halves
+    return Pairs(speed=target.pair_speed, spare=spare)
