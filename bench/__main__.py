@@ -10,11 +10,8 @@ from .single_nodes import call, memory, sweep
 from .speed import models, networks, sequence_models
 from .startup import startup
 
-main = click.Group(help=__doc__)
-for command in models, networks, sequence_models, quantized, fast, sweep, memory, call, checks, profile, tasks:
-    main.add_command(command)
-main.add_command(clients)
-main.add_command(startup)
+_RACES = models, networks, sequence_models, quantized, fast, sweep, memory, call, clients
+main = click.Group(commands=[*_RACES, startup, checks, profile, tasks], help=__doc__)
 
 if __name__ == "__main__":
     main()

@@ -13,6 +13,7 @@ import numpy as np
 from .cases import BUILD
 from .client_programs import PROGRAMS, VOICE
 from .race import relative_error
+from .report import Table
 
 ENGINES = "sardonyx", "onnxruntime"
 _MINILM = (
@@ -98,7 +99,7 @@ def tolerance(name: str) -> float:
 def clients(names: tuple[str, ...], repeats: int) -> None:
     """Published packages end to end, with their own thread settings. The first result includes imports and loading."""
     wrong = []
-    print("| Client | Sardonyx ms | ONNX Runtime ms | x ORT | Error | First s | ORT first s |\n" + "| --- " * 7 + "|")
+    table = Table("Client", "Sardonyx ms", "ONNX Runtime ms", "x ORT", "Error", "First s", "ORT first s")
     for name in names or PROGRAMS:
         try:
             ours, theirs = outcomes(name, repeats)
@@ -106,8 +107,8 @@ def clients(names: tuple[str, ...], repeats: int) -> None:
             print(f"Skipping {name}: {reason}", file=sys.stderr)
             continue
         error = difference(ours, theirs)
-        times = f"{ours.warm * 1e3:.1f} | {theirs.warm * 1e3:.1f} | {theirs.warm / ours.warm:.2f}"
-        print(f"| {name} | {times} | {error:.0e} | {ours.first:.1f} | {theirs.first:.1f} |", flush=True)
+        times = f"{ours.warm * 1e3:.1f}", f"{theirs.warm * 1e3:.1f}", f"{theirs.warm / ours.warm:.2f}"
+        table.row(name, *times, f"{error:.0e}", f"{ours.first:.1f}", f"{theirs.first:.1f}")
         if not error <= tolerance(name):
             wrong.append(name)
     if wrong:

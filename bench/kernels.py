@@ -63,7 +63,7 @@ def profile(name: str, threads: int, batch: int, precision: str, runs: int, numb
 
 
 def seconds_on(cores: int, seconds: float, tasks: int) -> float:
-    """Of a kernel that takes `seconds` on one core, if its tasks are equal. A host call has none."""
+    """Of a kernel that takes `seconds` on one core, if its tasks are equal. A kernel with no work has none."""
     return seconds * math.ceil(tasks / cores) / tasks if tasks else seconds
 
 

@@ -6,6 +6,7 @@ import numpy as np
 import onnx
 
 from .cases import Case, case_with, downloaded, exported, made
+from .engines import runner
 
 
 def _rng() -> np.random.Generator:
@@ -58,12 +59,7 @@ def decoding(new: int, past: int) -> list[np.ndarray]:
     """The cache is the model's own for `past` random tokens: random numbers would be ill-conditioned."""
     tokens, cache = _rng().integers(100, 40000, (1, past + new)), [np.zeros((1, 3, 0, 64), np.float32)] * 60
     if past:
-        import onnxruntime
-
-        session = onnxruntime.InferenceSession(decoder_path())
-        _, *cache = session.run(
-            None, dict(zip((port.name for port in session.get_inputs()), decoding(past, 0), strict=True))
-        )
+        _, *cache = runner("onnxruntime", decoder_path())(decoding(past, 0))
     return [tokens[:, past:], np.ones_like(tokens), past + np.arange(new)[None], *cache]
 
 

@@ -22,7 +22,7 @@ from onnx import helper, numpy_helper
 
 from . import sequences
 from .cases import ZOO, Case, zoo_cases
-from .report import Table, milliseconds
+from .report import Table, milliseconds, rounds_option, threads_option
 
 # It imports nothing but NumPy and the engine, so that the time is theirs.
 _PRELUDE = """
@@ -142,7 +142,7 @@ def _saved(steps: list[onnx.NodeProto], weights: list[onnx.TensorProto], shape: 
     return path
 
 
-def _starts(name: str, probe: _Probe, rounds: int) -> None:
+def _starts(probe: _Probe, rounds: int) -> list[str]:
     cold = probe(cache="cache")
     pairs = [(probe(cache="cache"), probe("onnxruntime")) for _ in range(rounds)]
     (warm, peak), (peer, peer_peak) = (
@@ -150,8 +150,8 @@ def _starts(name: str, probe: _Probe, rounds: int) -> None:
         for runs in zip(*pairs, strict=True)
     )
     idle, peer_idle = (probe(engine, _IDLE, cache="cache")["idle"] * 1e3 for engine in ("sardonyx", "onnxruntime"))
-    times = f"{warm:.2f} | {peer:.2f} | {warm / peer:.2f} | {cold['first']:.1f} | {cold['exit']:.1f}"
-    print(f"| {name} | {times} | {peak:.0f} | {peer_peak:.0f} | {idle:.1f} | {peer_idle:.1f} |", flush=True)
+    times = f"{warm:.2f}", f"{peer:.2f}", f"{warm / peer:.2f}", f"{cold['first']:.1f}", f"{cold['exit']:.1f}"
+    return [*times, f"{peak:.0f}", f"{peer_peak:.0f}", f"{idle:.1f}", f"{peer_idle:.1f}"]
 
 
 @contextlib.contextmanager
@@ -197,8 +197,8 @@ def _denormals(folder: Path, threads: int, rounds: int) -> None:
 
 @click.command("startup")
 @click.argument("names", nargs=-1, type=click.Choice(MODELS))
-@click.option("--threads", default=2, show_default=True)
-@click.option("--rounds", default=7, show_default=True)
+@threads_option
+@rounds_option(7)
 @click.option("--nodes", default=10_000, show_default=True, help="The larger graph; the other has a tenth of it.")
 @click.option("--runs", default=100_000, show_default=True)
 @click.option("--sessions", default=200, show_default=True)
@@ -211,13 +211,13 @@ def startup(names: tuple[str, ...], threads: int, rounds: int, nodes: int, runs:
     compileall.compile_dir(Path(importlib.util.find_spec("sardonyx").origin).parent, quiet=1)
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
-        print("| Model | Warm s | ORT s | Warm / ORT | Cold s | Cold to exit s |", end="")
-        print(" Warm peak MB | ORT peak MB | Idle ms | ORT idle ms |\n" + "| --- " * 10 + "|")
+        times = "Warm s", "ORT s", "Warm / ORT", "Cold s", "Cold to exit s"
+        table = Table("Model", *times, "Warm peak MB", "ORT peak MB", "Idle ms", "ORT idle ms")
         probes = {}
         for name in names or MODELS:
             case = _case(name)
             probes[name] = _Probe(case.path, case.inputs(), folder, threads)
-            _starts(name, probes[name], rounds)
+            table.row(name, *_starts(probes[name], rounds))
         print()
         _conditions(probes, min(rounds, 3))
         print()
@@ -227,12 +227,14 @@ def startup(names: tuple[str, ...], threads: int, rounds: int, nodes: int, runs:
             return _Probe(_chain(size, folder / f"{size}.onnx"), [np.ones((8, 32), np.float32)], folder, threads)
 
         fixed = chain(4)()["compiling"]  # importing the compiler and starting LLVM
-        print("\n| Nodes | CPU s more than for 4 nodes | ms for each node |\n| --- | --- | --- |")
+        print()
+        table = Table("Nodes", "CPU s more than for 4 nodes", "ms for each node")
         for size in nodes // 10, nodes:
             seconds = chain(size)()["compiling"] - fixed
-            print(f"| {size} | {seconds:.2f} | {seconds / size * 1e3:.2f} |", flush=True)
+            table.row(str(size), f"{seconds:.2f}", f"{seconds / size * 1e3:.2f}")
 
-        print("\n| Repeated, on 100 nodes | MB after a tenth | MB at the end |\n| --- | --- | --- |")
+        print()
+        table = Table("Repeated, on 100 nodes", "MB after a tenth", "MB at the end")
         for title, subject, count, cache in (
             ("runs", "session", runs, ""),
             ("sessions compiled and dropped", "new_session()", sessions, ""),
@@ -241,4 +243,4 @@ def startup(names: tuple[str, ...], threads: int, rounds: int, nodes: int, runs:
             probe = chain(100)
             probe(cache=cache)
             figures = probe(then=_GROWTH.format(subject), count=count, cache=cache)
-            print(f"| {count} {title} | {figures['before']:.1f} | {figures['after']:.1f} |", flush=True)
+            table.row(f"{count} {title}", f"{figures['before']:.1f}", f"{figures['after']:.1f}")

@@ -72,3 +72,8 @@ def axis_of(axis: int, rank: int) -> int:
     """An axis counted from the front."""
     require(-rank <= axis < rank, f"axis {axis} is out of range for rank {rank}")
     return int(axis) % rank
+
+
+def printable(text: str) -> str:
+    """On one line, and with no control character: a name in a model must not forge a log or steer a terminal."""
+    return text if text.isprintable() else "".join(x if x.isprintable() else ascii(x)[1:-1] for x in text)

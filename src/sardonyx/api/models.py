@@ -17,8 +17,8 @@ from ..cpu import target
 from ..cpu.assemble import Backend
 from ..errors import Error, Fail, InvalidArgument
 from ..graph.load import LoadedModel, load
-from ..graph.scopes import needed_nodes, reads
-from ..graph.tensors import array_of, tensor_of
+from ..graph.scopes import defined_values, needed_nodes, reads
+from ..graph.tensors import array_of, tensor_of, weight_bytes
 from ..ops.registry import CustomOperator, given_inputs
 from ..rewrites import Outcome, Transformer, basic_transformer
 from ..rewrites.evaluation import NotEvaluated, evaluate_node
@@ -66,7 +66,8 @@ def transform(model: ir.Model, transformers: Iterable[Transformer]) -> list[Outc
             raise Fail(f"the transformer {name} failed ({type(error).__name__}: {error})") from error
         if interface() != before:
             raise Fail(f"the transformer {name} changed the model's inputs or outputs")
-        outcomes += (item for item in report if isinstance(item, Outcome)) if isinstance(report, list) else ()
+        if isinstance(report, list):
+            outcomes += (item for item in report if isinstance(item, Outcome))
     return outcomes
 
 
@@ -85,8 +86,7 @@ def to_proto(model: ir.Model, source: Source) -> onnx.ModelProto:
 
 def save(model: ir.Model, source: Source, path: str, weights_file: str | None = None) -> None:
     """Weights go to a file beside the model if `weights_file` names one, or if they are too large for it."""
-    weights = [value.const_value for graph in model.graphs() for value in graph.initializers.values()]
-    if not weights_file and sum(tensor.nbytes for tensor in weights if tensor is not None) > _LARGEST_INLINE:
+    if not weights_file and weight_bytes(model) > _LARGEST_INLINE:
         weights_file = f"{Path(path).name}.data"
     proto = to_proto(model, source)
     try:
@@ -153,8 +153,7 @@ def evaluate(
 
 def _narrow(graph: ir.Graph, names: Sequence[str], initializers: Mapping[str, np.ndarray]) -> None:
     """Make `names` the outputs of a graph without inputs."""
-    produced = (value for node in graph for value in node.outputs)
-    by_name = {value.name: value for value in (*graph.inputs, *graph.initializers.values(), *produced)}
+    by_name = {value.name: value for value in defined_values(graph)}
     for name in (*names, *initializers):
         if not name or name not in by_name:
             raise InvalidArgument(f"the graph has no value {name!r}")

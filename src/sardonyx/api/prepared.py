@@ -16,7 +16,7 @@ from ..compiler.tracing import Tracing
 from ..cpu import target
 from ..cpu.assemble import Backend
 from ..errors import InvalidArgument
-from ..graph.tensors import array_of, tensor_of
+from ..graph.tensors import array_of, tensor_of, weight_bytes
 from ..interface import Interface, ModelMetadata
 from ..ops.registry import bind
 from ..ports import Port
@@ -84,8 +84,7 @@ class PreparedModel:
             graph.inputs.append(by_name[port.name])
         body = graph_body(self._rewritten(model).graph, model.opset_imports)
         trace = Tracing(body, ports, self._backend, self._settings, self._options.custom_operators)
-        weights = (value.const_value for part in model.graphs() for value in part.initializers.values())
-        large = sum(tensor.nbytes for tensor in weights if tensor is not None) >= _WORTH_COLLECTING
+        large = weight_bytes(model) >= _WORTH_COLLECTING
         return compiling()(functools.partial(_collecting, trace) if large else trace)
 
 

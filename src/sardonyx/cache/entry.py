@@ -15,12 +15,11 @@ from typing import IO, Any
 
 import numpy as np
 
+from ..runtime.pages import CACHE_LINE, HUGE_PAGE, on_huge_pages
 from . import folder
 from .encoding import checksum, decode, encode
 
 MAX_RECORDS = 16
-_HUGE_PAGE = 2 << 20
-_ALIGNMENT = 64
 _CHECKSUM_BYTES = 32
 
 Place = tuple[str, int, int]  # a file, an offset and a size
@@ -100,10 +99,7 @@ def _mapped(path: Path) -> np.ndarray:
     with _opened(path) as file:
         if not os.fstat(file.fileno()).st_size:
             return np.empty(0, np.uint8)
-        region = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
-    with contextlib.suppress(AttributeError, OSError):  # only some systems have huge pages
-        region.madvise(mmap.MADV_HUGEPAGE)
-    return np.frombuffer(region, np.uint8)
+        return on_huge_pages(mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ))
 
 
 def add(path: Path, header: Any, values: Iterable[tuple[Any, Any]], limit: int) -> None:
@@ -123,7 +119,7 @@ def add(path: Path, header: Any, values: Iterable[tuple[Any, Any]], limit: int) 
                 known = {name: place for _, _, places in records for name, place in places.items()}
                 new = {name: array for name, array in arrays.items() if name not in known}
                 index_bytes = len(data) + 256 * len(arrays) + len(encode(header)[0])
-                folder.make_room(path, sum(array.nbytes + _ALIGNMENT for array in new.values()) + index_bytes, limit)
+                folder.make_room(path, sum(array.nbytes + CACHE_LINE for array in new.values()) + index_bytes, limit)
                 known |= _write_arrays(path, new)
                 others = (record for record in records if record[:2] != (label, data))
                 records = [(label, data, {name: known[name] for name in arrays}), *others][:MAX_RECORDS]
@@ -165,15 +161,15 @@ def _created(path: Path) -> IO[bytes]:
 def _write_arrays(path: Path, arrays: Mapping[str, np.ndarray]) -> dict[str, Place]:
     """Each write is one aligned huge page, so that the kernel can cache the file, and map it, in huge pages."""
     name, places, written = f"{os.urandom(8).hex()}.arrays", {}, 0
-    page, filled = np.zeros(_HUGE_PAGE, np.uint8), 0
+    page, filled = np.zeros(HUGE_PAGE, np.uint8), 0
     with _created(path / name) as file:
         for key, rest in arrays.items():
             places[key] = name, written + filled, len(rest)
             while len(rest):
-                part, rest = rest[: _HUGE_PAGE - filled], rest[_HUGE_PAGE - filled :]
+                part, rest = rest[: HUGE_PAGE - filled], rest[HUGE_PAGE - filled :]
                 page[filled : filled + len(part)] = part
-                filled += len(part) + -len(part) % _ALIGNMENT
-                if filled == _HUGE_PAGE:
+                filled += len(part) + -len(part) % CACHE_LINE
+                if filled == HUGE_PAGE:
                     written, filled = written + file.write(page.data), 0
         file.write(page[:filled].data)
     return places

@@ -8,7 +8,8 @@ import click
 
 from ..cache import folder
 from ..cache.model import describe
-from .display import json_option, printable, table, to_json
+from ..errors import printable
+from .display import json_option, table, to_json
 
 
 @click.command("cache")

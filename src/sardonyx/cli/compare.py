@@ -8,10 +8,10 @@ from typing import Any
 
 import click
 
-from ..errors import Error, Fail
+from ..errors import Error, Fail, printable
 from ..runtime.pool import default_threads
 from .differences import difference
-from .display import json_option, printable, remark, status, table, to_json
+from .display import json_option, remark, status, table, to_json
 from .divergence import first_divergence
 from .extras import require
 from .inputs import Feed, Inputs, input_options

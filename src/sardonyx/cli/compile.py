@@ -7,8 +7,8 @@ import click
 
 from .. import GraphOptimizationLevel, InferenceSession, SessionOptions
 from ..cache import folder
-from ..errors import Fail
-from .display import json_option, printable, status, to_json
+from ..errors import Fail, printable
+from .display import json_option, status, to_json
 from .inputs import Inputs, input_options
 from .sessions import level_option, precision_option
 from .sources import model_argument

@@ -8,14 +8,11 @@ from typing import Any, TypeVar
 
 import click
 
+from ..errors import printable
+
 Item = TypeVar("Item")
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
-
-
-def printable(text: str) -> str:
-    """On one line, and with no control character: a name in a model must not steer the terminal."""
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]], right: Collection[int] = ()) -> str:

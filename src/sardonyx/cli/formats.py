@@ -141,4 +141,6 @@ def _for_numpy(array: np.ndarray) -> np.ndarray:
     """In a type that `np.load` reads back by itself."""
     if array.dtype in (BF16, *SMALL_FLOATS):
         return array.astype(F32)
-    return array.astype(I8) if array.dtype in SMALL_INTEGERS else array.astype(str) if array.dtype == STRING else array
+    if array.dtype in SMALL_INTEGERS:
+        return array.astype(I8)
+    return array.astype(str) if array.dtype == STRING else array

@@ -11,13 +11,13 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import ShapeInferencePass
 
-from ..errors import Error, Unsupported
+from ..errors import Error, Unsupported, printable
 from ..graph.load import LoadedModel, describe, load
 from ..graph.tensors import array_of
 from ..ops.registry import Call, bind, given_inputs
 from ..ops.tracer import NeedsData
 from ..plan.tensor import Constant, NeedsValue
-from .display import json_option, printable, shape_text, status, table, to_json
+from .display import json_option, shape_text, status, table, to_json
 from .inputs import Inputs, concrete_shape, input_options
 from .sessions import open_session
 from .sources import model_argument
@@ -139,6 +139,10 @@ def _is_usable(shape: ir.Shape | None) -> bool:
     return shape is not None and all(isinstance(size, int) and size >= 0 for size in shape)
 
 
+def _problem(operator: str, reason: str, nodes: list[str]) -> str:
+    return printable(f"  {operator} ({len(nodes)}, first {nodes[0]}): {reason}" if nodes else f"  {reason}")
+
+
 def _text(report: dict[str, Any]) -> str:
     flops = "not counted"
     if report["flops"] is not None:
@@ -158,12 +162,7 @@ def _text(report: dict[str, Any]) -> str:
         for side in ("inputs", "outputs")
         for port in report[side]
     ]
-    problems = [
-        printable(f"  {entry['operator']} ({len(nodes)}, first {nodes[0]}): {entry['reason']}")
-        if (nodes := entry["nodes"])
-        else printable(f"  {entry['reason']}")
-        for entry in report["unsupported"]
-    ]
+    problems = [_problem(**entry) for entry in report["unsupported"]]
     return "\n\n".join(
         [
             table(("Producer", report["producer"] or "unknown"), facts),

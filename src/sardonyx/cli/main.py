@@ -6,8 +6,7 @@ from typing import Any
 import click
 
 from .. import __version__
-from ..errors import Error
-from .display import printable
+from ..errors import Error, printable
 
 # The command `x` is `x_command` in the module `x`. Its summary is here, so that `--help` imports none of them.
 _SUMMARIES = {

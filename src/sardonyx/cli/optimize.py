@@ -8,8 +8,9 @@ from pathlib import Path
 import click
 
 from ..api.models import open_model, save, transform
+from ..errors import printable
 from ..rewrites import Outcome, basic_transformer
-from .display import json_option, printable, status, table, to_json
+from .display import json_option, status, table, to_json
 from .sources import model_argument, weight_files
 from .staging import staged
 

@@ -13,13 +13,13 @@ from typing import Any
 
 import click
 
-from .. import ExecutionMode, GraphOptimizationLevel, InferenceSession, SessionOptions
+from .. import InferenceSession, SessionOptions
 from ..errors import InvalidArgument
 from ..runtime.pool import default_threads
 from .display import json_option, status, to_json
 from .folders import data_sets, numbered_files, stored_feed
 from .inputs import Feed, generated_inputs
-from .sessions import level_option, precision_option, provider_option, timed
+from .sessions import arena_option, level_option, options_from, pattern_option, precision_option, provider_option, timed
 from .sources import model_argument
 from .staging import refuse_inputs
 
@@ -82,8 +82,8 @@ _count, _positive = click.IntRange(min=0), click.IntRange(min=1)
 @click.option(
     "-F", "by_denotation", multiple=True, callback=_sizes, metavar="NAME:SIZE", help="The same by denotation."
 )
-@click.option("-A", "no_arena", is_flag=True, help="Disable the memory arena.")
-@click.option("-M", "no_pattern", is_flag=True, help="Disable the memory pattern.")
+@arena_option
+@pattern_option
 @click.option("-z", "flush", is_flag=True, help="Treat denormals as zero.")
 @click.option("-D", "no_spinning", is_flag=True, help="Let idle threads sleep at once.")
 @click.option("-C", "config", default="", callback=_entries, metavar="ENTRIES", help='Config entries: "k|v k|v".')
@@ -134,14 +134,10 @@ def perf_command(model: Path, result_file: Any, **flags: Any) -> None:
 
 
 def _options(flags: dict[str, Any]) -> SessionOptions:
-    options = SessionOptions()
+    options = options_from(flags)
     options.intra_op_num_threads, options.inter_op_num_threads = flags["intra"], flags["inter"]
-    options.execution_mode = ExecutionMode.ORT_PARALLEL if flags["parallel"] else ExecutionMode.ORT_SEQUENTIAL
-    options.graph_optimization_level = GraphOptimizationLevel(flags["level"])
-    options.precision = flags["precision"]
     options.optimized_model_filepath = flags["optimized"]
     options.enable_profiling, options.profile_file_prefix = bool(flags["profile"]), flags["profile"]
-    options.enable_cpu_mem_arena, options.enable_mem_pattern = not flags["no_arena"], not flags["no_pattern"]
     for name, size in flags["by_name"].items():
         options.add_free_dimension_override_by_name(name, size)
     for denotation, size in flags["by_denotation"].items():

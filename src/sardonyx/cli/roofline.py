@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 from html import escape
 
+from ..errors import printable
 from .ceilings import Ceilings
-from .display import printable
 from .kernels import HEADER, Row, figures
 
 _LEFT, _RIGHT, _TOP, _BOTTOM = 70, 880, 20, 400

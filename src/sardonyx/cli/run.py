@@ -8,9 +8,9 @@ from typing import Any
 import click
 import numpy as np
 
-from ..errors import InvalidArgument
+from ..errors import InvalidArgument, printable
 from . import formats, images
-from .display import json_option, printable, remark, shape_text, status, to_json
+from .display import json_option, remark, shape_text, status, to_json
 from .inputs import Inputs, input_options, split_name
 from .sessions import named_outputs, open_session, precision_option, threads_option, timed
 from .sources import model_argument

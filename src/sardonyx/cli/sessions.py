@@ -2,12 +2,13 @@
 
 import statistics
 import time
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import click
 
-from .. import GraphOptimizationLevel, InferenceSession, SessionOptions
+from .. import ExecutionMode, GraphOptimizationLevel, InferenceSession, SessionOptions
 from ..api.environment import CPU_PROVIDER, CUDA_PROVIDER, choose_providers
 from ..api.options import PRECISIONS
 from .display import progress
@@ -25,6 +26,8 @@ provider_option = click.option(
     "-e", "provider", type=click.Choice(list(_PROVIDERS)), default="cpu", callback=_provider, help="Execution provider."
 )
 level_option = click.option("-o", "level", type=click.Choice([0, 1, 2, 3, 99]), default=99, help="Optimisation level.")
+arena_option = click.option("-A", "no_arena", is_flag=True, help="Disable the memory arena.")
+pattern_option = click.option("-M", "no_pattern", is_flag=True, help="Disable the memory pattern.")
 threads_option = click.option(
     "--threads", type=click.IntRange(min=0), default=0, metavar="N", help="Threads.  [default: every processor]"
 )
@@ -38,6 +41,17 @@ precision_option = click.option(
 runs_option = click.option(
     "--runs", type=click.IntRange(min=1), default=10, show_default=True, metavar="N", help="Runs to time."
 )
+
+
+def options_from(flags: Mapping[str, Any]) -> SessionOptions:
+    """From the flags that `test` and `perf` share."""
+    return SessionOptions(
+        execution_mode=ExecutionMode.ORT_PARALLEL if flags["parallel"] else ExecutionMode.ORT_SEQUENTIAL,
+        graph_optimization_level=GraphOptimizationLevel(flags["level"]),
+        enable_cpu_mem_arena=not flags["no_arena"],
+        enable_mem_pattern=not flags["no_pattern"],
+        precision=flags["precision"],
+    )
 
 
 def open_session(

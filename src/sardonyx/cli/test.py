@@ -9,12 +9,20 @@ from typing import Any, NamedTuple
 import click
 import numpy as np
 
-from .. import ExecutionMode, GraphOptimizationLevel, InferenceSession, SessionOptions
-from ..errors import Error, InvalidArgument, Unsupported
+from .. import InferenceSession
+from ..errors import Error, InvalidArgument, Unsupported, printable
 from .differences import Unlike, gaps, is_discrete, paired
-from .display import json_option, printable, progress, to_json
+from .display import json_option, progress, to_json
 from .folders import data_sets, stored_feed, stored_values
-from .sessions import level_option, named_outputs, precision_option, provider_option
+from .sessions import (
+    arena_option,
+    level_option,
+    named_outputs,
+    options_from,
+    pattern_option,
+    precision_option,
+    provider_option,
+)
 
 _SUCCEEDED, _NOT_IMPLEMENTED, _FAILED = "succeeded", "not implemented", "failed"
 _positive, _tolerance = click.IntRange(min=1), click.FloatRange(min=0)
@@ -39,8 +47,8 @@ class Result(NamedTuple):
 @level_option
 @precision_option
 @click.option("-x", "parallel", is_flag=True, help="Use the parallel executor.")
-@click.option("-A", "no_arena", is_flag=True, help="Disable the memory arena.")
-@click.option("-M", "no_pattern", is_flag=True, help="Disable the memory pattern.")
+@arena_option
+@pattern_option
 @click.option("-v", "verbose", is_flag=True, help="List the cases that succeed too.")
 @json_option
 def test_command(folders: Sequence[Path], names: Sequence[str], as_json: bool, **flags: Any) -> None:
@@ -111,11 +119,7 @@ def _test_model(model: Path, flags: dict[str, Any]) -> list[Result]:
             return failure(folder, error)
         return Result(_name(model), str(folder), _FAILED if reason else _SUCCEEDED, reason)
 
-    options, folders = SessionOptions(), data_sets(model)
-    options.graph_optimization_level = GraphOptimizationLevel(flags["level"])
-    options.precision = flags["precision"]
-    options.execution_mode = ExecutionMode.ORT_PARALLEL if flags["parallel"] else ExecutionMode.ORT_SEQUENTIAL
-    options.enable_cpu_mem_arena, options.enable_mem_pattern = not flags["no_arena"], not flags["no_pattern"]
+    options, folders = options_from(flags), data_sets(model)
     try:
         if not folders:
             raise InvalidArgument("no folder beside it has input_N.pb or output_N.pb files")

@@ -12,6 +12,7 @@ from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, helper
 
 from ..errors import InvalidGraph, Unsupported
 from .limits import MAX_CALL_DEPTH, MAX_EXPANDED_BYTES, MAX_GRAPH_DEPTH, MAX_NODES, within
+from .names import defined_names
 
 _Key = tuple[str, str, str]
 
@@ -151,9 +152,9 @@ def _specialize(
 def _specialize_graph(
     graph: GraphProto, names: Mapping[str, str], attributes: Mapping[str, AttributeProto], prefix: str
 ) -> None:
-    given: list[onnx.ValueInfoProto | onnx.TensorProto] = [*graph.input, *graph.initializer]
-    own = {*(value.name for value in given), *(name for node in graph.node for name in node.output if name)}
+    own = defined_names(graph)
     visible = {name: actual for name, actual in names.items() if name not in own}
-    for value in (*given, *graph.output):
+    named: list[onnx.ValueInfoProto | onnx.TensorProto] = [*graph.input, *graph.initializer, *graph.output]
+    for value in named:
         value.name = visible.get(value.name, prefix + value.name)
     _specialize(graph.node, visible, attributes, prefix)

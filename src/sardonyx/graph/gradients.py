@@ -2,8 +2,7 @@
 
 import onnx_ir as ir
 
-from ..errors import InvalidGraph
-from .names import printable
+from ..errors import InvalidGraph, printable
 
 
 def attach_bodies(graph: ir.Graph) -> None:

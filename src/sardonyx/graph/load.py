@@ -11,12 +11,12 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 from onnx import AttributeProto, numpy_helper
 
-from ..errors import Fail, InvalidArgument, InvalidGraph, InvalidProtobuf, NoSuchFile
+from ..errors import Fail, InvalidArgument, InvalidGraph, InvalidProtobuf, NoSuchFile, printable
 from ..ports import Port
 from .functions import inline_functions
 from .gradients import attach_bodies
 from .limits import MAX_GRAPH_DEPTH, MAX_NODES, MAX_OPSET, within
-from .names import check_defined, decode_names, described, printable
+from .names import check_defined, decode_names, described
 from .tensors import array_of, check_extent, densify, dtype_of, read_tensor, tensor_of
 
 
@@ -168,13 +168,17 @@ def _port(value: onnx.ValueInfoProto) -> Port:
         kind = getattr(kind, wrapper).elem_type
     tensor = (kind.map_type.value_type if kind.HasField("map_type") else kind).tensor_type
     has_shape = kind.tensor_type.HasField("shape") and "seq(" not in _type_name(value.type)
-    dims = tensor.shape.dim if has_shape else None
+    dims = tensor.shape.dim if has_shape else ()
     return Port(
         value.name,
         _type_name(value.type),
         dtype_of(tensor.elem_type) if tensor.elem_type else None,
-        None
-        if dims is None
-        else tuple(d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else d.dim_param or None for d in dims),
-        tuple(d.denotation for d in dims or ()),
+        tuple(map(_size, dims)) if has_shape else None,
+        tuple(dim.denotation for dim in dims),
     )
+
+
+def _size(dim: onnx.TensorShapeProto.Dimension) -> int | str | None:
+    if dim.HasField("dim_value") and dim.dim_value >= 0:
+        return dim.dim_value
+    return dim.dim_param or None

@@ -6,12 +6,7 @@ from typing import Any
 
 import onnx
 
-from ..errors import InvalidArgument, InvalidGraph
-
-
-def printable(text: str) -> str:
-    """With control characters escaped, so that no model can forge a line of a log."""
-    return text if text.isprintable() else repr(text)[1:-1]
+from ..errors import InvalidArgument, InvalidGraph, printable
 
 
 def described(domain: str, op_type: str, name: str | None, outputs: Sequence[str | None]) -> str:
@@ -48,11 +43,15 @@ def _text(name: str | bytes) -> str:
     return name.decode(errors="backslashreplace") if isinstance(name, bytes) else name
 
 
+def defined_names(graph: onnx.GraphProto) -> set[str]:
+    """Those of its inputs, its initialisers and its own nodes' outputs."""
+    given: list[onnx.ValueInfoProto | onnx.TensorProto] = [*graph.input, *graph.initializer]
+    return {value.name for value in given} | {name for node in graph.node for name in node.output if name}
+
+
 def check_defined(graph: onnx.GraphProto, outer: ChainMap[str, None] | None = None) -> None:
     """Before onnx-ir sees the graph: it would make up the missing values, and log their names as they are."""
-    given: list[onnx.ValueInfoProto | onnx.TensorProto] = [*graph.input, *graph.initializer]
-    own = ["", *(value.name for value in given), *(name for node in graph.node for name in node.output)]
-    defined = (outer or ChainMap()).new_child(dict.fromkeys(own))
+    defined = (outer or ChainMap()).new_child(dict.fromkeys(["", *defined_names(graph)]))
     for node in graph.node:
         for name in node.input:
             if name not in defined:

@@ -1,6 +1,10 @@
-"""What nodes and subgraphs read, counting values from outer scopes."""
+"""What graphs define, and what nodes and subgraphs read, counting values from outer scopes."""
 
 import onnx_ir as ir
+
+
+def defined_values(graph: ir.Graph) -> list[ir.Value]:
+    return [*graph.inputs, *graph.initializers.values(), *(value for node in graph for value in node.outputs)]
 
 
 def reads(node: ir.Node) -> list[ir.Value]:

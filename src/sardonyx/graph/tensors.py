@@ -53,6 +53,12 @@ def tensor_of(array: np.ndarray, name: str | None = None) -> ir.TensorProtocol:
     return ir.Tensor(array, name=name)
 
 
+def weight_bytes(model: ir.Model) -> int:
+    """Of its initialisers, in subgraphs too."""
+    weights = (value.const_value for graph in model.graphs() for value in graph.initializers.values())
+    return sum(tensor.nbytes for tensor in weights if tensor is not None)
+
+
 def read_tensor(proto: TensorProto, folder: Path | None = None) -> np.ndarray:
     """Large external data is mapped, not read."""
     dtype = dtype_of(proto.data_type)

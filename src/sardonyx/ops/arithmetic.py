@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable
 
 from ..plan.conversions import widened
-from ..plan.dtypes import F32, F64, HALVES, I32, is_integer
+from ..plan.dtypes import F32, F64, I32, computed_as, is_integer
 from ..plan.expr import Expr, check, const, require, select
 from ..plan.tensor import Tensor, elementwise
 from ..plan.views import reshape
@@ -67,7 +67,7 @@ def _float_power(base: Expr, exponent: Expr) -> Expr:
 
 def _power(base: Expr, exponent: Expr) -> Expr:
     if not is_integer(base.dtype):
-        return _float_power(base.cast(F32) if base.dtype in HALVES else base, exponent).cast(base.dtype)
+        return _float_power(base.cast(computed_as(base.dtype)), exponent).cast(base.dtype)
     if is_integer(exponent.dtype):
         return _integer_power(base, exponent)
     real = exponent.cast(F64)

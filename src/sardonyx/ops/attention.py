@@ -12,7 +12,7 @@ from ..errors import InvalidGraph
 from ..graph.tensors import dtype_of
 from ..plan import guards
 from ..plan.contraction import matmul
-from ..plan.dtypes import BOOL, F32, F64, HALVES, I64, is_float
+from ..plan.dtypes import BOOL, F32, F64, I64, computed_as, is_float
 from ..plan.expr import Expr, below, from_index, require, select
 from ..plan.index import Index
 from ..plan.reductions import reduce_axes
@@ -97,7 +97,7 @@ def _grouped_product(a: Tensor, b: Tensor) -> Tensor:
 
 def _scores(q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Tensor:
     _check_operands(q, k, v)
-    wide = F32 if q.dtype in HALVES else q.dtype
+    wide = computed_as(q.dtype)
     factor = max(guards.fixed(q.shape[3]), 1) ** -0.5 if scale is None else scale
     return _grouped_product(q.cast(wide), transpose(k.cast(wide), (0, 1, 3, 2))) * factor
 
@@ -213,7 +213,7 @@ def flex_attention(
 
     scores = _scores(q, k, v, scale)
     seen = modified(scores.cast(dtype_of(softmax_precision) if softmax_precision else scores.dtype), score_mod)
-    weights = modified(softmax(seen.cast(F32) if seen.dtype in HALVES else seen).cast(seen.dtype), prob_mod)
+    weights = modified(softmax(seen.cast(computed_as(seen.dtype))).cast(seen.dtype), prob_mod)
     return _grouped_product(weights.cast(scores.dtype), v.cast(scores.dtype)).cast(q.dtype)
 
 
@@ -223,7 +223,7 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: int) -> Tensor:
     pairs, size = guards.fixed(cos.shape[2]), guards.fixed(x.shape[3])
     require(0 < 2 * pairs <= size, f"caches for {pairs} pairs do not fit heads of size {size}")
     require(guards.same_shape(cos.shape, sin.shape), "its two caches differ in shape")
-    wide = F32 if x.dtype in HALVES else x.dtype
+    wide = computed_as(x.dtype)
     cos, sin = (stretchable(angles, (x.shape[0], x.shape[2], pairs)).cast(wide) for angles in (cos, sin))
 
     def element(n: Index, head: Index, t: Index, outer: Index, inner: Index) -> Expr:

@@ -32,10 +32,16 @@ class Format(NamedTuple):
 FORMATS: dict[str, Format] = {}
 
 
+def _field(spec: int | str | tuple[Any, int]) -> tuple[Any, tuple[int]]:
+    """Its type and shape."""
+    if isinstance(spec, tuple):
+        return spec[0], (spec[1],)
+    return (U8, (spec,)) if isinstance(spec, int) else (spec, (1,))
+
+
 def _format(elements: int, **fields: Any) -> Callable[[Decoder], Decoder]:
     """Register a decoder under its name. A field is a count of bytes, a type, or a type and a count."""
-    specs = {name: (U8, f) if isinstance(f, int) else (f, 1) if isinstance(f, str) else f for name, f in fields.items()}
-    record = np.dtype([(name, dtype, (count,)) for name, (dtype, count) in specs.items()])
+    record = np.dtype([(name, *_field(spec)) for name, spec in fields.items()])
 
     def register(decode: Decoder) -> Decoder:
         FORMATS[f"gguf:{decode.__name__}"] = Format(elements, record, decode)

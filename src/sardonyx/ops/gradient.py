@@ -44,7 +44,7 @@ def _derivative(y: Expr, x: Expr) -> Expr:
 def _add_share(
     tensor: Map, adjoint: Tensor, node: Expr, current: Tensor, point: list[Index]
 ) -> tuple[Sequence[Index], Expr]:
-    at = Substitution(dict(zip((*tensor.axes, *getattr(tensor, "over", ())), point, strict=True)))
+    at = Substitution(dict(zip(tensor.all_axes, point, strict=True)))
     indices = [at.index(i) for i in node.indices]
     return indices, current[indices] + adjoint[point[: tensor.rank]] * at(_derivative(tensor.body, node))
 
@@ -69,7 +69,7 @@ def gradient(
         summed = not isinstance(tensor, Reduce) or (tensor.combine == "add" and not loads(tensor.start))
         if not isinstance(tensor, Map) or not summed:
             raise Unsupported(f"the derivative of the {tensor.origin} is not supported")
-        extents = [axis.extent for axis in (*tensor.axes, *getattr(tensor, "over", ()))]
+        extents = [axis.extent for axis in tensor.all_axes]
         for node in tensor.loads:
             if node.detail in affected:
                 share = partial(_add_share, tensor, adjoints[tensor], node)

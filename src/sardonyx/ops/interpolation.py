@@ -69,7 +69,9 @@ def blend(x: Tensor, outer: Sequence[Index], taps: Sequence[Sequence[Tap]]) -> E
 def as_real(x: Tensor) -> Tensor:
     """`x` in a type that can be interpolated."""
     require(x.dtype != STRING, "strings cannot be interpolated")
-    return x.cast(F32) if x.dtype.itemsize < 4 else x.cast(F64) if is_integer(x.dtype) else x
+    if x.dtype.itemsize < 4:
+        return x.cast(F32)
+    return x.cast(F64) if is_integer(x.dtype) else x
 
 
 def from_real(y: Tensor, dtype: np.dtype) -> Tensor:

@@ -77,11 +77,10 @@ def flatten(x: Tensor, *, axis: int = 1) -> Tensor:
 
 @op("Squeeze")
 def squeeze(x: Tensor, *, axes: Sequence[int] | None = None) -> Tensor:
-    gone = (
-        {axis_of(axis, x.rank) for axis in axes}
-        if axes
-        else {axis for axis, size in enumerate(x.shape) if guards.equal(size, 1)}
-    )
+    if axes:
+        gone = {axis_of(axis, x.rank) for axis in axes}
+    else:
+        gone = {axis for axis, size in enumerate(x.shape) if guards.equal(size, 1)}
     require(
         all(guards.equal(x.shape[axis], 1) for axis in gone), f"cannot squeeze axes {axes} of {guards.show(x.shape)}"
     )
@@ -230,9 +229,8 @@ def _slice(
         else:
             continue
         span = end - start if step > 0 else start - end
-        x = views.section(
-            x, axis, start, 0 if guards.less(span, 0) else ceil_div(span, min(abs(step), LARGEST_SIZE)), step
-        )
+        count = 0 if guards.less(span, 0) else ceil_div(span, min(abs(step), LARGEST_SIZE))
+        x = views.section(x, axis, start, count, step)
     return x
 
 

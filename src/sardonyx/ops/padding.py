@@ -51,7 +51,9 @@ def _extend(x: Tensor, axis: int, before: Index, after: Index, mode: str) -> Ten
         if mode == "edge" or guards.equal(size, 1):
             return 0 if in_front else last
         if mode == "wrap":
-            return place % size if guards.less(size, amount) else place + size if in_front else place - size
+            if guards.less(size, amount):
+                return place % size
+            return place + size if in_front else place - size
         if guards.less(amount, size):
             return -place if in_front else 2 * last - place
         return minimum(place % (2 * last), -place % (2 * last))

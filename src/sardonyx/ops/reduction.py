@@ -29,11 +29,9 @@ def _reduction(name: str, axes_as_input_since: int = 18) -> Callable[[Reducer], 
             x: Tensor, axes: Tensor | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
         ) -> Tensor:
             chosen = integers(axes)
-            return (
-                reducer(x, [], True)
-                if noop_with_empty_axes and not chosen
-                else by_attribute(x, axes=chosen, keepdims=keepdims)
-            )
+            if noop_with_empty_axes and not chosen:
+                return reducer(x, [], True)
+            return by_attribute(x, axes=chosen, keepdims=keepdims)
 
         return reducer
 

@@ -8,7 +8,8 @@ from ..plan.contraction import matmul
 from ..plan.dtypes import F32, F64, STRING, is_float
 from ..plan.expr import Expr, const, from_index, require, select
 from ..plan.index import Index, dense_strides, flatten, product
-from ..plan.tensor import Tensor, as_pixels, tabulate
+from ..plan.pixels import as_pixels
+from ..plan.tensor import Tensor, tabulate
 from ..plan.views import move_axis, reshape, transpose
 from .interpolation import Taps, as_real, blend, cubic, from_real, tabulate_taps, triangle
 from .normalization import per_channel

@@ -75,7 +75,8 @@ def _scatter_arrays(x: np.ndarray, updates: np.ndarray, offsets: np.ndarray, red
 def _scatter_mean(x: Tensor, updates: Tensor, targets: _Targets) -> Tensor:
     if not (is_float(x.dtype) or is_integer(x.dtype)):
         raise InvalidGraph(f"a mean is not defined for {x.dtype}")
-    wide = F64 if is_float(x.dtype) else U64 if x.dtype == U64 else I64
+    widest_integer = U64 if x.dtype == U64 else I64
+    wide = F64 if is_float(x.dtype) else widest_integer
     counts = _scatter(full(x.shape, 1, wide), full(updates.shape, 1, wide), targets, "add")
     own, given = x.cast(wide), updates.cast(wide)
     if wide == F64:

@@ -13,7 +13,10 @@ class NeedsData(Exception):
 
 
 class Tracer(Protocol):
-    """Values are tensors, None, or handles to what only Python holds. Call `value()` and `sizes()` before using it."""
+    """Values are tensors, None, or handles to what only Python holds.
+
+    Ask tensors for `value()` and `sizes()` before using the tracer: either may start the definition over.
+    """
 
     def call(self, function: Callable[..., Any], inputs: Sequence[Any], outputs: int, **attributes: Any) -> list[Any]:
         """Have each run call a module-level function with the NumPy values of `inputs`."""

@@ -80,9 +80,9 @@ def _convolved(
     columns, kernel = (groups, *(run.length for run in runs), filters), tuple(len(run.taps) for run in runs)
     shape = (x.shape[0], *columns, *rounds)
     if 0 in kernel:
-        return (
-            full(shape, 0, x.dtype) if bias is None else tabulate(shape, lambda _, g, *i: bias[g * filters + i[rank]])
-        )
+        if bias is None:
+            return full(shape, 0, x.dtype)
+        return tabulate(shape, lambda _, g, *i: bias[g * filters + i[rank]])
 
     def weight(group: Index, *i: Index) -> Expr:
         phases, (column, channel), taps = i[:rank], i[rank : rank + 2], i[rank + 2 :]
@@ -97,11 +97,9 @@ def _convolved(
         for run, dilation, side in zip(runs, dilations, sides, strict=True)
     )
     stacked = reshape(tabulate((*columns, depth, *kernel), weight), (product(columns), depth, *kernel))
-    shifts = (
-        None
-        if bias is None
-        else reshape(tabulate(columns, lambda g, *i: bias[g * filters + i[-1]]), [product(columns)])
-    )
+    shifts = None
+    if bias is not None:
+        shifts = reshape(tabulate(columns, lambda g, *i: bias[g * filters + i[-1]]), [product(columns)])
     window = Window(kernel, (1,) * rank, dilations, before, tuple(rounds))
     return reshape(convolve(x, stacked, shifts, window, groups), shape)
 

@@ -3,6 +3,8 @@
 import ml_dtypes
 import numpy as np
 
+from ..runtime.abi import HOST_KINDS
+
 BOOL, STRING = np.dtype(np.bool_), np.dtype(object)
 I8, I16, I32, I64 = (np.dtype(f"int{bits}") for bits in (8, 16, 32, 64))
 U8, U16, U32, U64 = (np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64))
@@ -26,9 +28,13 @@ def is_integer(dtype: np.dtype) -> bool:
     return dtype.kind in "iu"
 
 
+def computed_as(dtype: np.dtype) -> np.dtype:
+    return F32 if dtype in HALVES else dtype
+
+
 def is_native(dtype: np.dtype) -> bool:
     """Whether generated code can hold it. Strings and complex numbers stay in NumPy."""
-    return dtype.kind not in "OUSc"
+    return dtype.kind not in HOST_KINDS
 
 
 def extremes(dtype: np.dtype) -> tuple[float, float]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
 
@@ -136,9 +137,11 @@ def _lift(operands: Sequence[Any]) -> tuple[Expr, ...]:
     if len(dtypes) != 1:
         raise InvalidGraph(f"operands must have one type, not {' and '.join(sorted(map(str, dtypes)))}")
     [dtype] = dtypes
-    return tuple(
-        x if isinstance(x, Expr) else from_index(x, dtype) if isinstance(x, Poly) else const(x, dtype) for x in operands
-    )
+    return tuple(x if isinstance(x, Expr) else _number(x, dtype) for x in operands)
+
+
+def _number(x: Any, dtype: np.dtype) -> Expr:
+    return from_index(x, dtype) if isinstance(x, Poly) else const(x, dtype)
 
 
 def select(condition: Expr, then: Any, otherwise: Any, op: str = "select") -> Expr:
@@ -206,10 +209,10 @@ def _size_arithmetic(function: str, operands: tuple[Expr, ...]) -> Expr | None:
     if a is None or b is None:
         return None
     match function:
-        case "add" | "sub" | "mul" | "neg":
-            return from_index(
-                a + b if function == "add" else a - b if function == "sub" else a * b if function == "mul" else -a
-            )
+        case "add" | "sub" | "mul":
+            return from_index(getattr(operator, function)(a, b))
+        case "neg":
+            return from_index(-a)
         case "min" | "max":
             return from_index(index.COMPOUNDS[function](a, b))
         case "div" | "rem" if guards.less(0, b) and not guards.less(a, 0):

@@ -5,16 +5,18 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Sequence
+from typing import TypeGuard
 
 from . import guards
-from .contraction import Convolution, Pooling
+from .contraction import Convolution, Pattern, Pooling
 from .descent import Descent
 from .expr import Expr, loads, walk
 from .functions import FLOAT_FUNCTIONS
 from .index import Computed, atoms_of, hint, product
+from .pixels import Pixels
 from .recurrence import Recurrence
 from .selection import Selection
-from .tensor import Constant, Map, Pixels, Reduce, Table, Tensor, work
+from .tensor import Constant, Map, Reduce, Table, Tensor, work
 from .updates import Update
 
 _MAX_DEPTH = 64  # of a fused expression, which is rebuilt recursively
@@ -33,12 +35,16 @@ def is_given(tensor: Tensor) -> bool:
     return tensor.slot is not None or isinstance(tensor, Constant)
 
 
+def is_stencil(pattern: Pattern | None) -> TypeGuard[Convolution | Pooling]:
+    return isinstance(pattern, Pooling) or (isinstance(pattern, Convolution) and pattern.is_stencil)
+
+
 def fuse(tensors: Sequence[Tensor], outputs: Collection[Tensor], enabled: bool = True) -> dict[Tensor, Reduce | None]:
     """Each of `tensors` that is to be stored, with the reduction whose epilogue it is, if any."""
     computed = [tensor for tensor in tensors if not is_given(tensor)]
     in_epilogue, recomputable = _possible_epilogues(computed), _cheaply_spread(computed).keys() | _deviations(computed)
     patterns = [tensor.pattern for tensor in computed if isinstance(tensor, Reduce)]
-    stenciled = {p.x for p in patterns if isinstance(p, Pooling) or (isinstance(p, Convolution) and p.is_stencil)}
+    stenciled = {pattern.x for pattern in patterns if is_stencil(pattern)}
     kept = {*outputs, *(tensor for tensor in computed if isinstance(tensor, Pixels))}
     stored: dict[Tensor, Reduce | None] = {}
     reads: dict[Tensor, dict[_Use, float]] = defaultdict(dict)
@@ -107,17 +113,19 @@ def _cheaply_spread(tensors: Sequence[Tensor]) -> dict[Tensor, int]:
     costs: dict[Tensor, int] = {}
     for tensor in tensors:
         if type(tensor) is Map and sum(size != 1 for size in tensor.shape[-2:]) == 2 and _is_vast(tensor):
-            nodes = list(walk(tensor.body))
-            own = sum(_CHEAP + 1 if node.op in FLOAT_FUNCTIONS else node.op not in ("const", "load") for node in nodes)
-            small = [
-                len(node.axes & set(tensor.axes[-2:])) < 2 and node.detail.size != tensor.size for node in tensor.loads
-            ]
-            cost = own + sum(
-                1 if s else costs.get(x.detail, _CHEAP + 1) for x, s in zip(tensor.loads, small, strict=True)
-            )
+            cost = sum(_operations(node, tensor, costs) for node in walk(tensor.body))
             if cost <= _CHEAP:
                 costs[tensor] = cost
     return costs
+
+
+def _operations(node: Expr, tensor: Map, costs: dict[Tensor, int]) -> int:
+    """What a node of `tensor` costs, where `costs` has the tensors that are computed as they are read."""
+    too_dear = _CHEAP + 1
+    if node.op == "load":
+        is_small = len(node.axes & set(tensor.axes[-2:])) < 2 and node.detail.size != tensor.size
+        return 1 if is_small else costs.get(node.detail, too_dear)
+    return too_dear if node.op in FLOAT_FUNCTIONS else int(node.op != "const")
 
 
 def _is_vast(tensor: Tensor) -> bool:

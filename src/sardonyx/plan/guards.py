@@ -70,7 +70,9 @@ def fixed(size: Index) -> int:
 
 
 def clamp(size: Index, low: Index, high: Index) -> Index:
-    return low if less(size, low) else high if less(high, size) else size
+    if less(size, low):
+        return low
+    return high if less(high, size) else size
 
 
 def same_shape(a: Sequence[Index], b: Sequence[Index]) -> bool:

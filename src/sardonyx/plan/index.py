@@ -56,11 +56,7 @@ class Poly:
 
     def __mul__(self, other: Index) -> Index:
         if isinstance(other, int):
-            return (
-                self
-                if other == 1
-                else from_terms({monomial: factor * other for monomial, factor in self.terms.items()})
-            )
+            return self if other == 1 else from_terms({m: factor * other for m, factor in self.terms.items()})
         terms: dict[Monomial, int] = {}
         for (left, a), (right, b) in itertools.product(self.terms.items(), terms_of(other).items()):
             monomial = tuple(sorted(left + right, key=_by_serial)) if right else left
@@ -179,11 +175,9 @@ class Compound(Atom):
             self.hint = hint(COMPOUNDS[kind](hint(left), max(hint(right), 1) if kind in ("//", "%") else hint(right)))
 
     def __repr__(self) -> str:
-        return (
-            f"{self.kind}({self.left}, {self.right})"
-            if self.kind.isalpha()
-            else f"(({self.left}) {self.kind} ({self.right}))"
-        )
+        if self.kind.isalpha():
+            return f"{self.kind}({self.left}, {self.right})"
+        return f"(({self.left}) {self.kind} ({self.right}))"
 
 
 class Computed(Atom):
@@ -277,7 +271,10 @@ def bounds(x: Index) -> tuple[float, float]:
 
 
 def _floor_ratio(a: float, b: float) -> float:
-    return a if abs(a) == math.inf else (-(a < 0) if b == math.inf else a // b)
+    """`a // b` for a positive `b`, where either may be infinite."""
+    if abs(a) == math.inf:
+        return a
+    return -(a < 0) if b == math.inf else a // b
 
 
 def _largest(atom: Atom) -> Index:
@@ -311,11 +308,15 @@ def surely_less(a: Index, b: Index) -> bool:
 
 
 def minimum(a: Index, b: Index) -> Index:
-    return a if surely_less(a, b + 1) else b if surely_less(b, a + 1) else _compound("min", a, b)
+    if surely_less(a, b + 1):
+        return a
+    return b if surely_less(b, a + 1) else _compound("min", a, b)
 
 
 def maximum(a: Index, b: Index) -> Index:
-    return b if surely_less(a, b + 1) else a if surely_less(b, a + 1) else _compound("max", a, b)
+    if surely_less(a, b + 1):
+        return b
+    return a if surely_less(b, a + 1) else _compound("max", a, b)
 
 
 COMPOUNDS: dict[str, Callable[[Index, Index], Index]] = {
@@ -343,6 +344,7 @@ def opaque(size: Index) -> Atom:
 
 
 def _without(monomial: Monomial, factors: Monomial) -> Monomial | None:
+    """`monomial` divided by `factors`, if it has them all."""
     rest = list(monomial)
     for atom in factors:
         if atom not in rest:

@@ -80,6 +80,11 @@ class Nest(Kernel):
     reduction: Reduction | None = None
     in_order: tuple[Axis, ...] = ()
 
+    @property
+    def over(self) -> tuple[Axis, ...]:
+        """The axes of its reduction, if it has one."""
+        return self.reduction.over if self.reduction else ()
+
 
 @dataclass
 class Rows(Kernel):

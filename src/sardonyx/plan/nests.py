@@ -69,7 +69,7 @@ def _cuts(nest: Nest) -> Iterator[tuple[Expr, Axis, int]]:
 
 
 def without_unit_axes(nest: Nest) -> Nest:
-    units = [axis for axis in (*nest.axes, *(nest.reduction.over if nest.reduction else ())) if axis.extent == 1]
+    units = [axis for axis in (*nest.axes, *nest.over) if axis.extent == 1]
     return changed(nest, dict.fromkeys(units, ()), Substitution(dict.fromkeys(units, 0))) if units else nest
 
 
@@ -117,7 +117,7 @@ def _indices(nest: Nest) -> list[Index]:
 
 
 def _divisions(nest: Nest) -> Iterator[tuple[Axis, Index]]:
-    pending, own = _indices(nest), {*nest.axes, *(nest.reduction.over if nest.reduction else ())}
+    pending, own = _indices(nest), {*nest.axes, *nest.over}
     while pending:
         for atom in atoms_of(pending.pop()):
             if isinstance(atom, Compound) and atom.varies:
@@ -134,7 +134,7 @@ def _divisions(nest: Nest) -> Iterator[tuple[Axis, Index]]:
 
 def _mergeable(nest: Nest) -> Iterator[tuple[Axis, Axis]]:
     indices = _indices(nest)
-    for axes in nest.axes, nest.reduction.over if nest.reduction else ():
+    for axes in nest.axes, nest.over:
         for outer, inner in itertools.pairwise(axes):
             steps = ((stride(i, outer), stride(i, inner)) for i in indices)
             if all(coarse is not None and fine is not None and coarse == fine * inner.extent for coarse, fine in steps):

@@ -98,13 +98,13 @@ def _single_run(plan: Plan, x: Tensor) -> Buffer:
     runs = _runs(plan, x)
     if len(runs) == 1 and (np.diff(runs[0].channels) == 1).all():
         return runs[0].buffer
-    target = _pixels(x)
+    target, copies = _pixels(x), []
     for buffer, channels in runs:
         for first, count, spacing in progressions(channels):
             n, c, *space = axes = tuple(Axis(size) for size in (x.shape[0], count, *x.shape[2:]))
-            plan.add(
-                Nest(axes, Store(target, (n, int(channels[first]) + c * spacing, *space), buffer[n, first + c, *space]))
-            )
+            place = n, int(channels[first]) + c * spacing, *space
+            copies.append(Nest(axes, Store(target, place, buffer[n, first + c, *space])))
+    plan.add(*copies)
     return target
 
 
@@ -120,16 +120,8 @@ def _stencil(
     fill: float,
 ) -> Stencil:
     order = channels_last(x.rank)
-    return Stencil(
-        tuple(axes[i] for i in order),
-        store,
-        _single_run(plan, x).transposed(order),
-        window,
-        weights,
-        combine,
-        start,
-        fill,
-    )
+    source = _single_run(plan, x).transposed(order)
+    return Stencil(tuple(axes[i] for i in order), store, source, window, weights, combine, start, fill)
 
 
 def _convolution(plan: Plan, pattern: Convolution, axes: tuple[Axis, ...], store: Store, start: Expr) -> Product:

@@ -78,8 +78,8 @@ def _row_axes(nest: Kernel) -> list[int] | None:
     rows = typical(product(nest.axes[n].extent for n in shared))
     inner = [axis for n, axis in enumerate(nest.axes) if n not in shared]
     length = typical(product(axis.extent for axis in (*inner, *nest.reduction.over)))
-    # A few long rows would leave threads idle.
-    return shared if shared and _SHORTEST_ROW <= length <= (_LONGEST_ROW if rows >= 8 else _LONGEST_ROW // 8) else None
+    longest = _LONGEST_ROW if rows >= 8 else _LONGEST_ROW // 8  # a few long rows would leave threads idle
+    return shared if shared and _SHORTEST_ROW <= length <= longest else None
 
 
 def tensor_axes(kernel: Kernel) -> list[Axis]:
@@ -193,5 +193,6 @@ def _in_scratch(buffer: Buffer, shared: Sequence[int], first_row: Index, rows: i
     order = sorted(range(len(shape)), key=lambda n: (buffer.strides[n] == 1, -hint(buffer.strides[n])))
     row = allocate(shape, buffer.dtype, order)
     pitch = 1 if row.storage.size == 1 else round_up(row.storage.size, 32) + 16
-    strides = tuple(pitch if n == shared[-1] else 0 if n in shared else step for n, step in enumerate(row.strides))
+    between_rows: dict[int, Index] = {**dict.fromkeys(shared, 0), shared[-1]: pitch}
+    strides = tuple(between_rows.get(n, step) for n, step in enumerate(row.strides))
     return Buffer(Storage("scratch", buffer.dtype, rows * pitch), buffer.shape, strides, -first_row * pitch)

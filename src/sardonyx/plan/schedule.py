@@ -12,21 +12,23 @@ import numpy as np
 from .contraction import Convolution, MatMul, Pooling
 from .descent import Descent
 from .expr import Expr, loads, walk
-from .fusion import fuse, is_given
+from .fusion import fuse, is_given, is_stencil
 from .index import Axis, Index, Lap, hint, hinted_stride, stride
 from .kernels import Kernel, Nest, Ranking, Reduction, Repeat, Store, Walk, total
 from .memory import Buffer, Storage, allocate, channels_last, constant, dense
 from .nests import cut_at_branches
 from .operands import contraction_kernel, strided
+from .pixels import Pixels
 from .placement import Placement
 from .recurrence import Recurrence
 from .rows import fuse_rows
 from .selection import Selection
 from .substitute import Substitution
-from .tensor import Constant, Map, Pixels, Reduce, Tensor, ancestry
+from .tensor import Constant, Map, Reduce, Tensor, ancestry
 from .updates import Update
 
 _WRITTEN_OUT = 25  # taps
+_SHORTEST_ROW = 24  # that a stencil is written out along
 
 
 def schedule(outputs: Mapping[int, Tensor], fusing: bool = True) -> list[Kernel]:
@@ -57,13 +59,14 @@ class Plan:
         for tensor in tensors:
             unfilled = targets.pop(tensor, [])
             if tensor in stored:
-                anchor = stored[tensor]
+                anchor, first = stored[tensor], len(self.kernels)
                 own = not unfilled or isinstance(tensor, Pixels) or (anchor is not None and anchor.pattern is not None)
                 target = None if own else unfilled.pop()
                 if isinstance(tensor, Map):
                     self._compute(tensor, anchor, target, tensor in windowed or isinstance(tensor, Pixels))
                 else:
                     self._routine(tensor, target or allocate(tensor.shape, tensor.dtype))
+                self._attribute(first, tensor if anchor is None else anchor)
             for target in unfilled:
                 self.copy(tensor, target)
         for tensor, unfilled in targets.items():
@@ -105,7 +108,8 @@ class Plan:
                 kernel = contraction_kernel(
                     self, anchor.pattern, axes, Store(target, axes, value), anchor.combine, start
                 )
-                self.kernels.append(replace(kernel, origins=origins))
+                views = self._take_origins()  # those that it reads its operands through
+                self.kernels.append(replace(kernel, origins=tuple(dict.fromkeys(views + origins))))
         else:
             reduction = None
             if anchor is not None:
@@ -122,10 +126,10 @@ class Plan:
     def _along_rows(self, anchor: Reduce, axes: Sequence[Axis]) -> Expr | None:
         """A small stencil written out tap by tap, if its input lies row by row: that spares two transpositions."""
         pattern = anchor.pattern
-        if not (isinstance(pattern, Pooling) or (isinstance(pattern, Convolution) and pattern.is_stencil)):
+        if not is_stencil(pattern):
             return None
         extents = [hint(axis.extent) for axis in anchor.over]
-        if math.prod(extents) > _WRITTEN_OUT or math.prod(extents) > pattern.window.taps or hint(axes[-1].extent) < 24:
+        if math.prod(extents) > min(_WRITTEN_OUT, pattern.window.taps) or hint(axes[-1].extent) < _SHORTEST_ROW:
             return None
         places = [Axis(size) for size in pattern.x.shape]
         pixel = self.element(pattern.x, places)
@@ -145,10 +149,15 @@ class Plan:
             case Recurrence():
                 self._recur(tensor, target)
             case Descent():
-                self._buffers[tensor], axes = target, tuple(map(Axis, tensor.shape))
-                tables = constant(tensor.roots), constant(tensor.records), tensor.first_leaf
-                walk = Walk(axes, Store(target, axes, total(tensor.dtype)), strided(self, tensor.sources[0]), *tables)
-                self.kernels += [replace(walk, origins=(tensor.origin,))] * (tensor.size != 0)
+                self._descend(tensor, target)
+
+    def _descend(self, tensor: Descent, target: Buffer) -> None:
+        self._buffers[tensor], axes = target, tuple(map(Axis, tensor.shape))
+        tables = constant(tensor.roots), constant(tensor.records), tensor.first_leaf
+        store, x = Store(target, axes, total(tensor.dtype)), strided(self, tensor.sources[0])
+        self._origins[tensor] = None
+        if tensor.size != 0:
+            self.kernels.append(Walk(axes, store, x, *tables, origins=self._take_origins()))
 
     def _recur(self, tensor: Recurrence, history: Buffer) -> None:
         lap = Lap()
@@ -185,15 +194,22 @@ class Plan:
         """Fill `target`. With `sharing`, it may become the very memory of what `tensor` is a view of."""
         axes = tuple(Axis(size) for size in tensor.shape)
         self._origins[tensor] = None
-        self.add(Nest(axes, Store(target, axes, self.element(tensor, axes))), sharing)
+        self.add(Nest(axes, Store(target, axes, self.element(tensor, axes))), sharing=sharing)
         return target
 
-    def add(self, nest: Nest, sharing: bool = True) -> None:
-        nest.origins = self._take_origins()
-        if all(axis.extent != 0 for axis in nest.axes):
-            self.kernels += (
-                piece for piece in cut_at_branches(nest) if not (sharing and self._placement.spares(piece))
-            )
+    def add(self, *nests: Nest, sharing: bool = True) -> None:
+        """Add nests that do one job together, but for the copies that `sharing` spares."""
+        origins = self._take_origins()
+        for nest in nests:
+            nest.origins = origins
+            pieces = cut_at_branches(nest) if all(axis.extent != 0 for axis in nest.axes) else []
+            self.kernels += (piece for piece in pieces if not (sharing and self._placement.spares(piece)))
+
+    def _attribute(self, first: int, reader: Tensor) -> None:
+        """Of the kernels from `first` on, those that only lay out an operand belong to the node that reads it."""
+        for kernel in self.kernels[first:]:
+            if reader.origin and not kernel.origins:
+                kernel.origins = (reader.origin,)
 
     def _take_origins(self) -> tuple[str, ...]:
         tensors, self._origins = sorted(self._origins, key=lambda tensor: tensor.serial), {}

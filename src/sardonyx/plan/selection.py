@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from .dtypes import F32, HALVES, I32, I64, is_float
+from .dtypes import I32, I64, computed_as, is_float
 from .expr import Expr, select
 from .index import Axis, Index
 from .tensor import Tensor, points
@@ -23,7 +23,7 @@ class Selection(Tensor):
 
 def _ordered_bits(x: Expr) -> Expr:
     """A signed integer that sorts as `x` does. The two zeros are equal, and NaN is above everything."""
-    x = x.cast(F32) if x.dtype in HALVES else x
+    x = x.cast(computed_as(x.dtype))
     signed = I64 if x.dtype.itemsize == 8 else I32
     if is_float(x.dtype):
         magnitude = select(x.is_nan(), np.iinfo(signed).max, abs(x).bitcast(signed))

@@ -13,7 +13,7 @@ import numpy as np
 from ..errors import InvalidArgument
 from ..runtime.resources import require_memory
 from . import expr, guards
-from .dtypes import BOOL, F32, HALVES, I64, extremes, is_integer, is_native
+from .dtypes import BOOL, F32, HALVES, I64, computed_as, extremes, is_integer, is_native
 from .evaluate import Grid, hinted_value
 from .expr import Expr, const, from_index, load, loads, require
 from .functions import FUNCTIONS
@@ -92,7 +92,9 @@ class Tensor(Operators):
 
     def widened(self) -> Tensor:
         """A 16-bit float as float32, to compute with. As in ONNX Runtime, a chain rounds only at its end."""
-        return self if self.dtype not in HALVES else self.cast(F32) if self.unrounded is None else self.unrounded
+        if self.dtype not in HALVES:
+            return self
+        return self.cast(F32) if self.unrounded is None else self.unrounded
 
     def narrowed(self, half: np.dtype) -> Tensor:
         """The way back from `widened`."""
@@ -136,15 +138,15 @@ class Constant(Tensor):
         super().__init__(self.array.shape, self.array.dtype)
 
     def element(self, indices: tuple[Index, ...]) -> Expr | None:
-        return (
-            const(self.array[tuple(map(hint, indices))], self.dtype)
-            if _is_position(indices, self.shape)
-            else super().element(indices)
-        )
+        if _is_position(indices, self.shape):
+            return const(self.array[tuple(map(hint, indices))], self.dtype)
+        return super().element(indices)
 
 
 class Map(Tensor):
     """The element at `axes` is `body`."""
+
+    over: tuple[Axis, ...] = ()  # only a `Reduce` has any
 
     def __init__(self, axes: Sequence[Axis], body: Expr, *more: Expr) -> None:
         super().__init__((axis.extent for axis in axes), body.dtype)
@@ -153,6 +155,10 @@ class Map(Tensor):
         self.sources = tuple(dict.fromkeys(node.detail for node in self.loads))
         static = all(isinstance(size, int) for size in self.shape) and not any(x.guards for x in (body, *more))
         self.is_constant = static and all(source.is_constant for source in self.sources)
+
+    @property
+    def all_axes(self) -> tuple[Axis, ...]:
+        return (*self.axes, *self.over)
 
     @functools.cached_property
     def indexing(self) -> set[Expr]:
@@ -172,10 +178,6 @@ class Table(Map):
 
     def element(self, indices: tuple[Index, ...]) -> Expr | None:
         return self.elements.item(*map(hint, indices)) if _is_position(indices, self.shape) else None
-
-
-class Pixels(Map):
-    """A (batch, channels, *space) tensor that is stored with each pixel's channels together."""
 
 
 class Reduce(Map):
@@ -216,12 +218,6 @@ def tabulate(shape: Iterable[Index], element: Callable[..., Expr]) -> Tensor:
     return _folded(Map(axes, element(*points(axes))))
 
 
-def as_pixels(x: Tensor) -> Tensor:
-    """For an operator that reads or makes whole pixels at places that are data. Few channels are left as they are."""
-    axes = [Axis(size) for size in x.shape]
-    return x if x.is_constant or hint(x.shape[1]) < 8 else Pixels(axes, x[points(axes)])
-
-
 def reduce(
     shape: Iterable[Index],
     extents: Iterable[Index],
@@ -234,7 +230,7 @@ def reduce(
     axes, over = [Axis(size) for size in shape], [Axis(size) for size in extents]
     body = term(points(axes), points(over))
     dtype = body.dtype
-    wide = F32 if dtype in HALVES else dtype
+    wide = computed_as(dtype)
     first = identity(combine, wide) if start is None else start(points(axes)).cast(wide)
     if any(axis.extent == 0 for axis in over):
         return _folded(Map(axes, first.cast(dtype)))
@@ -272,13 +268,8 @@ def _folded(tensor: Map) -> Tensor:
         # NumPy would build the whole grid of terms, where generated code only loops over it.
         tensor.is_constant = not isinstance(tensor, Reduce)
         return tensor
-    over = tensor.over if isinstance(tensor, Reduce) else ()
-    static = all(isinstance(axis.extent, int) for axis in (*tensor.axes, *over))
-    if (
-        not static
-        or work(tensor) > _TABLE_SIZE
-        or not all(isinstance(source, Constant | Table) for source in tensor.sources)
-    ):
+    is_small = all(isinstance(axis.extent, int) for axis in tensor.all_axes) and work(tensor) <= _TABLE_SIZE
+    if not is_small or not all(isinstance(source, Constant | Table) for source in tensor.sources):
         return tensor
 
     def element(position: tuple[int, ...]) -> Expr:
@@ -286,8 +277,9 @@ def _folded(tensor: Map) -> Tensor:
         if not isinstance(tensor, Reduce):
             return Substitution(at)(tensor.body)
         total = Substitution(at)(tensor.start)
-        for step in np.ndindex(*(hint(axis.extent) for axis in over)):
-            total = total.apply(tensor.combine, Substitution(at | dict(zip(over, step, strict=True)))(tensor.body))
+        for step in np.ndindex(*(hint(axis.extent) for axis in tensor.over)):
+            term = Substitution(at | dict(zip(tensor.over, step, strict=True)))(tensor.body)
+            total = total.apply(tensor.combine, term)
         return total
 
     elements = [element(position) for position in np.ndindex(*shape)]
@@ -298,7 +290,7 @@ def _folded(tensor: Map) -> Tensor:
 
 def work(tensor: Map) -> int:
     """How many times its body is evaluated, at the hinted sizes."""
-    return math.prod(hint(axis.extent) for axis in (*tensor.axes, *(tensor.over if isinstance(tensor, Reduce) else ())))
+    return math.prod(hint(axis.extent) for axis in tensor.all_axes)
 
 
 def compute(tensor: Tensor) -> np.ndarray:
@@ -309,7 +301,7 @@ def compute(tensor: Tensor) -> np.ndarray:
             arrays[part] = part.array
             continue
         assert isinstance(part, Map)
-        axes = (*part.axes, *(part.over if isinstance(part, Reduce) else ()))
+        axes = part.all_axes
         if part.body.op not in ("const", "load"):
             require_memory(8 * work(part))
         values = np.broadcast_to(Grid(axes, arrays.__getitem__).value(part.body), [hint(axis.extent) for axis in axes])
@@ -334,12 +326,17 @@ def ancestry(roots: Iterable[Tensor], stop: Callable[[Tensor], bool] = lambda _:
     return sorted(found, key=lambda tensor: tensor.serial)
 
 
+def _stretches_to(size: Index, full: Index) -> bool:
+    """Whether it is `full` or 1. The guard is on whichever of those it is in the run being traced."""
+    return guards.equal(size, full if hint(size) == hint(full) else 1)
+
+
 def broadcast_shapes(*shapes: Sequence[Index]) -> Shape:
     result: list[Index] = []
     for sizes in itertools.zip_longest(*(reversed(shape) for shape in shapes), fillvalue=1):
         free = list(dict.fromkeys(size for size in sizes if size != 1)) or [1]
         common = max(free, key=lambda size: (hint(size) != 1, isinstance(size, int)))
-        if not all(guards.equal(size, common if hint(size) == hint(common) else 1) for size in free):
+        if not all(_stretches_to(size, common) for size in free):
             raise InvalidArgument(f"the shapes {' and '.join(map(guards.show, shapes))} do not broadcast")
         result.append(common)
     return tuple(reversed(result))
@@ -349,9 +346,7 @@ def stretchable(x: Tensor, shape: Sequence[Index]) -> Tensor:
     """`x`, checked to broadcast to `shape`, with a plain 1 for each size that stretches, as `broadcast_at` needs."""
     pairs = list(zip(x.shape, shape[len(shape) - x.rank :], strict=False))
     own = [size if hint(size) == hint(full) else 1 for size, full in pairs]
-    if x.rank > len(shape) or not all(
-        size == 1 or guards.equal(size, full if hint(size) == hint(full) else 1) for size, full in pairs
-    ):
+    if x.rank > len(shape) or not all(size == 1 or _stretches_to(size, full) for size, full in pairs):
         raise InvalidArgument(f"the shape {guards.show(x.shape)} does not broadcast to {guards.show(shape)}")
     return x if tuple(own) == x.shape else tabulate(own, lambda *i: x[i])
 

@@ -37,5 +37,6 @@ def update(base: Tensor, extents: Iterable[Index], ordered: Collection[int], ste
     indices, value = step(current, points(axes))
     if value.dtype != base.dtype:
         raise InvalidGraph(f"cannot write {value.dtype} into {base.dtype}")
-    free, in_order = ([axis for n, axis in enumerate(axes) if (n in ordered) == kind] for kind in (False, True))
+    free = [axis for n, axis in enumerate(axes) if n not in ordered]
+    in_order = [axis for n, axis in enumerate(axes) if n in ordered]
     return Update(base, current, free, in_order, current[indices], value)

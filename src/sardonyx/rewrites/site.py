@@ -7,6 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ..errors import Error
+from ..graph.scopes import defined_values
 from ..graph.tensors import array_of, tensor_of
 from ..ops.registry import CustomOperator, given_inputs, read_only
 from .evaluation import NotEvaluated, evaluate_node
@@ -36,10 +37,7 @@ class Site:
     def __init__(self, model: ir.Model) -> None:
         self.opsets = model.opset_imports
         self._custom = model.graph.meta.get(_CUSTOM, ())
-        self._names: set[str | None] = set()
-        for graph in model.graphs():
-            produced = (value for node in graph for value in node.outputs)
-            self._names.update(value.name for value in (*graph.inputs, *graph.initializers.values(), *produced))
+        self._names = {value.name for graph in model.graphs() for value in defined_values(graph)}
 
     def constant(self, value: ir.Value | None) -> np.ndarray:
         """Declines unless no run can change the value. The array may be shared, so it is read-only."""

@@ -7,6 +7,7 @@ table of steps serves every run.
 from enum import IntEnum
 
 LARGEST_SIZE = 1 << 40  # generated code relies on a run bringing no larger size
+HOST_KINDS = "OUSc"  # of the NumPy types that generated code cannot hold: strings and complex numbers
 
 
 class Context(IntEnum):

@@ -10,7 +10,7 @@ import numpy as np
 
 from ..errors import Error, InvalidGraph, RuntimeException
 from . import cancellation
-from .abi import LARGEST_SIZE
+from .abi import HOST_KINDS, LARGEST_SIZE
 from .native import Launch, Mismatch, NativeStretch, Settings, Timing
 from .program import DeviceStretch, Drop, Expect, HostCall, Match, Program, Put, Ref, Step, Stretch
 from .resources import require_memory
@@ -71,7 +71,7 @@ def load_step(step: Step, settings: Settings) -> Action:
 
 def is_tensor(value: Any) -> bool:
     """Whether generated code can read it: strings, complex numbers and containers stay in Python."""
-    return isinstance(value, np.ndarray) and value.dtype.kind not in "OUSc"
+    return isinstance(value, np.ndarray) and value.dtype.kind not in HOST_KINDS
 
 
 def _copied(array: np.ndarray) -> np.ndarray:
@@ -116,9 +116,12 @@ def _match(step: Match, slots: dict[int, Any], sizes: list[int], _: object) -> N
     if len(found) != len(step.numbers):
         raise Mismatch
     for number, value in zip(step.numbers, found, strict=True):
-        if isinstance(number, Ref) and number.position == len(sizes) and 0 <= value <= LARGEST_SIZE:
+        if not isinstance(number, Ref):
+            if number != value:
+                raise Mismatch
+        elif number.position == len(sizes) and 0 <= value <= LARGEST_SIZE:
             sizes.append(value)
-        elif (sizes[number.position : number.position + 1] if isinstance(number, Ref) else [number]) != [value]:
+        elif number.position >= len(sizes) or sizes[number.position] != value:
             raise Mismatch
 
 

@@ -10,25 +10,30 @@ import numpy as np
 from ..errors import RuntimeException
 from .resources import require_memory
 
-_HUGE_PAGE = 2 << 20
+HUGE_PAGE = 2 << 20
 CACHE_LINE = 64
 
 new_array = np.empty  # for outputs, which the caller keeps
 
 
+def on_huge_pages(region: mmap.mmap) -> np.ndarray:
+    """The region's bytes."""
+    with contextlib.suppress(AttributeError, OSError):  # only some systems have huge pages
+        region.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(region, np.uint8)
+
+
 def allocate(size: int) -> np.ndarray:
     """`size` zero bytes that start on a cache line."""
-    if size < _HUGE_PAGE // 4:
+    if size < HUGE_PAGE // 4:
         raw, alignment = np.zeros(size + CACHE_LINE, np.uint8), CACHE_LINE
     else:
         require_memory(size)
         try:
-            region = mmap.mmap(-1, size + 2 * _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+            region = mmap.mmap(-1, size + 2 * HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
         except OSError as error:
             raise RuntimeException(f"cannot allocate {size} bytes: {error.strerror}") from error
-        with contextlib.suppress(AttributeError, OSError):  # only some systems have huge pages
-            region.madvise(mmap.MADV_HUGEPAGE)
-        raw, alignment = np.frombuffer(region, np.uint8), _HUGE_PAGE
+        raw, alignment = on_huge_pages(region), HUGE_PAGE
     start = -raw.ctypes.data % alignment
     return raw[start : start + size]
 

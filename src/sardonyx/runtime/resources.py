@@ -53,8 +53,11 @@ def _groups(controller: str) -> Iterator[Path]:
     paths = {name: PurePosixPath(path) for _, names, path in memberships for name in names.split(",")}
     for line in _read(PROC / "self/mountinfo").splitlines():
         _, _, _, root, mount, *_, kind, _, options = line.split(" ")
-        serves = kind == "cgroup" and controller in options.split(",")
-        path = paths.get(controller) if serves else paths.get("") if kind == "cgroup2" else None
+        path = None
+        if kind == "cgroup2":  # one tree serves every controller
+            path = paths.get("")
+        elif kind == "cgroup" and controller in options.split(","):
+            path = paths.get(controller)
         if path is not None:
             inner = path.relative_to(root) if path.is_relative_to(root) else PurePosixPath()
             yield from (Path(mount, part) for part in (inner, *inner.parents))
