@@ -63,7 +63,7 @@ def overlapped(computing: float, waiting: float) -> float:
 
 def encoding_cycles(form: Form, depth: int, target: Target) -> float:
     """For a row."""
-    segments = hint(form.row_length(form.depth(depth)) - form.depth(depth)) // 2
+    segments = hint(form.row_length(form.depth(depth)) - form.depth(depth)) // 2  # each has a few values of notes
     return depth * form.encoding_cycles * 8 / target.lanes + segments * _ROW_CYCLES
 
 

@@ -1,8 +1,8 @@
 """Float32 products with fewer multiplications, for processors whose adders work beside their multipliers.
 
 Winograd's inner product takes two steps of depth at once: `x0 w0 + x1 w1 = (x0 + w1)(x1 + w0) - x0 x1 - w0 w1`. The
-last two terms are summed once for each row and each column. Some vectors of a tile are crossed so and the others are
-plain, which keeps both kinds of unit busy.
+last two terms are summed once for each row and each column. In each pair of steps the first or the second vector of a tile
+stays plain, by turns, which keeps both kinds of unit busy.
 
 Its error is a share of the operands' norms, so they are first made alike by powers of two: each step of depth (the
 balance), each column, and each row. For dense weights the error is then that of a plain sum, within a small factor.
@@ -27,7 +27,8 @@ from ..tile import Form, Prefetch, Run, Tile
 from ..values import Value
 from .scaled import joined
 
-_NOTES = 2  # after a row, or each column of a tap: minus the sum of its pairs' products, and its scale
+_ROW_NOTES = 3  # after a row: minus the sums of its even and its odd pairs' products, and its scale
+_NOTES = 2  # after each column of a tap: minus the sum of its crossed pairs' products, and its scale
 _SMALL, _FEW = 2.0**-8, 1 / 8  # in a dense column, few weights are that small beside the typical one
 
 
@@ -37,21 +38,17 @@ class _Crossing(Form):
     unroll: int = 2
 
     def add_step(self, tile: Tile, rows: Sequence[Pointer], weights: Pointer, d: Index, way: int) -> None:
-        shape, plain = tile.shape, _plain_vectors(tile.vectors)
+        shape, plain = tile.shape, d // 2 % 2
         pairs = [
             [self.weight_vector(weights, d + i, shape.columns, v, shape.lanes) for i in (0, 1)]
             for v in range(tile.vectors)
         ]
         for row, totals in zip(rows, tile.partials[way], strict=True):
             x0, x1 = ((row + i).load().spread(shape.lanes) for i in (0, 1))
-            for v, (total, (w0, w1)) in enumerate(zip(totals, pairs, strict=True)):
-                for a, b in [(x0, w0), (x1, w1)] if v < plain else [(x0 + w1, x1 + w0)]:
+            for v in sorted(range(tile.vectors), key=lambda v: v != plain):  # the last sums overwrite x0 and x1
+                total, (w0, w1) = totals[v], pairs[v]
+                for a, b in [(x0, w0), (x1, w1)] if v == plain else [(x0 + w1, x1 + w0)]:
                     total.set(dots.add_product(total.get(), a, b))
-
-
-def _plain_vectors(vectors: int) -> int:
-    """Adders and multipliers are equally busy when one in three is."""
-    return -(-vectors // 3)
 
 
 @dataclass(frozen=True)
@@ -66,7 +63,7 @@ class Crossed(Form):
         return round_up(given, 2)
 
     def row_length(self, depth: Index) -> Index:
-        return depth + _NOTES
+        return depth + _ROW_NOTES
 
     def size(self, depth: Index, columns: int) -> Index:
         return depth // self.tap_depth * (self.tap_depth + _NOTES) * columns
@@ -78,8 +75,7 @@ class Crossed(Form):
         return rows * vectors + 2 * vectors + 2 + 2 * (vectors > 2)
 
     def step_cycles(self, rows: int, vectors: int) -> float:
-        plain = _plain_vectors(vectors)
-        return max(rows * (vectors + plain) / 4, (rows + vectors) / 2, 4) + 0.05 * (rows + vectors)
+        return max(rows * (vectors + 1) / 4, (rows + vectors) / 2, 4) + 0.08 * (rows + vectors)
 
     def for_one_row(self) -> Form:
         return replace(self, crossing=False)
@@ -92,7 +88,9 @@ class Crossed(Form):
         weights = np.multiply(taps, _inverse(balance), out=packed[:, :depth])
         packed[:, -1] = scales = _norms(weights)
         weights *= _inverse(scales)[:, None]
-        packed[:, -2] = -np.einsum("tdc,tdc->tc", packed[:, :-2:2], packed[:, 1:-2:2])
+        for parity in 0, 1:
+            sums = np.einsum("tdc,tdc->tc", packed[:, 2 * parity : -2 : 4], packed[:, 2 * parity + 1 : -2 : 4])
+            packed[:, -2] -= sums * (np.arange(columns) // lanes != parity)
         return packed
 
     def encode(self, k: TaskFunction, runs: Sequence[Run], target: Pointer) -> None:
@@ -108,7 +106,7 @@ class Crossed(Form):
                 squares.set(x.fma(x, squares.get()))
                 products.set(x.fma(x.shuffle([lane ^ 1 for lane in range(width)]), products.get()))
         if not self.crossing:
-            (target + depth + 1).store(k.const(1, F32))
+            (target + depth + 2).store(k.const(1, F32))
             return
         square = squares.get().fold("add")
         in_range = (square > 1e-28) & (square < 1e37)
@@ -116,15 +114,18 @@ class Crossed(Form):
         gain = ((254 << 23) - half).bitcast(F32)
         for i, lanes in k.vector_loop(0, depth, width):
             (target + i).store((target + i).load(lanes) * gain)
-        (target + depth).store(products.get().fold("add") * gain * gain * -0.5)
-        (target + depth + 1).store(half.bitcast(F32))
+        sums = products.get()
+        while sums.width > 4:
+            sums = sums.shuffle(range(sums.width // 2)) + sums.shuffle(range(sums.width // 2, sums.width))
+        (target + depth).store(sums.shuffle([0, 2]) * -(gain * gain))
+        (target + depth + 2).store(half.bitcast(F32))
         with k.when(~in_range):
             bits = Variable(k.zeros(I32, k.target.lanes))
             for i, lanes in k.vector_loop(0, depth, k.target.lanes):
                 bits.set(bits.get() | (target + i).load(lanes).bitcast(I32).resized(bits.width))
             is_zero = (bits.get().fold("or") << 1).equals(0)
             (target + depth).store(is_zero.choose(k.const(0, F32), np.nan))
-            (target + depth + 1).store((~is_zero).cast(F32))
+            (target + depth + 2).store((~is_zero).cast(F32))
 
     def _notes(self, weights: Pointer, pitch: int, note: int, column: Index, lanes: int) -> Value:
         return (weights + (self.tap_depth + note) * pitch + column).load(Lanes(lanes))
@@ -138,7 +139,7 @@ class Crossed(Form):
         depth: Index,
         ahead: Sequence[Prefetch],
     ) -> None:
-        k, shape, plain = tile.k, tile.shape, _plain_vectors(tile.vectors)
+        k, shape = tile.k, tile.shape
 
         def notes(note: int) -> list[Value]:
             return [
@@ -146,20 +147,20 @@ class Crossed(Form):
             ]
 
         sums = Tile(k, [[k.const(0, F32)] * tile.vectors] * len(rows), shape)
-        if not self.crossing or plain == tile.vectors:
+        if not self.crossing:
             Form().accumulate(sums, rows, 1, weights, depth, ahead)
         else:
-            own = [(row + depth).load() for row in rows]
-            is_doubtful = sum(own[1:], own[0]).is_nan()
+            even, odd = ([(row + depth + parity).load() for row in rows] for parity in (0, 1))
+            is_doubtful = sum(even[1:], even[0]).is_nan()
             for branch in k.either(is_doubtful):
                 if branch:
                     Form(unroll=1).accumulate(sums, rows, 1, weights, depth, ())
                     continue
                 columns = notes(0)
-                for r, v in itertools.product(range(len(rows)), range(plain, tile.vectors)):
-                    sums.partials[0][r][v].set(columns[v] + own[r])
+                for r, v in itertools.product(range(len(rows)), range(tile.vectors)):
+                    sums.partials[0][r][v].set(columns[v] + (odd[r], even[r], odd[r] + even[r])[v])
                 _Crossing().accumulate(sums, rows, 1, weights, depth, ahead)
-        tile.add_scaled(sums.totals(), notes(1), [row + depth + 1 for row in rows])
+        tile.add_scaled(sums.totals(), notes(1), [row + depth + 2 for row in rows])
 
     def weight_at(self, weights: Pointer, d: Index, pitch: int, column: Index, lanes: int) -> Value:
         assert self.balance is not None
