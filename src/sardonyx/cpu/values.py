@@ -162,6 +162,9 @@ class Value(Operators):
 
     def nearest(self) -> Value:
         """The nearest int32, and on a tie the even one. Out of range it is some value."""
+        target = self.function.target
+        if target.architecture == "x86_64" and not target.has("avx2"):
+            return self.apply("round").cast(I32)  # LLVM would give SSE's cvtps2dq an unaligned address
         name = f"llvm.lrint.{suffix(I32, self.width)}.{suffix(self.dtype, self.width)}"
         return self.function.call(name, I32, self.width, self, pure=True)
 
