@@ -50,3 +50,13 @@ def test_a_product_quantised_to_floats_may_overflow():
     nodes += [node("MatMul", "realx realw", "sums"), node("QuantizeLinear", "sums one zero", "codes", saturate=0)]
     weights = {"w": w, "one": np.float32(1), "zero": np.zeros((), ml_dtypes.float8_e5m2)}
     assert np.isposinf(run([*nodes, node("Cast", "codes", to=1)], {"x": x}, weights)[0]).all()
+
+
+@pytest.mark.parametrize("target", ["sse4"], indirect=True)
+def test_quantising_reads_rows_at_any_alignment(rng):
+    """Unfused, the rounding instruction is the first to read them."""
+    x, w = rng.integers(0, 3, (1, 8, 7, 2), np.uint8), rng.integers(0, 3, (34, 8, 1, 1), np.uint8)
+    weights = {"w": w, "half": np.float32(0.5), "one": np.float32(1), "zero": np.uint8(0)}
+    model = make_model([node("QLinearConv", "x half zero w half zero one zero")], {"x": x}, weights, free=[0])
+    [y] = session(model, optimize=False).run(None, {"x": x})
+    np.testing.assert_array_equal(y, np.rint(np.einsum("nchw,fc->nfhw", x, w[..., 0, 0]) / 4))
