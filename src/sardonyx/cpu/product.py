@@ -171,7 +171,7 @@ def sweep(
     foresight = Foresight(
         panels_ahead=block if matrices * panels > block and 1 < tiles < _FEW_TILES else 0,
         streaming=tiles == 1,
-        block=(first_panel, block) if is_large else None,
+        block=(first_panel, block) if is_large and not tile.form.encodes else None,
         epilogue=is_large,
     )
     multiplier = Multiplier(k, kernel, tile, batch, k.pointer(kernel.weights, [*batch, 0, 0]), weights, foresight)

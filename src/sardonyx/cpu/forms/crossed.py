@@ -54,7 +54,7 @@ class _Crossing(Form):
 @dataclass(frozen=True)
 class Crossed(Form):
     encodes: bool = True
-    encoding_cycles: float = 0.4
+    encoding_cycles: float = 0.7
     tap_depth: int = 0
     crossing: bool = True
     balance: Buffer | None = field(default=None, repr=False)  # what each step of a row is multiplied by
@@ -69,13 +69,13 @@ class Crossed(Form):
         return depth // self.tap_depth * (self.tap_depth + _NOTES) * columns
 
     def overhead(self, depth: int, columns: int, lanes: int) -> float:
-        return 1.5 * columns / lanes
+        return 3 * columns / lanes
 
     def registers(self, rows: int, vectors: int) -> int:
         return rows * vectors + 2 * vectors + 2 + 2 * (vectors > 2)
 
     def step_cycles(self, rows: int, vectors: int) -> float:
-        return max(rows * (vectors + 1) / 4, (rows + vectors) / 2, 4) + 0.08 * (rows + vectors)
+        return max(rows * (vectors + 1) / 4, (rows + vectors) / 2, 4) + 0.115 * (rows + vectors)
 
     def for_one_row(self) -> Form:
         return replace(self, crossing=False)
