@@ -116,6 +116,34 @@ def test_winograd_that_takes_its_dilation_as_an_argument(rng, kernel, dilation):
         assert_close(running.run(None, feed)[0], oracle(model, feed)[0], 3e-5)
 
 
+@pytest.mark.parametrize(
+    ("kernel", "strides", "channels", "form", "block"),
+    [
+        ((3, 3), (2, 2), 20, 11, None),
+        ((3, 3), (2, 2), 17, 7, 1),
+        ((7, 7), (2, 2), 3, 1, 1),
+        ((5, 3), (3, 1), 16, 8, None),
+        ((10,), (5,), 24, 2, 2),
+    ],
+    ids=str,
+)
+def test_strided_winograd(rng, monkeypatch, kernel, strides, channels, form, block):
+    force_winograd(monkeypatch, form, block)
+    attributes = {"strides": strides, "pads": [*rng.integers(0, 3, len(kernel)).tolist(), *[0] * len(kernel)]}
+    x, w = normal(rng, 2, channels, *[40] * len(kernel)), normal(rng, 21, channels, *kernel)
+    free = range(2, x.ndim) if block else ()
+    running = session(make_model([node("Conv", "x w", **attributes)], {"x": x}, {"w": w}, free=free))
+    assert any("winograd" in label for label in labels(running, {"x": x}))
+    for given in [x, x[..., 1:].copy(), x[:, :, 3:].copy()] if free else [x]:
+        clean = exact.conv(given, w, **attributes)
+        assert_close(running.run(None, {"x": given})[0], clean, 3e-5)
+        for outlier, place in zip([1e8, 1e8, np.nan, 1e8], [-1, -2, *rng.integers(0, given.size, 2)], strict=True):
+            spoiled = given.copy()
+            spoiled.flat[place] = outlier
+            outside = exact.conv(spoiled, w, **attributes) == clean
+            assert_close(running.run(None, {"x": spoiled})[0][outside], clean[outside], 3e-5)
+
+
 def test_joins_splits_and_shuffles_of_channels_are_not_copies(rng):
     x = normal(rng, 1, 20, 9, 8)
     weights = {"u": normal(rng, 18, 20, 1, 1), "v": normal(rng, 18, 20, 1, 1), "w": normal(rng, 11, 18, 3, 3)}

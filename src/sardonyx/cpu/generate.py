@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from ..plan.fingerprint import Fingerprint
-from ..plan.index import Index
+from ..plan.index import Index, hint
 from ..plan.index import product as product_of
 from ..plan.kernels import Kernel, Nest, Product, Ranking, Repeat, Rows, Stencil, Walk
 from ..plan.memory import Storage
@@ -93,6 +93,8 @@ def _prepared(
         return [(replace(kernel, weights=winograd_choice.pack(kernel, choice, weights)), choice)]
     kernel = form.adapted(kernel)
     tile = choose_tile(target, form, _tuned_for(product_of(kernel.rows)), _tuned_for(kernel.columns))
+    if kernel.window:  # the height is no part of the packed form, so it may suit the first run's image
+        tile = tile.with_height_for(hint(product_of(kernel.rows)), target)
     panels, fills = packing.pack(kernel, tile, weights)
     return [*((fill, None) for fill in fills), (replace(kernel, weights=panels), tile)]
 

@@ -80,7 +80,7 @@ def _expanding(kernel: Product, tile: TileShape, target: Target, weights: Weight
 
 
 def _by_groups(k: TaskFunction, kernel: Product, tile: TileShape, groups: int, weights: Weights) -> None:
-    """Each task takes a tile through several `groups` of a convolution, so that it finds each tap's pixels once."""
+    """Each task takes a tile through several `groups` of a convolution, so that it finds and fetches each pixel once."""
     assert isinstance(kernel.weights, Buffer)
     [count], panels = kernel.batch, ceil_div(kernel.columns, tile.columns)
     block, number = k.task([ceil_div(count, groups), ceil_div(product(kernel.rows), tile.rows)])
@@ -135,7 +135,7 @@ def sweep(
     tile_cycles = depth * tile.cycles(tile.rows, tile.columns) + 50
     panel_bytes = _panel_bytes(kernel)
 
-    if kernel.padded and matrices > 1 and not encoding.is_needed(kernel, tile.form):
+    if kernel.window and matrices > 1 and not encoding.is_needed(kernel, tile.form):
         groups = min(target.l2_bytes // 2 // (panels * panel_bytes), math.ceil(matrices * tiles / _ENOUGH_TASKS))
         if groups > 1:
             _by_groups(k, kernel, tile, math.ceil(matrices / math.ceil(matrices / groups)), weights)
@@ -163,6 +163,8 @@ def sweep(
     row_bytes = tiles * tile.rows * (depth * sizes[0] + panels * tile.columns * sizes[1])
     if block < panels and panels * panel_bytes <= SHARED_CACHE_BYTES:
         bands = math.ceil(row_bytes / SHARED_CACHE_BYTES)
+        if matrices == 1 and 3 * row_bytes > panels * panel_bytes:  # a thread keeps its rows from step to step
+            bands += bands % 2
     band = ceil_div(chunks, bands)
 
     *batch, band_number, block_number, number = k.task([*kernel.batch, bands, ceil_div(panel_count, block), band])

@@ -5,14 +5,15 @@ from __future__ import annotations
 import math
 from contextlib import nullcontext
 
-from ..plan.index import ceil_div, hint, minimum, product, unflatten
+from ..plan.contraction import Window
+from ..plan.index import Index, ceil_div, hint, minimum, product, unflatten
 from ..plan.kernels import Stencil
 from ..plan.memory import allocate
 from .builder import Pointer, Variable
 from .elements import UNROLLED_EPILOGUE, Elements, cost, interleaved
 from .kernel import TaskFunction
 from .multiplier import pixel_or
-from .target import Target
+from .target import SHARED_CACHE_BYTES, Target
 from .values import POINTER
 from .weights import Weights
 
@@ -40,6 +41,7 @@ def generate(kernel: Stencil, target: Target, weights: Weights) -> TaskFunction:
         {p * window.strides[-1] + t * window.dilations[-1] for p in range(pixels) for t in range(line_taps)}
     )
     width = 4 * target.lanes // kernel.start.dtype.itemsize
+    is_large = hint(product(source.shape)) * source.dtype.itemsize > SHARED_CACHE_BYTES
     blocks = ceil_div(breadth, pixels)
     count = product(outer) * blocks
     chunk = math.ceil(_TASK_CYCLES / (pixels * window.taps * members * math.ceil(hint(channels) / width)))
@@ -68,11 +70,10 @@ def generate(kernel: Stencil, target: Target, weights: Weights) -> TaskFunction:
                     places = [(member, line * line_taps + t, c) for t in range(line_taps)]
                     taps = [k.pointer(kernel.weights, tap).load(lanes) for tap in places] if kernel.weights else []
                     for column, offset in enumerate(offsets):
-                        x = (
-                            Pointer((table + line * len(offsets) + column).load(), source.dtype, c)
-                            .load(lanes)
-                            .cast(start.dtype)
-                        )
+                        pixel = Pointer((table + line * len(offsets) + column).load(), source.dtype, c)
+                        if is_large and column < pixels * window.strides[-1] and _is_new(line, lines, window):
+                            (pixel + pixels * window.strides[-1] * source.strides[-2]).prefetch()
+                        x = pixel.load(lanes).cast(start.dtype)
                         x = (
                             x.shuffle([lane - lane % members + member for lane in range(lanes.width)])
                             if members > 1
@@ -95,6 +96,11 @@ def generate(kernel: Stencil, target: Target, weights: Weights) -> TaskFunction:
                     sums = k.pointer(waiting, (pixel, c)).load(lanes)
                     Elements(k, position, kernel.axes[-1], lanes, sums).store(kernel.store)
     return k
+
+
+def _is_new(line: Index, lines: int, window: Window) -> bool:
+    """Whether the row of outputs above may not have read a line."""
+    return not isinstance(line, int) or line >= lines - math.prod(window.strides[:-1])
 
 
 def _pixels_at_once(breadth: int, most: int) -> int:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -179,6 +179,11 @@ class TileShape:
         split_lines = 1.04 if 4 * self.columns % CACHE_LINE and columns > self.columns > self.lanes else 1
         each = (panels * step(self.vectors) + step(last)) * split_lines / self.form.speed
         return math.ceil(rows / self.rows) * each
+
+    def with_height_for(self, rows: int, target: Target) -> TileShape:
+        heights = [r for r in (self.rows, self.rows - 1, self.rows + 1) if 0 < r <= _MAX_ROWS]
+        shapes = [replace(self, rows=r) for r in heights if self.form.registers(r, self.vectors) <= target.registers]
+        return min(shapes, key=lambda shape: shape.cycles(rows, self.columns))
 
 
 @functools.lru_cache(maxsize=1024)

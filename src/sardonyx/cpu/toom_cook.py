@@ -27,6 +27,7 @@ class Transform:
     m: int = 1
     r: int = 1
     whole: bool = False
+    phases: int = 1  # a strided filter is so many plain ones, each of every so-manieth tap and input
 
     @property
     def n(self) -> int:

@@ -93,6 +93,12 @@ def _staggered(shape: Sequence[Index], dtype: np.dtype, scratch: bool = True) ->
     return Buffer(Storage("scratch" if scratch else "arena", dtype, planes * plane), tuple(shape), (plane, row, 1))
 
 
+def _within_reach(run: Buffer, window: Window) -> Buffer:
+    """A stride may leave pixels that no output reads. The guard could not see an outlier there."""
+    sides = map(minimum, run.shape[2:-1], window.reach())
+    return replace(run, shape=(*run.shape[:2], *sides, run.shape[-1]))
+
+
 def _pass(
     k: TaskFunction,
     change: Callable[[Sequence[Value]], list[Value]],
@@ -114,6 +120,8 @@ class _Layer:
         assert kernel.window
         assert isinstance(kernel.weights, Buffer)
         self.kernel, self.window, self.panels = kernel, kernel.window, kernel.weights
+        if any(t.phases > 1 for t in choice.transforms):
+            self.kernel = replace(kernel, runs=tuple(_within_reach(run, self.window) for run in kernel.runs))
         self.tile, self.transforms, self.weights = choice.tile, choice.transforms, weights
         self.down, self.across, *_ = [*(t for t in self.transforms if t.n > 1), Transform()]
         self.pieces, self.grid = pieces(self.window, self.transforms), tile_counts(self.window, self.transforms)
@@ -157,7 +165,8 @@ class _Layer:
     def _tap(self, piece: Index, i: Index, j: Index) -> list[Index]:
         """Where in the window a piece's step `i` down and `j` across lies."""
         steps, corners = iter((i, j)), zip(unflatten(piece, self.pieces), self.transforms, strict=True)
-        return [corner * t.r + (next(steps) if t.n > 1 else 0) for corner, t in corners]
+        along = [(corner, next(steps) if t.n > 1 else 0, t) for corner, t in corners]
+        return [corner + step * t.phases if t.phases > 1 else corner * t.r + step for corner, step, t in along]
 
     def transform_input(self, k: TaskFunction, tile: Index, factors: Buffer, row: Index) -> None:
         if self.form.reads(self.factor_type):
@@ -269,7 +278,7 @@ class _Layer:
     def _redo_directly(self, k: TaskFunction, image: Index, origin: Sequence[Index], sums: Buffer) -> None:
         window, size, m = self.window, self.channels * self.tile.columns, self.down.m
         axes = list(zip(self.transforms, window.strides, window.dilations, window.before, origin, strict=True))
-        strides = tuple(d if t.m > 1 else stride for t, stride, d, _, _ in axes)
+        strides = tuple(d * stride if t.m > 1 else stride for t, stride, d, _, _ in axes)
         before = tuple(padding - start * stride for _, stride, _, padding, start in axes)
         window = Window(window.kernel, strides, window.dilations, before, sums.shape[:-1])
         runs = tuple(

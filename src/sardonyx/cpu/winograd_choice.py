@@ -31,6 +31,7 @@ _MAX_BLOCK = 48  # tiles
 _MOST_PRODUCTS_IN_INT16 = 6  # with more, the factors lose too many digits, or overflow
 _LONGEST_SEGMENT = 128  # shorter than a direct product's, since the transforms magnify errors
 
+_RESIDENT_CYCLES = 0.1  # a price on each byte of weights, since memory counts besides time
 _PASS_CYCLES = 1.75  # for each vector of each plane, in each pass of a transform
 _PLANE_CYCLES, _PIXEL_CYCLES = 2, 8  # to find an input pixel, and to guard an output pixel
 
@@ -48,7 +49,7 @@ class Choice:
 
 
 def pieces(window: Window, transforms: Sequence[Transform]) -> list[int]:
-    return [math.ceil(taps / transform.r) for taps, transform in zip(window.kernel, transforms, strict=True)]
+    return [max(math.ceil(taps / t.r), t.phases) for taps, t in zip(window.kernel, transforms, strict=True)]
 
 
 def tile_counts(window: Window, transforms: Sequence[Transform]) -> list[Index]:
@@ -59,20 +60,24 @@ def tile_counts(window: Window, transforms: Sequence[Transform]) -> list[Index]:
 
 def algorithms(window: Window, most: int = max(PRODUCT_COUNTS), whole: bool = False) -> Iterator[tuple[Transform, ...]]:
     """For each number of products, the best transform along the last axis that allows one, then along the last two."""
-    axes = [axis for axis, taps in enumerate(window.kernel) if taps > 1 and window.strides[axis] == 1]
-    for rank in range(1, min(len(axes), 2) + 1):
-        for counts in itertools.product([n for n in PRODUCT_COUNTS if n <= most], repeat=rank):
+    for count in 1, 2:
+        for counts in itertools.product([n for n in PRODUCT_COUNTS if n <= most], repeat=count):
+            axes = [axis for axis in range(len(window.kernel)) if _fewest_products(window, axis, most, whole)]
             best = {
-                axis: _fewest_products(n, window.kernel[axis], whole)
-                for axis, n in zip(axes[-rank:], counts, strict=True)
+                axis: _fewest_products(window, axis, n, whole) for axis, n in zip(axes[-count:], counts, strict=False)
             }
-            yield tuple(best.get(axis, Transform()) for axis in range(len(window.kernel)))
+            if len(best) == count and all(best.values()):
+                yield tuple(best.get(axis) or Transform() for axis in range(len(window.kernel)))
 
 
-def _fewest_products(n: int, taps: int, whole: bool) -> Transform:
+def _fewest_products(window: Window, axis: int, n: int, whole: bool) -> Transform | None:
     # One tap of padding meets only the exact point at infinity. More would let in outliers that the guard cannot see.
-    fitting = [Transform(n + 1 - r, r, whole) for r in range(2, min(n - 1, _MAX_TAPS, taps) + 1) if -taps % r <= 1]
-    return min(fitting, key=lambda transform: math.ceil(taps / transform.r) / transform.m)
+    taps, stride, lengths = window.kernel[axis], window.strides[axis], range(2, min(n - 1, _MAX_TAPS) + 1)
+    if stride > 1:
+        r = math.ceil(taps / stride)
+        return Transform(n + 1 - r, r, whole, stride) if r in lengths and window.dilations[axis] == 1 else None
+    fitting = [Transform(n + 1 - r, r, whole) for r in lengths if r <= taps and -taps % r <= 1]
+    return min(fitting, key=lambda transform: math.ceil(taps / transform.r) / transform.m, default=None)
 
 
 def _costs(
@@ -95,6 +100,7 @@ def _costs(
     weight_bytes = planes * hint(form.size(form.depth(depth), filters)) * form.dtype.itemsize
     tile_bytes = planes * (depth * form.row_type.itemsize + 4 * filters)
 
+    transforming += _RESIDENT_CYCLES * weight_bytes
     speed = FROM_SHARED_CACHE if tiles * tile_bytes < 4 * SHARED_CACHE_BYTES else FROM_MEMORY
     between_stages = 2 * tiles * tile_bytes / speed
     yield (
@@ -163,9 +169,15 @@ def pack(kernel: Product, choice: Choice, weights: Weights) -> Buffer:
     form, lanes = choice.tile.form, choice.tile.lanes
     counts, (channels, filters) = pieces(window, choice.transforms), taps.shape[1:]
     matrix = functools.reduce(np.kron, (transform.for_weights for transform in choice.transforms)).astype(F32)
-    cut = [size for count, transform in zip(counts, choice.transforms, strict=True) for size in (count, transform.r)]
-    padding = [(0, -size % transform.r) for size, transform in zip(window.kernel, choice.transforms, strict=True)]
-    order = [*range(1, len(cut), 2), *range(0, len(cut), 2), len(cut)]
+    cut: list[int] = []
+    padding, steps, corners = [], [], []
+    for axis, (size, count, t) in enumerate(zip(window.kernel, counts, choice.transforms, strict=True)):
+        is_strided = t.phases > 1
+        cut += (t.r, count) if is_strided else (count, t.r)
+        padding.append((0, count * t.r - size))
+        steps.append(2 * axis + (not is_strided))
+        corners.append(2 * axis + is_strided)
+    order = [*steps, *corners, len(cut)]
 
     def fill(out: np.ndarray) -> None:
         for number, panel in enumerate(panels_of(taps, width)):

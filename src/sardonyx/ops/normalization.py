@@ -120,8 +120,22 @@ def _standardized(x: Tensor, mean: Tensor, variance: Tensor, scale: Tensor, bias
 @op("InstanceNormalization", widen=True)
 def instance_normalization(x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float = 1e-5) -> Tensor:
     require(x.rank >= 3, f"its input must have a batch, channels and space, not shape {guards.show(x.shape)}")
+    if (image := _grouped_from(x)) is not None:
+        groups = guards.fixed(x.shape[1])
+        scale, bias = (reshape(per_channel(parameter, x), [groups]) for parameter in (scale, bias))
+        return reshape(group_normalization_18(image, scale, bias, num_groups=groups, epsilon=epsilon), x.shape)
     mean = _long_mean(x, range(2, x.rank))
     return _standardized(x, mean, _variance(x, mean, range(2, x.rank)), scale, bias, epsilon)
+
+
+def _grouped_from(x: Tensor) -> Tensor | None:
+    """The image whose groups of channels are the channels of `x`, which is how exporters spell GroupNormalization."""
+    image = x.unreshaped
+    if image is None or x.slot is not None or x.dtype != F32 or image.rank < 3 or image.shape[0] != x.shape[0]:
+        return None
+    channels, groups = image.shape[1], x.shape[1]
+    fits = isinstance(channels, int) and isinstance(groups, int) and 0 < groups <= channels and channels % groups == 0
+    return image if fits else None
 
 
 def _group_size(x: Tensor, groups: int) -> int:
@@ -140,8 +154,9 @@ def group_normalization(
 
     # Each channel is summed first, which suits either layout.
     def over_group(means: Tensor) -> Tensor:
-        shared = _mean(reshape(means, (x.shape[0], num_groups, size)), [2])
-        return tabulate(means.shape, lambda n, c, *_: shared[n, c // size, 0])
+        """As a reduction it is stored for each channel, so that the image is read without regard to groups."""
+        sums = reduce(means.shape, [size], "add", lambda i, j: means[i[0], i[1] // size * size + j[0], *i[2:]])
+        return sums / size
 
     wide = _widened(x, _stash(stash_type))
     mean = over_group(_long_mean(wide, space))

@@ -78,7 +78,7 @@ def encoded(steps: Tensor, zero_point: Tensor, saturate: int = 1, near: bool = F
 def requantized(sums: Tensor, scale: Tensor, y_scale: Tensor, y_zero: Tensor) -> Tensor:
     """One float32 multiplication, as in ONNX Runtime, so that ties fall the same way."""
     factor = scale / per_tensor(y_scale).cast(F32)
-    near = sums.dtype == I32 and factor.is_constant and bool((abs(factor.value()) <= 0.5).all())
+    near = factor.is_constant and bool((abs(factor.value()) <= 0.5).all())
     return encoded(sums.cast(F32) * factor, per_tensor(y_zero), near=near)
 
 

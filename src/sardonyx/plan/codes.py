@@ -24,6 +24,7 @@ from .views import reshape, transpose
 BYTES = U8, I8
 _WORD = 4  # codes that processors multiply at once
 _EXACT_IN_FLOATS = 1 << 24
+_LARGEST_BIAS = 2**31 - _EXACT_IN_FLOATS
 _LARGEST_TERM = 255**2
 _FOLDED = 1 << 16  # elements
 
@@ -127,7 +128,7 @@ def matmul_codes(a: Tensor, zero: Tensor | None, weights: Tensor) -> Tensor:
 def convolve_codes(
     x: Tensor, zero: Tensor | None, weights: Tensor, bias: Tensor | None, window: Window, groups: int
 ) -> Tensor:
-    """Of `x - zero`. The sums are int32, or float32 where that holds them exactly."""
+    """Of `x - zero`. The sums are int32, or float32, which is exact unless a bias is so large that it rounds."""
     x, weights = fitted(x, weights, bias, groups)
     filters, depth = map(hint, weights.shape[:2])
     fill, inner = 0, tuple(range(1, weights.rank))
@@ -144,8 +145,11 @@ def convolve_codes(
         weights = settled(weights.cast(F32))
         if bias is None or (bias.is_constant and _largest(bias) < room):
             return correlate(x, weights, None if bias is None else bias.cast(F32), window, groups, fill)
-        sums = correlate(x, weights, None, window, groups, fill)
-        return sums.cast(I32) + reshape(bias, (filters, *[1] * len(window.kernel)))
+        by_filter = filters, *[1] * len(window.kernel)
+        if bias.is_constant and _largest(bias) < _LARGEST_BIAS and room > 0xFF:  # so that only the last sum rounds
+            sums = correlate(x, weights, (bias & 0xFF).cast(F32), window, groups, fill)
+            return sums + reshape((bias & ~0xFF).cast(F32), by_filter)
+        return correlate(x, weights, None, window, groups, fill).cast(I32) + reshape(bias, by_filter)
     if depth % _WORD:
         batch, _, *space = x.shape
         x, weights = _in_words(reshape(x, (batch, groups, depth, *space)), 2), settled(_in_words(weights, 1))

@@ -83,9 +83,12 @@ def fuse(tensors: Sequence[Tensor], outputs: Collection[Tensor], enabled: bool =
 
 
 def _possible_epilogues(tensors: Sequence[Tensor]) -> set[Tensor]:
-    """Contractions, and what follows them element by element with no reduction reading in between."""
+    """Contractions, and what follows them element by element with nothing else reading in between."""
     found: set[Tensor] = set()
     reduced = {source for tensor in tensors if isinstance(tensor, Reduce) for source in tensor.sources}
+    reduced |= {
+        x.detail for tensor in tensors if isinstance(tensor, Map) for x in tensor.loads if not _is_aligned(tensor, x)
+    }
     for tensor in tensors:
         aligned = {x.detail for x in tensor.loads if _is_aligned(tensor, x)} if isinstance(tensor, Map) else set()
         if (isinstance(tensor, Reduce) and tensor.pattern) or (aligned & found) - reduced:

@@ -99,6 +99,8 @@ def _single_run(plan: Plan, x: Tensor) -> Buffer:
     if len(runs) == 1 and (np.diff(runs[0].channels) == 1).all():
         return runs[0].buffer
     target, copies = _pixels(x), []
+    if len({run.buffer.storage for run in runs}) == 1:  # a shuffle, which one pass can make
+        return plan.copy(x, target)
     for buffer, channels in runs:
         for first, count, spacing in progressions(channels):
             n, c, *space = axes = tuple(Axis(size) for size in (x.shape[0], count, *x.shape[2:]))

@@ -49,6 +49,7 @@ class Tensor(Operators):
     origin = ""  # the node that made it, for messages and profiles
     unrounded: Tensor | None = None  # the float32 result that this 16-bit one stands for
     unpadded: tuple[Tensor, Shape] | None = None  # what this is with zeros around it, and how many in front
+    unreshaped: Tensor | None = None  # the same elements, in the shape that they had before
     coded: Coded | None = None  # the quantised codes that this stands for
     slot: int | None = None  # where a run keeps it, if it comes from outside the current native stretch
 

@@ -59,7 +59,9 @@ def reshape(x: Tensor, shape: Sequence[Index]) -> Tensor:
             source += unflatten(flatten(indices[new], dense_strides(shape[new])), x.shape[old])
         return x[source]
 
-    return tabulate(shape, element)
+    result = tabulate(shape, element)
+    result.unreshaped = None if result.is_constant else x
+    return result
 
 
 def _matching_runs(old: Sequence[Index], new: Sequence[Index]) -> list[tuple[slice, slice]]:

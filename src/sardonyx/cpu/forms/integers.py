@@ -28,6 +28,10 @@ class Pairs(Form):
     together: int = 2
     spare: int = 1
 
+    def step_cycles(self, rows: int, vectors: int) -> float:
+        # Without VNNI a sum waits only for an addition, which is quick.
+        return (rows * vectors + 0.2 * (rows + vectors)) / 2 if self.speed < 2 else super().step_cycles(rows, vectors)
+
     def size(self, depth: Index, columns: int) -> Index:
         return depth // self.together * columns
 
