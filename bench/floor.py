@@ -18,6 +18,8 @@ def _multiplications(node: onnx.NodeProto, x: list[int], w: list[int], y: list[i
     match node.op_type:
         case "Conv":
             plain = attributes.get("group", 1) == 1 and set(attributes.get("strides", [1])) == {1}
+            if plain and len(w) == 3:  # along one axis, F(5,4) for every four taps or F(6,3) for three
+                return math.prod(y) * w[1] * min(w[2], math.ceil(w[2] / 4) * 8 / 5, math.ceil(w[2] / 3) * 8 / 6)
             return math.prod(y) * math.prod(w[1:]) / (_WINOGRAD_SAVING if plain and w[2:] == [3, 3] else 1)
         case "ConvTranspose":
             return math.prod(x) * math.prod(w[1:])

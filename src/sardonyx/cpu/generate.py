@@ -88,9 +88,10 @@ def _prepared(
         return [*(step for member in members for step in member[:-1]), (replace(kernel, members=packed), tiles)]
     if not isinstance(kernel, Product):
         return [(kernel, None)]
-    form = forms.choose(kernel, target, optimizing, fast)
-    if optimizing and (choice := winograd_choice.choose(kernel, form, target, fast)):
+    direct = forms.candidates(kernel, target, optimizing, fast)
+    if optimizing and (choice := winograd_choice.choose(kernel, direct[0], target, fast)):
         return [(replace(kernel, weights=winograd_choice.pack(kernel, choice, weights)), choice)]
+    form = forms.first_fitted(direct, kernel)
     kernel = form.adapted(kernel)
     tile = choose_tile(target, form, _tuned_for(product_of(kernel.rows)), _tuned_for(kernel.columns))
     if kernel.window:  # the height is no part of the packed form, so it may suit the first run's image

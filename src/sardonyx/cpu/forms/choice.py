@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from ...plan.dtypes import F32, I8, U8
-from ...plan.index import hint, product, typical
+from ...plan.index import hint, product
 from ...plan.kernels import BlockWeights, Product
 from ..packing import exact_type
 from ..target import Target
@@ -18,30 +20,36 @@ from .scaled import scaled_pairs
 FROM_MEMORY, FROM_SHARED_CACHE = 3, 16  # bytes that a core moves in a cycle
 _LONGEST_SEGMENT = 256
 _WORTHWHILE = 0.95  # of the plain time
+_FREE_ROWS = 128  # taken whatever comes first, so that all variants share one packed form
 _ROW_CYCLES = 25  # to find the scale of a segment
 
 
-def choose(kernel: Product, target: Target, optimizing: bool, fast: bool) -> Form:
+def candidates(kernel: Product, target: Target, optimizing: bool, fast: bool) -> list[Form]:
+    """The cheapest first. The last suits any weights."""
     weights = kernel.weights
     if isinstance(weights, BlockWeights):
-        return blocks.choose(weights.codes, target)
+        return [blocks.choose(weights.codes, target)]
     if kernel.runs[0].dtype != F32:
-        return _for_codes(kernel, target)
+        return [_for_codes(kernel, target)]
     if not (optimizing and isinstance(weights, np.ndarray)):
-        return Form()
+        return [Form()]
     exact = Form() if kernel.window else Form(exact_type(weights))
     if not (weights.size and all(run.strides[-1] == 1 for run in kernel.runs)):
-        return exact
+        return [exact]
     others: list[Form] = []
     if fast and target.pair_speed > 1:
         others.append(scaled_pairs(weights.shape[-2], target, _LONGEST_SEGMENT))
     if target.spare_adders and exact.dtype == F32 and hint(product(kernel.batch)) == 1:
         others.append(crossed(weights.shape[-2]))
     limit = _WORTHWHILE * cycles(kernel, exact, target)
-    cheaper = sorted(
-        (form for form in others if cycles(kernel, form, target) < limit), key=lambda form: cycles(kernel, form, target)
-    )
-    return next(filter(None, (form.fitted(weights) for form in cheaper)), exact)
+    costs = {form: cycles(kernel, form, target) for form in others}
+    return [*sorted((form for form in others if costs[form] < limit), key=costs.__getitem__), exact]
+
+
+def first_fitted(forms: Sequence[Form], kernel: Product) -> Form:
+    weights = kernel.weights
+    fitted = (form.fitted(weights) if isinstance(weights, np.ndarray) else form for form in forms)
+    return next(filter(None, fitted))
 
 
 def _for_codes(kernel: Product, target: Target) -> Form:
@@ -70,11 +78,13 @@ def encoding_cycles(form: Form, depth: int, target: Target) -> float:
 def cycles(kernel: Product, form: Form, target: Target) -> float:
     """Of one core, for one matrix of the batch."""
     taps, depth, columns = map(hint, kernel.weights.shape[-3:])
-    sized = hint if kernel.window else typical  # free rows of a matrix are as often many as few
-    rows, source = sized(product(kernel.rows)), kernel.runs[0]
+    rows, source = product(kernel.rows), kernel.runs[0]
+    pixels = hint(product(source.shape[kernel.batch_rank : -1]))
+    if kernel.window is None and not isinstance(rows, int):
+        rows = pixels = _FREE_ROWS
+    rows = hint(rows)
     computing = taps * depth * choose_tile(target, form, rows, columns).cycles(rows, columns)
     computing += taps * rows * form.overhead(depth, columns, target.lanes)
     if not form.reads(source.dtype):
-        pixels = sized(product(source.shape[kernel.batch_rank : -1]))
         computing += min(pixels, rows * taps) * encoding_cycles(form, depth, target)
     return overlapped(computing, taps * hint(form.size(form.depth(depth), columns)) * form.dtype.itemsize / FROM_MEMORY)

@@ -205,8 +205,11 @@ def _power_of_two(x: np.ndarray) -> np.ndarray:
 
 
 def _norms(x: np.ndarray) -> np.ndarray:
-    """Of the columns of each tap, as powers of two. Squares are summed in float64, where they cannot underflow."""
-    return _power_of_two(np.sqrt(np.einsum("tdc,tdc->tc", x, x, dtype=np.float64))).clip(max=2.0**126)
+    """Of the columns of each tap, as powers of two."""
+    squares = np.einsum("tdc,tdc->tc", x, x)
+    if not ((squares > 1e-30) & (squares < 1e30)).all():
+        squares = np.einsum("tdc,tdc->tc", x, x, dtype=np.float64)
+    return _power_of_two(np.sqrt(squares)).clip(max=2.0**126)
 
 
 def crossed(depth: int) -> Crossed:
