@@ -16,7 +16,7 @@ def test_laying_out_an_input_belongs_to_its_reader(rng):
     assert all(names == {"Conv"} for _, names in kernels)
 
 
-def test_each_copy_of_a_channel_shuffle_names_it(rng):
+def test_the_copy_of_a_channel_shuffle_names_it(rng):
     weights = {"w": normal(rng, 36, 20, 1, 1), "taps": normal(rng, 36, 1, 3, 3)}
     nodes = [
         node("Conv", "x w", "a"),
@@ -28,7 +28,7 @@ def test_each_copy_of_a_channel_shuffle_names_it(rng):
     shapes = {"halves": [1, 2, 18, 9, 8], "whole": [1, 36, 9, 8]}
     kernels = operators(nodes, {"x": normal(rng, 1, 20, 9, 8)}, weights | shapes)
     assert all(names for _, names in kernels)
-    assert sum(names == {"Reshape", "Transpose"} for _, names in kernels) == 2
+    assert sum(names == {"Reshape", "Transpose"} for _, names in kernels) == 1
 
 
 def test_a_view_belongs_to_the_product_that_reads_through_it(rng):

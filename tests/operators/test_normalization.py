@@ -168,3 +168,20 @@ def test_losses_with_free_sizes(rng, op_type):
     compiled = session(model)
     for inputs in feeds:
         assert_close(compiled.run(None, inputs)[0], oracle(model, inputs)[0])
+
+
+@pytest.mark.parametrize("free", [(), (0, 2, 3)])
+@pytest.mark.parametrize("groups", [1, 4, 8, 24])  # of 12 channels, so that some cut through a channel
+def test_group_normalization_as_exporters_spell_it(rng, groups, free):
+    nodes = [
+        node("Conv", "x w", "image"),
+        node("Reshape", "image grouped", "groups"),
+        node("InstanceNormalization", "groups scale bias", "standard"),
+        node("Shape", "image", "shape"),
+        node("Reshape", "standard shape"),
+    ]
+    weights = {"w": normal(rng, 12, 5, 1, 1), "grouped": [0, groups, -1]}
+    weights |= {"scale": normal(rng, groups), "bias": normal(rng, groups)}
+    inputs = {"x": normal(rng, 2, 5, 6, 7) + 3}
+    model = make_model(nodes, inputs, weights, free=free)
+    assert_close(session(model).run(None, inputs)[0], oracle(model, inputs)[0])

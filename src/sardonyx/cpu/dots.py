@@ -36,8 +36,8 @@ def add_product(total: Value, a: Value, b: Value) -> Value:
     k = total.function
     if not (k.target.has("fma") and k.target.has(_FEATURES.get(total.width, ""))):
         return a.fma(b, total)
-    text = f'call {total.type} asm sideeffect "vfmadd231ps $3, $2, $0", "=v,0,v,v"({total}, {a}, {b}) nounwind memory(none)'
-    return k.effect(text, total.dtype, total.width)
+    text = f'call {total.type} asm sideeffect "vfmadd231ps $3, $2, $0", "=v,0,v,v"({total}, {a}, {b})'
+    return k.effect(f"{text} nounwind memory(none)", total.dtype, total.width)
 
 
 def add_pairs(total: Value, a: Value, b: Value) -> Value:

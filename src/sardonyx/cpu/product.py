@@ -80,7 +80,7 @@ def _expanding(kernel: Product, tile: TileShape, target: Target, weights: Weight
 
 
 def _by_groups(k: TaskFunction, kernel: Product, tile: TileShape, groups: int, weights: Weights) -> None:
-    """Each task takes a tile through several `groups` of a convolution, so that it finds and fetches each pixel once."""
+    """Each task takes a tile through several `groups` of a convolution, to find and fetch each pixel once."""
     assert isinstance(kernel.weights, Buffer)
     [count], panels = kernel.batch, ceil_div(kernel.columns, tile.columns)
     block, number = k.task([ceil_div(count, groups), ceil_div(product(kernel.rows), tile.rows)])

@@ -90,10 +90,10 @@ def generate(kernel: Stencil, target: Target, weights: Weights) -> TaskFunction:
                 with k.when(k.below(left + p, breadth)) if p and not isinstance(breadth, int) else nullcontext():
                     Elements(k, position, kernel.axes[-1], lanes, total.get()).store(kernel.store)
         if waiting:
-            for pixel in k.loop(0, pixels if isinstance(breadth, int) else minimum(pixels, breadth - left)):
+            for done in k.loop(0, pixels if isinstance(breadth, int) else minimum(pixels, breadth - left)):
                 for c, lanes in interleaved(k, hint(channels)):
-                    position = dict(zip(kernel.axes, (image, *place, left + pixel, c), strict=True))
-                    sums = k.pointer(waiting, (pixel, c)).load(lanes)
+                    position = dict(zip(kernel.axes, (image, *place, left + done, c), strict=True))
+                    sums = k.pointer(waiting, (done, c)).load(lanes)
                     Elements(k, position, kernel.axes[-1], lanes, sums).store(kernel.store)
     return k
 

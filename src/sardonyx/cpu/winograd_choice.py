@@ -97,7 +97,9 @@ def _costs(
         transforming += tiles * planes * row_cycles
     tile = choose_tile(target, form, tiles, filters, whole_panels=True)
     # A form that encodes must gain clearly, since it takes longer to compile.
-    multiplying = (1 + 0.05 * form.encodes) * planes * (depth + 6 * form.speed) * tile.cycles(tiles, filters, whole_panels=True)
+    multiplying = (
+        (1 + 0.05 * form.encodes) * planes * (depth + 6 * form.speed) * tile.cycles(tiles, filters, whole_panels=True)
+    )
     weight_bytes = planes * hint(form.size(form.depth(depth), filters)) * form.dtype.itemsize
     tile_bytes = planes * (depth * form.row_type.itemsize + 4 * filters)
 

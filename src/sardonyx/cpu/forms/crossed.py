@@ -1,8 +1,8 @@
 """Float32 products with fewer multiplications, for processors whose adders work beside their multipliers.
 
 Winograd's inner product takes two steps of depth at once: `x0 w0 + x1 w1 = (x0 + w1)(x1 + w0) - x0 x1 - w0 w1`. The
-last two terms are summed once for each row and each column. In each pair of steps the first or the second vector of a tile
-stays plain, by turns, which keeps both kinds of unit busy.
+last two terms are summed once for each row and each column. In each pair of steps the first or the second vector of a
+tile stays plain, by turns, which keeps both kinds of unit busy.
 
 Its error is a share of the operands' norms, so they are first made alike by powers of two: each step of depth (the
 balance), each column, and each row. For dense weights the error is then that of a plain sum, within a small factor.
