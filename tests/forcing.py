@@ -10,7 +10,7 @@ from sardonyx.cpu.tile import Form, choose_tile
 with_each_dot = pytest.mark.parametrize("target", ["avx512vnni", "avx2", "neondot", "neon"], indirect=True)
 
 
-def force_winograd(monkeypatch, number, block, kind=Form):
+def force_winograd(monkeypatch, number, block, kind=Form, members=1):
     """One of the algorithms, in separate stages or with so many register tiles to a task."""
 
     def choose(kernel, _form, target, fast):
@@ -18,7 +18,7 @@ def force_winograd(monkeypatch, number, block, kind=Form):
         found = [(transforms, form) for transforms, form in found if type(form) is kind]
         transforms, form = found[number % len(found)]
         tile = choose_tile(target, form.fitted(kernel.weights), 24, kernel.columns, True)
-        return winograd_choice.Choice(transforms, tile, block and block * tile.rows)
+        return winograd_choice.Choice(transforms, tile, block and block * tile.rows, members)
 
     monkeypatch.setattr(winograd_choice, "choose", choose)
 

@@ -20,7 +20,7 @@ def test_random_convolution(rng, case):
         (1, 32, 48),
         (rng.integers(2, 40), 1, 1),
         (3, 7, 5),
-        (rng.integers(2, 9), *[pick(rng, 2, 4)] * 2),
+        (rng.integers(2, 9), *[pick(rng, 2, 4, 8)] * 2),
         (4, 1, 2),
     )
     kernel = rng.integers(1, pick(rng, 2, 4, 6) if rank < 3 else 3, rank)
@@ -79,6 +79,28 @@ def test_winograd(rng, monkeypatch, kernel, form, block):
     assert any("winograd" in label for label in labels(running, {"x": x}))
     for given in [x, image(1), image(0), image(3)] if free else [x]:
         assert_close(running.run(None, {"x": given})[0], exact.conv(given, w, b, **attributes), 3e-5)
+
+
+@pytest.mark.parametrize(
+    ("groups", "depth", "filters", "members", "block"),
+    [(6, 16, 8, 3, 1), (13, 8, 16, 13, 2), (4, 16, 24, 2, 1), (6, 9, 11, 6, 1), (2, 20, 70, 1, None), (3, 12, 9, 1, 2)],
+)
+def test_grouped_winograd(rng, monkeypatch, groups, depth, filters, members, block):
+    force_winograd(monkeypatch, rng.integers(3 * (members > 1), 12), block, members=members)  # bundles need both axes
+    attributes = {"group": groups, "pads": [1, 2, 1, 0], "dilations": [1, pick(rng, 1, 2)]}
+    x, w = normal(rng, 2, groups * depth, 13, 17), normal(rng, groups * filters, depth, 3, 3)
+    b, free = normal(rng, groups * filters), pick(rng, (), (0, 2, 3))
+    running = session(make_model([node("Conv", "x w b", **attributes)], {"x": x}, {"w": w, "b": b}, free=free))
+    assert any("winograd" in label for label in labels(running, {"x": x}))
+    clean = exact.conv(x, w, b, **attributes)
+    assert_close(running.run(None, {"x": x})[0], clean, 3e-5)
+    for outlier in 1e8, np.inf, np.nan:
+        spoiled = x.copy()
+        spoiled.flat[rng.integers(0, x.size, 3)] = outlier
+        [y], expected = running.run(None, {"x": spoiled}), exact.conv(spoiled, w, b, **attributes)
+        outside = expected == clean
+        assert_close(y[outside], clean[outside], 3e-5)
+        assert_close(y[~outside], expected[~outside], 3e-5)
 
 
 @pytest.mark.parametrize(("kernel", "form", "block"), [*WINOGRAD_CASES, ((3, 3), None, None)], ids=str)

@@ -13,7 +13,7 @@ import numpy as np
 from ..plan.guards import Guard
 from ..plan.index import Index, Poly, hint, maximum
 from ..plan.kernels import Kernel
-from ..plan.memory import Storage, share_arena
+from ..plan.memory import CACHE_LINE, Storage, share_arena
 from ..plan.tensor import Tensor
 from ..runtime.abi import Step
 from ..runtime.program import KernelInfo, Number, Output, Ref, Stretch
@@ -46,6 +46,14 @@ class Backend:
             compiler.add(step.text)
             steps.append(step)
         return _Linker(self.target, self.overlapping, compiler).link(steps, outputs, guards, self.weights)
+
+
+def _margin(storage: Storage, room: Index) -> Index:
+    """A storage lies in the middle of its region, so that each half of the threads keeps to its half of the memory.
+
+    Writing a line that another core holds is as slow as reading it from there, however dead its contents are.
+    """
+    return (room - storage.size * storage.dtype.itemsize) // (2 * CACHE_LINE) * CACHE_LINE
 
 
 def _overlaps(steps: Sequence[GeneratedStep], regions: Mapping[Storage, int]) -> list[bool]:
@@ -92,6 +100,7 @@ class _Linker:
             in_use[group[0]] = in_use[group[-1]] = [storage for number in group for storage in in_use[number]]
         regions, region_bytes = share_arena(in_use)
         *region_starts, arena_bytes = itertools.accumulate(region_bytes, initial=0)
+        starts = {x: region_starts[n] + _margin(x, region_bytes[n]) for x, n in regions.items()}
         inputs = list(
             dict.fromkeys(
                 storage.slot for storage in storages if storage.place == "slot" and storage.slot not in outputs
@@ -110,8 +119,7 @@ class _Linker:
                 case Base(storage):
                     return 0 if storage in regions else slot_bases[storage.slot]
                 case Offset(storage, elements):
-                    start = region_starts[regions[storage]] if storage in regions else 0
-                    return start + elements * storage.dtype.itemsize
+                    return starts.get(storage, 0) + elements * storage.dtype.itemsize
                 case Failure(message):
                     return failures.setdefault(message, len(failures) + 1)
             return argument

@@ -88,6 +88,8 @@ def _prepared(
         return [*(step for member in members for step in member[:-1]), (replace(kernel, members=packed), tiles)]
     if not isinstance(kernel, Product):
         return [(kernel, None)]
+    if narrow := stencil.from_narrow_groups(kernel, target):
+        return [(narrow, None)]
     direct = forms.candidates(kernel, target, optimizing, fast)
     if optimizing and (choice := winograd_choice.choose(kernel, direct[0], target, fast)):
         return [(replace(kernel, weights=winograd_choice.pack(kernel, choice, weights)), choice)]

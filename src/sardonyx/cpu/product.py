@@ -83,7 +83,11 @@ def _by_groups(k: TaskFunction, kernel: Product, tile: TileShape, groups: int, w
     """Each task takes a tile through several `groups` of a convolution, to find and fetch each pixel once."""
     assert isinstance(kernel.weights, Buffer)
     [count], panels = kernel.batch, ceil_div(kernel.columns, tile.columns)
-    block, number = k.task([ceil_div(count, groups), ceil_div(product(kernel.rows), tile.rows)])
+    blocks, tiles = ceil_div(count, groups), ceil_div(product(kernel.rows), tile.rows)
+    if hint(count * panels) * _panel_bytes(kernel) <= k.target.l2_bytes // 2:  # a thread keeps its rows
+        number, block = k.task([tiles, blocks])
+    else:
+        block, number = k.task([blocks, tiles])
     first = block * groups
     multiplier = Multiplier(k, kernel, tile, [first], k.pointer(kernel.weights, [first, 0, 0]), weights)
     multiplier.multiply((number, number + 1), (0, panels), panels, minimum(groups, count - first))
@@ -173,7 +177,7 @@ def sweep(
     foresight = Foresight(
         panels_ahead=block if matrices * panels > block and 1 < tiles < _FEW_TILES else 0,
         streaming=tiles == 1,
-        block=(first_panel, block) if is_large and not tile.form.encodes else None,
+        block=(first_panel, block) if not encoding.is_needed(kernel, tile.form) else None,
         epilogue=is_large,
     )
     multiplier = Multiplier(k, kernel, tile, batch, k.pointer(kernel.weights, [*batch, 0, 0]), weights, foresight)

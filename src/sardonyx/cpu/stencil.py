@@ -5,20 +5,41 @@ from __future__ import annotations
 import math
 from contextlib import nullcontext
 
+import numpy as np
+
 from ..plan.contraction import Window
+from ..plan.dtypes import F32, I32
 from ..plan.index import Index, ceil_div, hint, minimum, product, unflatten
-from ..plan.kernels import Stencil
-from ..plan.memory import allocate
+from ..plan.kernels import Product, Stencil
+from ..plan.memory import allocate, constant
+from ..plan.substitute import Substitution
 from .builder import Pointer, Variable
 from .elements import UNROLLED_EPILOGUE, Elements, cost, interleaved
 from .kernel import TaskFunction
 from .multiplier import pixel_or
 from .target import SHARED_CACHE_BYTES, Target
-from .values import POINTER
+from .values import POINTER, Value, gather_lanes
 from .weights import Weights
 
 _TASK_CYCLES = 6_000
 _UNROLLED_TAPS = 16
+_UNROLLED_MEMBERS = 4  # with more, LLVM keeps the loads that they share on the stack
+
+
+def from_narrow_groups(kernel: Product, target: Target) -> Stencil | None:
+    """A convolution whose groups would each fill only part of a vector."""
+    weights = kernel.weights
+    if not (kernel.window and isinstance(weights, np.ndarray) and kernel.runs[0].dtype == F32):
+        return None
+    groups, taps, members, filters = weights.shape
+    if groups < 2 or members != filters or not 0 < members < target.lanes or target.lanes % members:
+        return None
+    whole, table = kernel.bundled(groups), constant(weights.transpose(2, 1, 0, 3).reshape(members, taps, -1).copy())
+    change = Substitution({whole.axes[0]: 0})
+    store, start = whole.store.substituted(change), change(whole.start)
+    return Stencil(
+        whole.axes[1:], store, whole.runs[0].row(0), kernel.window, table, "add", start, origins=kernel.origins
+    )
 
 
 def generate(kernel: Stencil, target: Target, weights: Weights) -> TaskFunction:
@@ -66,19 +87,14 @@ def generate(kernel: Stencil, target: Target, weights: Weights) -> TaskFunction:
             start = Elements(k, positions[0], kernel.axes[-1], lanes)(kernel.start).spread(lanes.width)
             totals = [Variable(start) for _ in positions]
             for line in range(lines) if window.taps * members <= _UNROLLED_TAPS else k.loop(0, lines):
-                for member in range(members):
+                for member in range(members) if members <= _UNROLLED_MEMBERS else k.loop(0, members):
                     places = [(member, line * line_taps + t, c) for t in range(line_taps)]
                     taps = [k.pointer(kernel.weights, tap).load(lanes) for tap in places] if kernel.weights else []
                     for column, offset in enumerate(offsets):
                         pixel = Pointer((table + line * len(offsets) + column).load(), source.dtype, c)
                         if is_large and column < pixels * window.strides[-1] and _is_new(line, lines, window):
                             (pixel + pixels * window.strides[-1] * source.strides[-2]).prefetch()
-                        x = pixel.load(lanes).cast(start.dtype)
-                        x = (
-                            x.shuffle([lane - lane % members + member for lane in range(lanes.width)])
-                            if members > 1
-                            else x
-                        )
+                        x = _of_each_group(k, pixel.load(lanes).cast(start.dtype), member, members)
                         for p, total in enumerate(totals):
                             t, between = divmod(offset - p * window.strides[-1], window.dilations[-1])
                             if 0 <= t < line_taps and not between:
@@ -96,6 +112,16 @@ def generate(kernel: Stencil, target: Target, weights: Weights) -> TaskFunction:
                     sums = k.pointer(waiting, (done, c)).load(lanes)
                     Elements(k, position, kernel.axes[-1], lanes, sums).store(kernel.store)
     return k
+
+
+def _of_each_group(k: TaskFunction, x: Value, member: Index, members: int) -> Value:
+    """In each lane, that member of the lane's group."""
+    if members == 1:
+        return x
+    if isinstance(member, int):
+        return x.shuffle([lane - lane % members + member for lane in range(x.width)])
+    places = (k.ramp(x.width, I32) & -members) + k.index(member).cast(I32)
+    return gather_lanes([x.at(places.lane(lane)) for lane in range(x.width)])
 
 
 def _is_new(line: Index, lines: int, window: Window) -> bool:

@@ -6,7 +6,7 @@ import os
 import platform
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import llvmlite.binding as llvm
 
@@ -25,6 +25,7 @@ class Target:
     pair_speed: float = 1  # of int16 products, beside float32
     byte_dot: Literal["", "unsigned", "signed"] = ""  # the bytes that one instruction multiplies by four signed ones
     spare_adders: bool = False  # whether float additions have units of their own, beside the multipliers
+    memory_speed: float = 3  # bytes that a core reads in a cycle
     cpu: str = "generic"  # LLVM's name for the model to schedule for
     l2_bytes: int = 512 << 10
 
@@ -42,7 +43,11 @@ class Target:
 
 _AVX2 = ("sse4.2", "avx2", "fma", "f16c", "bmi2")
 _AVX512 = (*_AVX2, "avx512f", "avx512vl", "avx512bw", "avx512dq")
-_WITH_SPARE_ADDERS = "znver3", "znver4", "znver5"
+_MODELS: dict[str, dict[str, Any]] = {  # what sets a model apart, by LLVM's name for it
+    "znver3": {"spare_adders": True},
+    "znver4": {"spare_adders": True},
+    "znver5": {"spare_adders": True, "memory_speed": 5},
+}
 _AT_HWCAP, _HWCAP_ASIMDDP = 16, 1 << 20
 
 # Best first.
@@ -75,7 +80,7 @@ def host_targets() -> dict[str, Target]:
     if targets and is_x86:
         flags = tuple(name if on else f"-{name}" for name, on in sorted(present.items()))
         cpu = llvm.get_host_cpu_name()
-        targets[0] = replace(targets[0], cpu=cpu, features=flags, spare_adders=cpu in _WITH_SPARE_ADDERS)
+        targets[0] = replace(targets[0], cpu=cpu, features=flags, **_MODELS.get(cpu, {}))
     return {target.name: target for target in targets}
 
 

@@ -21,6 +21,7 @@ from .values import Value
 Run = tuple[Pointer, Index]  # so many adjacent values
 
 _MAX_ROWS = 8  # each may need an address register
+_WRITTEN_OUT = 16  # steps of depth, in a tile one vector wide
 _FMA_LATENCY, _FMA_UNITS, _MOST_PARTIALS = 4, 2, 4
 
 
@@ -135,13 +136,16 @@ class Form:
             self.add_step(tile, [row + d * step for row in rows], weights, d, way % len(tile.partials))
 
         k = tile.k
-        stride = self.unroll * self.together
+        unroll = self.unroll
+        if isinstance(depth, int) and tile.vectors == 1 and 0 < depth // self.together <= _WRITTEN_OUT:
+            unroll = depth // self.together  # a few trips would not repay stepping each row's pointer
+        stride = unroll * self.together
         unrolled = depth // stride * stride
         for d in k.loop(0, unrolled, stride):
             for prefetch in ahead:
                 for line in range(0, prefetch.rate * stride, CACHE_LINE):
                     (prefetch.after(d).start + line).prefetch()
-            for i in range(self.unroll):
+            for i in range(unroll):
                 add(d + i * self.together, i)
         left = depth % stride // self.together
         for last in range(left) if isinstance(left, int) else k.loop(0, left):

@@ -227,6 +227,10 @@ class Value(Operators):
         first = self._make(f"insertelement {type_name(self.dtype, width)} poison, {self}, i32 0", width=width)
         return first.shuffle([0] * width)
 
+    def at(self, lane: Value) -> Value:
+        """A lane that only the run knows."""
+        return self._make(f"extractelement {self}, {lane}", lane, width=1)
+
     def shuffle(self, lanes: Sequence[int], other: Value | None = None) -> Value:
         """The given lanes of this vector followed by `other`."""
         if len(lanes) == 1 and other is None:

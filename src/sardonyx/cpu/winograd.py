@@ -1,7 +1,8 @@
 """Code for convolution by Winograd's algorithm: transform tiles of pixels, multiply plane by plane, transform back.
 
 With small weights one task takes a few tiles through all three stages inside the cache. With large ones each stage is a
-step, so that the weights are read once.
+step, so that the weights are read once. Groups are taken in bundles, each like a layer of its own whose planes are
+block-diagonal, so that the transforms have whole vectors.
 """
 
 from __future__ import annotations
@@ -51,38 +52,42 @@ _WORTH_DIVIDING = 1 << 14  # weights in a plane, beside which a tile's few divis
 
 def generate(kernel: Product, choice: Choice, target: Target, weights: Weights) -> Iterator[TaskFunction]:
     layer = _Layer(kernel, choice, weights)
-    flops = 2 * product(kernel.rows) * kernel.depth * kernel.columns
+    flops = 2 * product(axis.extent for axis in kernel.axes) * kernel.depth
     label = "winograd " + "x".join(f"F({t.m},{t.r})" for t in choice.transforms if t.n > 1)
     if choice.block:
         k = TaskFunction(target, f"{label} {describe(kernel)}", flops)
-        [number] = k.task([ceil_div(layer.tiles, choice.block)])
-        first = number * choice.block
-        factors, products = layer.stages(choice.block, scratch=True)
-        for t in k.loop(0, choice.block):
-            layer.transform_input(k, minimum(first + t, layer.tiles - 1), factors, t)
-        planes = layer.plane_products(factors, products)
-        cached = layer.panels.dtype.itemsize * hint(layer.panels.storage.size) <= target.l2_bytes // 4
-        foresight = Foresight(0 if cached else math.ceil(_PREFETCHED / (layer.depth * choice.tile.columns)))
-        for plane in k.loop(0, factors.shape[0]):
-            panels = k.pointer(layer.panels, [plane, 0, 0])
-            multiplier = Multiplier(k, planes, choice.tile, [plane], panels, weights, foresight)
-            for panel in k.loop(0, layer.panels.shape[1]):
-                multiplier.multiply((0, choice.block // choice.tile.rows), (panel, panel + 1))
-        for t in k.loop(0, minimum(choice.block, layer.tiles - first)):
-            layer.transform_output(k, first + t, products, t)
+        _all_stages(k, layer, choice.block)
         yield k
         return
 
-    factors, products = layer.stages(layer.tiles, scratch=False)
+    factors, products = layer.stages(layer.bundles, layer.tiles, scratch=False)
     k = TaskFunction(target, f"{label} in {describe(kernel)}")
-    [t] = k.task([layer.tiles])
-    layer.transform_input(k, t, factors, t)
+    t, bundle = k.task([layer.tiles, layer.bundles])
+    layer.transform_input(k, bundle, t, layer.planes_of(factors, bundle), t)
     yield k
     yield from sweep(layer.plane_products(factors, products), choice.tile, target, weights, label, flops)
     k = TaskFunction(target, f"{label} out {describe(kernel)}")
-    [t] = k.task([layer.tiles])
-    layer.transform_output(k, t, products, t)
+    t, bundle = k.task([layer.tiles, layer.bundles])
+    layer.transform_output(k, bundle, t, layer.planes_of(products, bundle), t)
     yield k
+
+
+def _all_stages(k: TaskFunction, layer: _Layer, block: int) -> None:
+    number, bundle = k.task([ceil_div(layer.tiles, block), layer.bundles])
+    first, tile = number * block, layer.tile
+    count = k.size(minimum(block, layer.tiles - first), block)
+    factors, products = layer.stages(1, block, scratch=True)
+    for t in k.loop(0, round_up(count, tile.rows)):
+        layer.transform_input(k, bundle, minimum(first + t, layer.tiles - 1), factors, t)
+    planes, panels = layer.plane_products(factors, products), layer.planes_of(layer.panels, bundle)
+    cached = panels.dtype.itemsize * hint(panels.storage.size) <= k.target.l2_bytes // 4
+    foresight = Foresight(0 if cached else math.ceil(_PREFETCHED / (planes.depth * tile.columns)))
+    for batch in k.grid([(0, size) for size in planes.batch]):
+        multiplier = Multiplier(k, planes, tile, batch, k.pointer(panels, [*batch, 0, 0]), layer.weights, foresight)
+        for panel in k.loop(0, panels.shape[2]):
+            multiplier.multiply((0, ceil_div(count, tile.rows)), (panel, panel + 1))
+    for t in k.loop(0, count):
+        layer.transform_output(k, bundle, first + t, products, t)
 
 
 def _staggered(shape: Sequence[Index], dtype: np.dtype, scratch: bool = True) -> Buffer:
@@ -117,6 +122,7 @@ class _Layer:
     """A tile is transformed `down` its first transformed axis, and then `across` the second if there is one."""
 
     def __init__(self, kernel: Product, choice: Choice, weights: Weights) -> None:
+        kernel = kernel.bundled(choice.members)
         assert kernel.window
         assert isinstance(kernel.weights, Buffer)
         self.kernel, self.window, self.panels = kernel, kernel.window, kernel.weights
@@ -124,12 +130,13 @@ class _Layer:
             self.kernel = replace(kernel, runs=tuple(_within_reach(run, self.window) for run in kernel.runs))
         self.tile, self.transforms, self.weights = choice.tile, choice.transforms, weights
         self.down, self.across, *_ = [*(t for t in self.transforms if t.n > 1), Transform()]
+        self.planes, self.bundles, self.members = self.down.n * self.across.n, kernel.batch[0], choice.members
         self.pieces, self.grid = pieces(self.window, self.transforms), tile_counts(self.window, self.transforms)
         self.channels, self.filters = hint(sum(run.shape[-1] for run in kernel.runs)), hint(kernel.columns)
         self.depth, self.form = self.channels * math.prod(self.pieces), self.tile.form
         self.sum_type = kernel.start.dtype
         self.factor_type = F32 if self.sum_type == F32 else self.form.row_type
-        if self.depth * self.filters >= _WORTH_DIVIDING:
+        if self.depth * self.filters // self.members >= _WORTH_DIVIDING:
             self._share_with_other_dilations()
         self.tiles = kernel.rows[0] * product(self.grid)
         self.padded_filters = hint(round_up(self.filters, self.tile.columns))
@@ -144,17 +151,25 @@ class _Layer:
         self.grid = passed(self.grid)
         self.window = replace(self.window, dilations=passed(self.window.dilations), before=passed(self.window.before))
 
-    def stages(self, tiles: Index, scratch: bool) -> tuple[Buffer, Buffer]:
-        planes = self.down.n * self.across.n
-        depth = self.form.depth(self.depth)
+    def stages(self, bundles: Index, tiles: Index, scratch: bool) -> tuple[Buffer, Buffer]:
+        planes, depth = bundles * self.planes, self.form.depth(self.depth)
         factors = _staggered((planes, tiles, self.form.row_length(depth)), self.form.row_type, scratch)
         products = _staggered((planes, tiles, self.padded_filters), self.sum_type, scratch)
         return replace(factors, shape=(planes, tiles, depth)), products
 
+    def planes_of(self, buffer: Buffer, bundle: Index) -> Buffer:
+        return replace(buffer, offset=buffer.offset + bundle * self.planes * buffer.strides[0])
+
     def plane_products(self, factors: Buffer, products: Buffer) -> Product:
+        def by_group(stage: Buffer, width: Index) -> Buffer:
+            (planes, tiles, _), (plane, row, _), own = stage.shape, stage.strides, width // self.members
+            return replace(stage, shape=(planes, self.members, tiles, own), strides=(plane, own, row, 1))
+
+        factors = by_group(factors, factors.shape[-1])
+        products = by_group(products, self.padded_filters if self.members == 1 else self.filters)
         axes = tuple(Axis(size) for size in products.shape)
         store = Store(products, axes, total(self.sum_type))
-        return Product(axes, store, 1, (factors,), self.panels, const(0, self.sum_type), is_encoded=True)
+        return Product(axes, store, 2, (factors,), self.panels, const(0, self.sum_type), is_encoded=True)
 
     def _origin(self, k: TaskFunction, tile: Index) -> tuple[Index, list[Index]]:
         """A tile's image and its first output pixel."""
@@ -168,16 +183,16 @@ class _Layer:
         along = [(corner, next(steps) if t.n > 1 else 0, t) for corner, t in corners]
         return [corner + step * t.phases if t.phases > 1 else corner * t.r + step for corner, step, t in along]
 
-    def transform_input(self, k: TaskFunction, tile: Index, factors: Buffer, row: Index) -> None:
+    def transform_input(self, k: TaskFunction, bundle: Index, tile: Index, factors: Buffer, row: Index) -> None:
         if self.form.reads(self.factor_type):
-            self._transform_input(k, tile, factors, row)
+            self._transform_input(k, bundle, tile, factors, row)
             return
-        floats = _staggered((factors.shape[0], 1, self.depth), F32)
-        self._transform_input(k, tile, floats, 0)
-        for plane in k.loop(0, factors.shape[0]):
+        floats = _staggered((self.planes, 1, self.depth), F32)
+        self._transform_input(k, bundle, tile, floats, 0)
+        for plane in k.loop(0, self.planes):
             self.form.encode(k, [(k.pointer(floats, (plane, 0, 0)), self.depth)], k.pointer(factors, (plane, row, 0)))
 
-    def _transform_input(self, k: TaskFunction, tile: Index, factors: Buffer, row: Index) -> None:
+    def _transform_input(self, k: TaskFunction, bundle: Index, tile: Index, factors: Buffer, row: Index) -> None:
         down, across = self.down, self.across
         image, origin = self._origin(k, tile)
         halfway = _staggered((down.n, across.n, self.channels), self.factor_type)
@@ -192,7 +207,7 @@ class _Layer:
                         k.pointer(halfway, (i, j, done)) if across.n > 1 else k.pointer(factors, (i, row, start + done))
                         for i in range(down.n)
                     ]
-                    pixels = [pixel_or(k, run, [0, image], place, zeros) for place in places]
+                    pixels = [pixel_or(k, run, [bundle, image], place, zeros) for place in places]
                     _pass(k, down.forward, pixels, targets, run.shape[-1])
                     done += run.shape[-1]
             for line in k.loop(0, down.n if across.n > 1 else 0):
@@ -200,7 +215,7 @@ class _Layer:
                 targets = [k.pointer(factors, (line * across.n + j, row, start)) for j in range(across.n)]
                 _pass(k, across.forward, sources, targets, self.channels)
 
-    def transform_output(self, k: TaskFunction, tile: Index, products: Buffer, row: Index) -> None:
+    def transform_output(self, k: TaskFunction, bundle: Index, tile: Index, products: Buffer, row: Index) -> None:
         down, across, count = self.down, self.across, round_up(self.filters, k.target.lanes)
         image, origin = self._origin(k, tile)
         sums = halfway = _staggered((down.m, across.n, self.padded_filters), self.sum_type)
@@ -217,14 +232,14 @@ class _Layer:
         strides = (*(next(steps) if t.n > 1 else 0 for t in self.transforms), 1)
         sums = replace(sums, shape=(*(t.m for t in self.transforms), self.padded_filters), strides=strides)
         if self.sum_type != F32:
-            self._finish_exactly(k, image, origin, sums)
+            self._finish_exactly(k, (bundle, image, *origin), sums)
             return
         first_try = Variable(k.const(True, BOOL))
         with k.repeat() as go_on:
-            doubtful = self._finish(k, image, origin, sums)
+            doubtful = self._finish(k, (bundle, image, *origin), sums)
             go_on(doubtful & first_try.get())
             first_try.set(k.const(False, BOOL))
-            self._redo_directly(k, image, origin, sums)
+            self._redo_directly(k, (bundle, image, *origin), sums)
 
     def _sides(self, origin: Sequence[Index]) -> list[Index]:
         """Of the part of a tile that lies in the output."""
@@ -234,13 +249,13 @@ class _Layer:
     def _store_pixel(
         self, k: TaskFunction, corner: Sequence[Index], place: Sequence[Index], sums: Buffer, width: int
     ) -> Iterator[Value]:
-        """Run the epilogue on a pixel of the tile at `corner`. Yields each vector of sums."""
-        axes, (image, *origin) = self.kernel.axes, corner
+        """Run the epilogue on a pixel of the tile at `corner`: its bundle, image and origin. Yields each vector of sums."""
+        axes, (bundle, image, *origin) = self.kernel.axes, corner
         pixel = [start + step * d for start, step, d in zip(origin, place, self.window.dilations, strict=True)]
         gain = math.prod(transform.gain for transform in self.transforms)
         for f, lanes in k.vector_loop(0, self.filters, width):
             position, value = (
-                dict(zip(axes, (0, image, *pixel, f), strict=True)),
+                dict(zip(axes, (bundle, image, *pixel, f), strict=True)),
                 k.pointer(sums, (*place, f)).load(lanes),
             )
             if gain > 1:  # an odd factor has an inverse modulo 2**32
@@ -251,20 +266,20 @@ class _Layer:
             yield value
             Elements(k, position, axes[-1], lanes, value).store(self.kernel.store)
 
-    def _finish_exactly(self, k: TaskFunction, image: Index, origin: Sequence[Index], sums: Buffer) -> None:
+    def _finish_exactly(self, k: TaskFunction, corner: Sequence[Index], sums: Buffer) -> None:
         width = k.target.lanes * (4 if self.filters >= 4 * k.target.lanes else 1)
-        for place in k.grid([(0, side) for side in self._sides(origin)]):
-            list(self._store_pixel(k, (image, *origin), place, sums, width))
+        for place in k.grid([(0, side) for side in self._sides(corner[2:])]):
+            list(self._store_pixel(k, corner, place, sums, width))
 
-    def _finish(self, k: TaskFunction, image: Index, origin: Sequence[Index], sums: Buffer) -> Value:
+    def _finish(self, k: TaskFunction, corner: Sequence[Index], sums: Buffer) -> Value:
         """Run the epilogue on a tile. Returns whether an outlier, infinity or NaN may be smeared over it."""
         width = k.target.lanes * (2 if cost(self.kernel.store.value) > 16 and self.filters >= 2 * k.target.lanes else 1)
-        sides = self._sides(origin)
+        sides = self._sides(corner[2:])
         # As integers, the magnitudes of floats keep their order, with infinity and NaN on top.
         peaks, highest = k.local(self.down.m * self.across.m * width, I32), Variable(k.const(0, I32, width))
         for place in k.grid([(0, side) for side in sides]):
             peak = Variable(k.const(0, I32, width))
-            for value in self._store_pixel(k, (image, *origin), place, sums, width):
+            for value in self._store_pixel(k, corner, place, sums, width):
                 peak.set(peak.get().max(abs(value).bitcast(I32).resized(width)))
             (peaks + flatten(place, dense_strides(sides)) * width).store(peak.get())
             highest.set(highest.get().max(peak.get()))
@@ -275,32 +290,45 @@ class _Layer:
             doubtful.set(doubtful.get() | ~((peaks + number * width).load(Lanes(width)) >= floor).any())
         return doubtful.get()
 
-    def _redo_directly(self, k: TaskFunction, image: Index, origin: Sequence[Index], sums: Buffer) -> None:
-        window, size, m = self.window, self.channels * self.tile.columns, self.down.m
+    def _redo_directly(self, k: TaskFunction, corner: Sequence[Index], sums: Buffer) -> None:
+        (bundle, image, *origin), window = corner, self.window
+        channels, filters = self.channels // self.members, self.filters // self.members
         axes = list(zip(self.transforms, window.strides, window.dilations, window.before, origin, strict=True))
         strides = tuple(d * stride if t.m > 1 else stride for t, stride, d, _, _ in axes)
         before = tuple(padding - start * stride for _, stride, _, padding, start in axes)
         window = Window(window.kernel, strides, window.dilations, before, sums.shape[:-1])
-        runs = tuple(
-            replace(run, shape=run.shape[2:], strides=run.strides[2:], offset=run.offset + image * run.strides[1])
-            for run in self.kernel.runs
-        )
-        taps, points = allocate((window.taps + 1, size), F32, scratch=True), tuple(map(Axis, sums.shape))
-        direct = Product(points, Store(sums, points, total(F32)), 0, runs, taps, const(0, F32), window, padded=True)
+        taps = allocate((window.taps + 1, channels * self.tile.columns), F32, scratch=True)
         shape = replace(self.tile, rows=2, form=Form())  # this is rarely run, but always compiled
-        for panel in k.loop(0, self.panels.shape[1]):
-            self._recover_taps(k, panel, taps)
-            multiplier = Multiplier(k, direct, shape, [], k.pointer(taps, (-panel * window.taps, 0)), self.weights)
-            multiplier.multiply((0, ceil_div(m * self.across.m, shape.rows)), (panel, panel + 1))
 
-    def _recover_taps(self, k: TaskFunction, panel: Index, taps: Buffer) -> None:
+        def part(pixels: Buffer, outer: Sequence[Index], start: Index, count: Index) -> Buffer:
+            """Some channels of one image."""
+            skipped = len(outer)
+            offset = pixels.address([*outer, *[0] * len(origin), start])
+            return replace(
+                pixels, shape=(*pixels.shape[skipped:-1], count), strides=pixels.strides[skipped:], offset=offset
+            )
+
+        for member in k.loop(0, self.members):
+            runs = tuple(
+                part(run, (bundle, image), member * channels, run.shape[-1] // self.members) for run in self.kernel.runs
+            )
+            own = sums if self.members == 1 else part(sums, (), member * filters, filters)
+            points = tuple(map(Axis, own.shape))
+            direct = Product(points, Store(own, points, total(F32)), 0, runs, taps, const(0, F32), window, padded=True)
+            for panel in k.loop(0, self.panels.shape[2]):
+                self._recover_taps(k, self.planes_of(self.panels, bundle), member, panel, taps)
+                multiplier = Multiplier(k, direct, shape, [], k.pointer(taps, (-panel * window.taps, 0)), self.weights)
+                multiplier.multiply((0, ceil_div(self.down.m * self.across.m, shape.rows)), (panel, panel + 1))
+
+    def _recover_taps(self, k: TaskFunction, panels: Buffer, member: Index, panel: Index, taps: Buffer) -> None:
         """The weights have no direct form in memory, so a panel's is worked out. Padding goes to a spare last row."""
         down, across, kernel, lanes = self.down, self.across, self.window.kernel, k.target.lanes
         for piece in k.loop(0, math.prod(self.pieces)):
-            for channel, vector in k.grid([(0, self.channels), (0, self.tile.vectors)]):
+            for channel, vector in k.grid([(0, self.channels // self.members), (0, self.tile.vectors)]):
                 place = piece * self.channels + channel, self.tile.columns, vector * lanes, lanes
                 planes = [
-                    [k.pointer(self.panels, (i * across.n + j, panel, 0)) for i in down.telling] for j in across.telling
+                    [k.pointer(panels, (i * across.n + j, member, panel, 0)) for i in down.telling]
+                    for j in across.telling
                 ]
                 columns = [down.taps([self.form.weight_at(plane, *place) for plane in line]) for line in planes]
                 for i, line in enumerate(zip(*columns, strict=True)):

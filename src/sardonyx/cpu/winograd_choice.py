@@ -12,11 +12,11 @@ import numpy as np
 
 from ..plan.contraction import Window
 from ..plan.dtypes import F32, I8
-from ..plan.index import Index, hint, minimum, product
+from ..plan.index import Index, hint, minimum, product, round_up
 from ..plan.kernels import Product
 from ..plan.memory import Buffer
 from .forms import choice as direct
-from .forms.choice import FROM_MEMORY, FROM_SHARED_CACHE, overlapped
+from .forms.choice import FROM_SHARED_CACHE, overlapped
 from .forms.crossed import crossed
 from .forms.integers import pairs_on
 from .forms.scaled import scaled_pairs
@@ -28,6 +28,7 @@ from .weights import Weights
 _MIN_CHANNELS = 8  # with fewer, a pixel is too often small by chance, which the guard takes for an outlier's work
 _MAX_TAPS = 5  # of one transform; a longer window is cut into pieces
 _MAX_BLOCK = 48  # tiles
+_WIDEST_BUNDLE = 128  # channels, if it has several groups
 _MOST_PRODUCTS_IN_INT16 = 6  # with more, the factors lose too many digits, or overflow
 _LONGEST_SEGMENT = 128  # shorter than a direct product's, since the transforms magnify errors
 
@@ -46,6 +47,7 @@ class Choice:
     transforms: tuple[Transform, ...]
     tile: TileShape
     block: int | None  # tiles that a task takes through every stage, if it does
+    members: int = 1  # groups in a bundle, whose channels are transformed together
 
 
 def pieces(window: Window, transforms: Sequence[Transform]) -> list[int]:
@@ -83,40 +85,43 @@ def _fewest_products(window: Window, axis: int, n: int, whole: bool) -> Transfor
 def _costs(
     kernel: Product, window: Window, transforms: tuple[Transform, ...], form: Form, target: Target
 ) -> Iterator[tuple[float, Choice]]:
-    """Cycles of one core, in separate stages and with each task doing all three."""
-    stack, filters = math.prod(pieces(window, transforms)), hint(kernel.columns)
-    depth, planes = stack * hint(kernel.weights.shape[-2]), math.prod(transform.n for transform in transforms)
-    tiles = max(hint(kernel.rows[0] * product(tile_counts(window, transforms))), 1)
+    """Cycles of one core for each group, in separate stages and with each task doing all three."""
+    groups, (channels, filters) = hint(kernel.batch[0]), map(hint, kernel.weights.shape[-2:])
+    stack, planes = math.prod(pieces(window, transforms)), math.prod(transform.n for transform in transforms)
+    depth, tiles = stack * channels, max(hint(kernel.rows[0] * product(tile_counts(window, transforms))), 1)
     passes = sum(transform.n > 1 for transform in transforms)
     is_exact = kernel.runs[0].dtype != F32
-    vectors = math.ceil(depth / target.lanes / (1 + is_exact)) + math.ceil(filters / target.lanes)
-    transforming = tiles * planes * (passes * _PASS_CYCLES * vectors + _PLANE_CYCLES * stack)
-    transforming += _PIXEL_CYCLES * hint(product(kernel.rows)) * (not is_exact)
-    if not (form.reads(F32) or is_exact):
-        row_cycles = direct.encoding_cycles(form, depth, target) + form.overhead(depth, filters, target.lanes)
-        transforming += tiles * planes * row_cycles
     tile = choose_tile(target, form, tiles, filters, whole_panels=True)
-    # A form that encodes must gain clearly, since it takes longer to compile.
-    multiplying = (
-        (1 + 0.05 * form.encodes) * planes * (depth + 6 * form.speed) * tile.cycles(tiles, filters, whole_panels=True)
-    )
+    multiplying = planes * (depth + 6 * form.speed) * tile.cycles(tiles, filters, whole_panels=True)
+    multiplying *= 1 + 0.05 * form.encodes  # such a form must gain clearly, since it takes longer to compile
     weight_bytes = planes * hint(form.size(form.depth(depth), filters)) * form.dtype.itemsize
     tile_bytes = planes * (depth * form.row_type.itemsize + 4 * filters)
+    loading = weight_bytes / target.memory_speed
 
-    transforming += _RESIDENT_CYCLES * weight_bytes
-    speed = FROM_SHARED_CACHE if tiles * tile_bytes < 4 * SHARED_CACHE_BYTES else FROM_MEMORY
+    besides = _RESIDENT_CYCLES * weight_bytes
+    if not (form.reads(F32) or is_exact):
+        row_cycles = direct.encoding_cycles(form, depth, target) + form.overhead(depth, filters, target.lanes)
+        besides += tiles * planes * row_cycles
+
+    def transforming(members: int) -> float:
+        vectors = sum(math.ceil(members * size / target.lanes) for size in (depth / (1 + is_exact), filters))
+        cycles = tiles * planes * (passes * _PASS_CYCLES * vectors + _PLANE_CYCLES * stack)
+        return (cycles + _PIXEL_CYCLES * hint(product(kernel.rows)) * (not is_exact)) / members + besides
+
+    speed = FROM_SHARED_CACHE if groups * tiles * tile_bytes < 4 * SHARED_CACHE_BYTES else target.memory_speed
     between_stages = 2 * tiles * tile_bytes / speed
-    yield (
-        transforming + between_stages + overlapped(multiplying, weight_bytes / FROM_MEMORY),
-        Choice(transforms, tile, None),
-    )
-    block = min(target.l2_bytes * 7 // 8 // tile_bytes, tiles // 8, _MAX_BLOCK) // tile.rows * tile.rows
-    if block and weight_bytes <= SHARED_CACHE_BYTES:
-        rereading = math.ceil(tiles / block) * weight_bytes / FROM_SHARED_CACHE
-        yield (
-            transforming + overlapped(multiplying, rereading) + weight_bytes / FROM_MEMORY,
-            Choice(transforms, tile, block),
-        )
+    if groups == 1 or weight_bytes > target.l2_bytes // 4:
+        yield transforming(1) + between_stages + overlapped(multiplying, loading), Choice(transforms, tile, None)
+    most = _WIDEST_BUNDLE // max(channels, filters) if stack == 1 and type(form) is Form else 1
+    for members in (n for n in range(1, max(most, 1) + 1) if groups % n == 0):
+        room = target.l2_bytes * 7 // 8 // (members * tile_bytes)
+        block = min(room, tiles * groups // members // 8, _MAX_BLOCK, round_up(tiles, tile.rows))
+        if block >= tile.rows and weight_bytes <= SHARED_CACHE_BYTES:
+            blocks = math.ceil(tiles / (block // tile.rows * tile.rows))
+            yield (
+                transforming(members) + overlapped(multiplying, blocks * weight_bytes / FROM_SHARED_CACHE) + loading,
+                Choice(transforms, tile, hint(round_up(math.ceil(tiles / blocks), tile.rows)), members),
+            )
 
 
 def candidates(
@@ -134,7 +139,7 @@ def candidates(
         for transforms in algorithms(window):
             depth = math.prod(pieces(window, transforms)) * kernel.weights.shape[-2]
             yield transforms, Form()
-            if target.spare_adders:
+            if target.spare_adders and kernel.batch == (1,):
                 yield transforms, crossed(depth)
             if fast and target.pair_speed > 1 and max(t.n for t in transforms) <= _MOST_PRODUCTS_IN_INT16:
                 yield transforms, scaled_pairs(depth, target, _LONGEST_SEGMENT)
@@ -150,9 +155,9 @@ def _extremes(weights: np.ndarray, codes: np.dtype) -> tuple[int, int]:
 def choose(kernel: Product, direct_form: Form, target: Target, fast: bool) -> Choice | None:
     """The cheapest algorithm, or None if the direct one is nearly as cheap."""
     window, source = kernel.window, kernel.weights
-    if not (window and kernel.batch == (1,) and isinstance(source, np.ndarray) and any(algorithms(window))):
+    if not (window and isinstance(source, np.ndarray) and any(algorithms(window))):
         return None
-    if min(source.shape[-2:]) < _MIN_CHANNELS:
+    if min(source.shape[-2:]) < _MIN_CHANNELS or (len(source) > 1 and kernel.runs[0].dtype != F32):
         return None
     costs = (cost for x in candidates(kernel, window, target, fast) for cost in _costs(kernel, window, *x, target))
     limit, refused = 0.9 * direct.cycles(kernel, direct_form, target), set[type]()
@@ -165,12 +170,12 @@ def choose(kernel: Product, direct_form: Form, target: Target, fast: bool) -> Ch
 
 
 def pack(kernel: Product, choice: Choice, weights: Weights) -> Buffer:
-    """The transformed weights, as (planes, panels, the elements of a panel)."""
+    """The transformed weights, as (bundles times planes, members, panels, the elements of a panel)."""
     assert kernel.window
     assert isinstance(kernel.weights, np.ndarray)
-    [taps], width, window = kernel.weights, choice.tile.columns, kernel.window
+    taps, width, window = kernel.weights, choice.tile.columns, kernel.window
     form, lanes = choice.tile.form, choice.tile.lanes
-    counts, (channels, filters) = pieces(window, choice.transforms), taps.shape[1:]
+    counts, (channels, filters) = pieces(window, choice.transforms), taps.shape[2:]
     matrix = functools.reduce(np.kron, (transform.for_weights for transform in choice.transforms)).astype(F32)
     cut: list[int] = []
     padding, steps, corners = [], [], []
@@ -183,11 +188,16 @@ def pack(kernel: Product, choice: Choice, weights: Weights) -> Buffer:
     order = [*steps, *corners, len(cut)]
 
     def fill(out: np.ndarray) -> None:
-        for number, panel in enumerate(panels_of(taps, width)):
-            if math.prod(counts) > 1:
-                panel = np.pad(panel.reshape(*window.kernel, -1), [*padding, (0, 0)]).reshape(*cut, -1).transpose(order)
-            factors = matrix @ panel.reshape(matrix.shape[1], -1).astype(F32, copy=False)
-            out[:, number] = form.pack(factors.reshape(len(matrix), -1, width), lanes).reshape(len(matrix), -1)
+        bundles = out.reshape(-1, len(matrix), *out.shape[1:])
+        for group, own in enumerate(taps):
+            for number, panel in enumerate(panels_of(own, width)):
+                if math.prod(counts) > 1:
+                    panel = np.pad(panel.reshape(*window.kernel, -1), [*padding, (0, 0)]).reshape(*cut, -1)
+                    panel = panel.transpose(order)
+                factors = matrix @ panel.reshape(matrix.shape[1], -1).astype(F32, copy=False)
+                packed = form.pack(factors.reshape(len(matrix), -1, width), lanes).reshape(len(matrix), -1)
+                bundles[group // choice.members, :, group % choice.members, number] = packed
 
-    shape = len(matrix), math.ceil(filters / width), hint(form.size(form.depth(math.prod(counts) * channels), width))
+    size = hint(form.size(form.depth(math.prod(counts) * channels), width))
+    shape = len(taps) // choice.members * len(matrix), choice.members, math.ceil(filters / width), size
     return weights.packed(taps, (window.kernel, choice.transforms, repr(form), width), shape, fill, form.dtype)

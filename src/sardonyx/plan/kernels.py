@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -173,6 +173,18 @@ class Product(Kernel):
     def depth(self) -> Index:
         """The terms in each sum."""
         return sum(run.shape[-1] for run in self.runs) * self.taps
+
+    def bundled(self, members: int) -> Product:
+        """A convolution with so many neighbouring groups as one, in all but its weights."""
+        if members == 1:
+            return self
+        (group, *rows, column), [run], filters = self.axes, self.runs, self.columns
+        bundle, wide = Axis(group.extent // members), Axis(members * filters)
+        change = Substitution({group: bundle * members + wide // filters, column: wide % filters})
+        shape, step = (bundle.extent, *run.shape[1:-1], members * run.shape[-1]), members * run.strides[0]
+        runs = (replace(run, shape=shape, strides=(step, *run.strides[1:])),)
+        store, start = self.store.substituted(change), change(self.start)
+        return replace(self, axes=(bundle, *rows, wide), store=store, runs=runs, start=start)
 
 
 @dataclass

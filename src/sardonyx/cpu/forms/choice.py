@@ -17,7 +17,7 @@ from .crossed import crossed
 from .integers import Quads, pairs_on
 from .scaled import scaled_pairs
 
-FROM_MEMORY, FROM_SHARED_CACHE = 3, 16  # bytes that a core moves in a cycle
+FROM_SHARED_CACHE = 16  # bytes that a core moves in a cycle
 _LONGEST_SEGMENT = 256
 _WORTHWHILE = 0.95  # of the plain time
 _FREE_ROWS = 128  # taken whatever comes first, so that all variants share one packed form
@@ -87,4 +87,5 @@ def cycles(kernel: Product, form: Form, target: Target) -> float:
     computing += taps * rows * form.overhead(depth, columns, target.lanes)
     if not form.reads(source.dtype):
         computing += min(pixels, rows * taps) * encoding_cycles(form, depth, target)
-    return overlapped(computing, taps * hint(form.size(form.depth(depth), columns)) * form.dtype.itemsize / FROM_MEMORY)
+    weight_bytes = taps * hint(form.size(form.depth(depth), columns)) * form.dtype.itemsize
+    return overlapped(computing, weight_bytes / target.memory_speed)
