@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import mmap
 import os
 import platform
 import signal
@@ -117,6 +118,22 @@ def test_the_thread_that_forks_keeps_its_locks():
     lock = locks.Lock()
     with lock:
         assert in_child(lambda: lock.__exit__() is None)
+
+
+def test_code_loads_where_free_pages_lie_far_apart(network):
+    """As in a process with many large models. Code reaches its constants by 32-bit offsets."""
+
+    def works():
+        def reserved(size):
+            return mmap.mmap(-1, size, mmap.MAP_PRIVATE, 0)
+
+        start = np.frombuffer(space := reserved(1 << 40), np.uint8).ctypes.data
+        _filling_every_gap = [space, *(reserved(1 << power) for power in range(28, 11, -1) for _ in range(300))]
+        for hole in range(start, start + (1 << 40), 1 << 32):
+            ctypes.CDLL(None).munmap(ctypes.c_void_p(hole), mmap.PAGESIZE)
+        return np.isfinite(session(network[0]).run(None, network[1]())[0]).all()
+
+    assert in_child(works)
 
 
 def test_a_process_exits_cleanly_with_runs_under_way(network, tmp_path):

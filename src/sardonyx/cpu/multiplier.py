@@ -47,6 +47,7 @@ class Foresight:
     """What to prefetch: the weights some panels on, and while in a `block` (first panel, count), the coming rows."""
 
     panels_ahead: int = 0
+    band: tuple[Index, int] = 0, 1  # the tiles of rows that share that work: the first, and about how many
     block: tuple[Index, int] | None = None
     streaming: bool = False  # just ahead in the weights, which are read once
     epilogue: bool = False  # what a tile stores to, and reads then
@@ -225,9 +226,10 @@ class Multiplier:
         if self.foresight.streaming:
             yield Prefetch((self.panels + panel * panel_size).of(U8) + _STREAM_LEAD, math.ceil(step_bytes))
         if self.foresight.panels_ahead:
-            rate = math.ceil(step_bytes / math.ceil(max(typical(product(self.kernel.rows)), 1) / self.tile.rows))
+            first, tiles = self.foresight.band
+            rate = math.ceil(step_bytes / tiles)
             coming = self.panels + (panel + self.foresight.panels_ahead) * panel_size
-            yield Prefetch(coming.of(U8) + number * rate * depth, rate)
+            yield Prefetch(coming.of(U8) + (number - first) * rate * depth, rate)
 
     def _coming_rows(self, source: _Source, panel: Index, tap: Index) -> Iterator[Prefetch]:
         """Each panel of a block, and each tap of a line, asks for its own share of the next tile's rows."""

@@ -81,7 +81,8 @@ def _all_stages(k: TaskFunction, layer: _Layer, block: int) -> None:
         layer.transform_input(k, bundle, minimum(first + t, layer.tiles - 1), factors, t)
     planes, panels = layer.plane_products(factors, products), layer.planes_of(layer.panels, bundle)
     cached = panels.dtype.itemsize * hint(panels.storage.size) <= k.target.l2_bytes // 4
-    foresight = Foresight(0 if cached else math.ceil(_PREFETCHED / (planes.depth * tile.columns)))
+    ahead = 0 if cached else math.ceil(_PREFETCHED / (planes.depth * tile.columns))
+    foresight = Foresight(ahead, (0, block // tile.rows))
     for batch in k.grid([(0, size) for size in planes.batch]):
         multiplier = Multiplier(k, planes, tile, batch, k.pointer(panels, [*batch, 0, 0]), layer.weights, foresight)
         for panel in k.loop(0, panels.shape[2]):

@@ -15,7 +15,8 @@ def _linker(batch: int) -> llvm.LLJIT:
     """A linker keeps some kilobytes for each library that it ever loaded, so each serves only a batch of them."""
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    return llvm.create_lljit_compiler()
+    # The older linker maps code and constants separately, and aborts if they land over 2 GB apart.
+    return llvm.create_lljit_compiler(use_jit_link=True)
 
 
 class Library:
