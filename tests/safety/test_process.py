@@ -120,18 +120,20 @@ def test_the_thread_that_forks_keeps_its_locks():
         assert in_child(lambda: lock.__exit__() is None)
 
 
-def test_code_loads_where_free_pages_lie_far_apart(network):
+def test_code_loads_where_free_pages_lie_far_apart():
     """As in a process with many large models. Code reaches its constants by 32-bit offsets."""
 
     def works():
         def reserved(size):
             return mmap.mmap(-1, size, mmap.MAP_PRIVATE, 0)
 
+        feed = {"x": np.zeros(100, np.float32)}
+        run([node("Abs", "x")], feed)
         start = np.frombuffer(space := reserved(1 << 40), np.uint8).ctypes.data
         _filling_every_gap = [space, *(reserved(1 << power) for power in range(28, 11, -1) for _ in range(300))]
         for hole in range(start, start + (1 << 40), 1 << 32):
             ctypes.CDLL(None).munmap(ctypes.c_void_p(hole), mmap.PAGESIZE)
-        return np.isfinite(session(network[0]).run(None, network[1]())[0]).all()
+        return (run([node("Exp", "x")], feed)[0] == 1).all()
 
     assert in_child(works)
 

@@ -89,10 +89,12 @@ class Pointer:
             name = _masked_intrinsic("scatter" if address.width > 1 else "store", value.dtype, lanes, address)
             k.call(name, None, 1, value, address, lanes.mask)
 
-    def prefetch(self, level: int = 2, write: bool = False) -> None:
-        """Ask for its cache line in the cache of that level. Any address is safe."""
+    def prefetch(self) -> None:
+        """Ask for its cache line. Any address is safe."""
         k = self.base.function
-        k.call("llvm.prefetch.p0", None, 1, self.address(), *(k.const(n, I32) for n in (int(write), 4 - level, 1)))
+        k.call(
+            "llvm.prefetch.p0", None, 1, self.address(), *(k.const(n, I32) for n in (0, 4 - k.target.prefetch_level, 1))
+        )
 
     def atomic(self, instruction: str, *operands: Value) -> Value:
         """`load`, `xchg`, `add`, or `cmpxchg` from one value to another. Each returns the old value."""

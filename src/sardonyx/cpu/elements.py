@@ -6,9 +6,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from ..plan.dtypes import BOOL, F32, I32, I64
-from ..plan.expr import Expr, walk
+from ..plan.expr import Expr, loads, walk
 from ..plan.index import Atom, Axis, Computed, Index, atoms_of, minimum, stride
 from ..plan.kernels import Store
+from ..plan.memory import CACHE_LINE
 from ..plan.substitute import Substitution
 from . import maths
 from .builder import ONE, Lanes, Pointer, Variable
@@ -43,9 +44,13 @@ class Elements:
     def provide(self, x: Expr, value: Value) -> None:
         self._known[self._place(x)] = value
 
-    def pointer(self, x: Expr) -> Pointer:
-        """Where a load's first lane reads."""
-        return self._access(self._place(x))[0]
+    def prefetch(self, store: Store, count: int) -> None:
+        """What `store` writes for so many elements from here, and what it reads of tensors like its target."""
+        for node in loads(store.target[store.indices], store.value):
+            if node.detail.storage.place != "constant" and len(node.axes) > 1 and len(loads(node)) == 1:
+                first, _ = self._access(self._place(node))
+                for element in range(count - 1, -1, -CACHE_LINE // node.dtype.itemsize):
+                    (first + element).prefetch()
 
     def store(self, store: Store) -> None:
         value = self(store.value).spread(self._lanes.width)

@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from ..plan.dtypes import U8, U64
-from ..plan.expr import loads
 from ..plan.index import Index, hint, minimum, product, typical, unflatten
 from ..plan.kernels import Product
 from ..plan.memory import CACHE_LINE, Buffer, allocate
@@ -176,8 +175,8 @@ class Multiplier:
         k, kernel, shape = self.k, self.kernel, self.tile
         columns = [(panel * shape.columns + v * shape.lanes, lanes) for v, lanes in enumerate(vectors)]
         tile = Tile(k, [[self._elements(row, *column)(kernel.start) for column in columns] for row in rows], shape)
-        if self.foresight.epilogue:
-            self._prefetch_epilogue(rows, panel)
+        for row in rows if self.foresight.epilogue else ():
+            self._elements(row, panel * shape.columns, ONE).prefetch(kernel.store, shape.columns)
         tap_depth = sum(source.depth for source in sources)
         panel_size = self.kernel.taps * shape.form.size(tap_depth, shape.columns)
         for tap in k.loop(0, self.kernel.taps):
@@ -245,15 +244,6 @@ class Multiplier:
             rate = math.ceil(self.tile.rows * step * row_bytes / (panels * line * max(hint(source.depth), 1)))
             share = (panel - first_panel) * line + tap % line
             yield Prefetch((source.first(tap) + self.tile.rows * spacing).of(U8) + share * rate * source.depth, rate)
-
-    def _prefetch_epilogue(self, rows: Sequence[Row], panel: Index) -> None:
-        store = self.kernel.store
-        for node in loads(store.target[store.indices], store.value):
-            if node.detail.storage.place != "constant" and len(node.axes) > 1 and len(loads(node)) == 1:
-                for row in rows:
-                    first = self._elements(row, panel * self.tile.columns, ONE).pointer(node)
-                    for column in range(self.tile.columns - 1, -1, -CACHE_LINE // node.dtype.itemsize):
-                        (first + column).prefetch()
 
 
 def pixel_or(k: TaskFunction, source: Buffer, outer: Row, position: Row, padding: Buffer) -> Pointer:

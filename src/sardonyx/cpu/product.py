@@ -24,7 +24,6 @@ from .weights import Weights
 _TASK_CYCLES = 8_000
 _ENOUGH_TASKS = 32
 _FEW_ROWS = 3
-NEW = 1
 _EXPANDED_TILES = 32
 _SHORTEST_BAND = 3  # tiles
 _STREAMED_BYTES = 32 << 10  # of weights in a task
@@ -110,9 +109,7 @@ def _by_bands(k: TaskFunction, kernel: Product, tile: TileShape, band: int, bloc
     strides = (*[0] * kernel.batch_rank, *(step * pitch for step in dense_strides(kernel.rows)), 1)
     rows = replace(rows, shape=(*kernel.batch, *kernel.rows, rows.shape[-1]), strides=strides, offset=-first * pitch)
     encoded = replace(kernel, runs=(rows,), window=None, padded=False, is_encoded=True)
-    multiplier = Multiplier(
-        k, encoded, tile, batch, start, weights, Foresight(block * NEW, (number * band, band), epilogue=True)
-    )
+    multiplier = Multiplier(k, encoded, tile, batch, start, weights, Foresight(epilogue=True))
     own = number * band, minimum(number * band + band, tiles)
     for panel in k.loop(0, panels, block):
         multiplier.multiply(own, (panel, minimum(panel + block, panels)), block)
@@ -179,7 +176,7 @@ def sweep(
     is_large = matrices * row_bytes > 2 * target.l2_bytes and tiles >= 16
     foresight = Foresight(
         panels_ahead=block if matrices * panels > block and 1 < tiles < _FEW_TILES * bands else 0,
-        band=(band_number * band * chunk, max(tiles // bands, 1)) if NEW else (0, tiles),
+        band=(band_number * band * chunk, max(tiles // bands, 1)),
         streaming=tiles == 1,
         block=(first_panel, block) if not encoding.is_needed(kernel, tile.form) else None,
         epilogue=is_large,

@@ -26,6 +26,7 @@ class Target:
     byte_dot: Literal["", "unsigned", "signed"] = ""  # the bytes that one instruction multiplies by four signed ones
     spare_adders: bool = False  # whether float additions have units of their own, beside the multipliers
     memory_speed: float = 3  # bytes that a core reads in a cycle
+    prefetch_level: int = 2  # the cache that it is best to ask for coming data in
     cpu: str = "generic"  # LLVM's name for the model to schedule for
     l2_bytes: int = 512 << 10
 
@@ -46,7 +47,7 @@ _AVX512 = (*_AVX2, "avx512f", "avx512vl", "avx512bw", "avx512dq")
 _MODELS: dict[str, dict[str, Any]] = {  # what sets a model apart, by LLVM's name for it
     "znver3": {"spare_adders": True},
     "znver4": {"spare_adders": True},
-    "znver5": {"spare_adders": True, "memory_speed": 5},
+    "znver5": {"spare_adders": True, "memory_speed": 5, "prefetch_level": 1},
 }
 _AT_HWCAP, _HWCAP_ASIMDDP = 16, 1 << 20
 

@@ -81,7 +81,7 @@ def _all_stages(k: TaskFunction, layer: _Layer, block: int) -> None:
         layer.transform_input(k, bundle, minimum(first + t, layer.tiles - 1), factors, t)
     planes, panels = layer.plane_products(factors, products), layer.planes_of(layer.panels, bundle)
     cached = panels.dtype.itemsize * hint(panels.storage.size) <= k.target.l2_bytes // 4
-    ahead = 0 if cached else math.ceil(_PREFETCHED / (planes.depth * tile.columns))
+    ahead = 0 if cached else math.ceil(_PREFETCHED / (hint(planes.depth) * tile.columns))
     foresight = Foresight(ahead, (0, block // tile.rows))
     for batch in k.grid([(0, size) for size in planes.batch]):
         multiplier = Multiplier(k, planes, tile, batch, k.pointer(panels, [*batch, 0, 0]), layer.weights, foresight)
@@ -111,10 +111,13 @@ def _pass(
     sources: Sequence[Pointer],
     targets: Sequence[Pointer],
     count: Index,
+    lead: Index = 0,
 ) -> None:
-    """Transform along one line of a tile, for `count` channels."""
+    """Transform along one line of a tile, for `count` channels. It prefetches the sources that lie `lead` on."""
     dtype = targets[0].dtype
     for c, lanes in k.vector_loop(0, count, 4 * k.target.lanes // dtype.itemsize):
+        for source in sources if lead != 0 else ():
+            (source + c + lead).prefetch()
         for target, value in zip(targets, change([(x + c).load(lanes).cast(dtype) for x in sources]), strict=True):
             (target + c).store(value)
 
@@ -178,6 +181,12 @@ class _Layer:
         axes = zip(place, self.window.dilations, self.window.output, self.transforms, strict=True)
         return image, [k.let(i // d * (t.m * d) + i % d if t.m > 1 else i, size) for i, d, size, t in axes]
 
+    def _spacing(self, k: TaskFunction, image: Buffer) -> int:
+        """Of outputs from a tile to the next, or 0 if an image is too small to need prefetching."""
+        if hint(product(image.shape)) * image.dtype.itemsize <= k.target.l2_bytes:
+            return 0
+        return self.transforms[-1].m if self.window.dilations[-1] == 1 else 1
+
     def _tap(self, piece: Index, i: Index, j: Index) -> list[Index]:
         """Where in the window a piece's step `i` down and `j` across lies."""
         steps, corners = iter((i, j)), zip(unflatten(piece, self.pieces), self.transforms, strict=True)
@@ -209,7 +218,8 @@ class _Layer:
                         for i in range(down.n)
                     ]
                     pixels = [pixel_or(k, run, [bundle, image], place, zeros) for place in places]
-                    _pass(k, down.forward, pixels, targets, run.shape[-1])
+                    lead = self._spacing(k, run) * self.window.strides[-1] * run.strides[-2]
+                    _pass(k, down.forward, pixels, targets, run.shape[-1], lead)
                     done += run.shape[-1]
             for line in k.loop(0, down.n if across.n > 1 else 0):
                 sources = [k.pointer(halfway, (line, j, 0)) for j in range(across.n)]
@@ -250,7 +260,7 @@ class _Layer:
     def _store_pixel(
         self, k: TaskFunction, corner: Sequence[Index], place: Sequence[Index], sums: Buffer, width: int
     ) -> Iterator[Value]:
-        """Run the epilogue on a pixel of the tile at `corner`: its bundle, image and origin. Yields each vector of sums."""
+        """Run the epilogue on a pixel of the tile at (bundle, image, *origin). Yields each vector of sums."""
         axes, (bundle, image, *origin) = self.kernel.axes, corner
         pixel = [start + step * d for start, step, d in zip(origin, place, self.window.dilations, strict=True)]
         gain = math.prod(transform.gain for transform in self.transforms)
@@ -265,6 +275,9 @@ class _Layer:
                 value = (value if gain == even else value * inverse) >> even.bit_length() - 1
             value += Elements(k, position, axes[-1], lanes)(self.kernel.start)
             yield value
+            if spacing := self._spacing(k, self.kernel.store.target):
+                coming = position | {axes[-2]: pixel[-1] + spacing}
+                Elements(k, coming).prefetch(self.kernel.store, lanes.width)
             Elements(k, position, axes[-1], lanes, value).store(self.kernel.store)
 
     def _finish_exactly(self, k: TaskFunction, corner: Sequence[Index], sums: Buffer) -> None:

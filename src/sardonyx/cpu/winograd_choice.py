@@ -115,7 +115,7 @@ def _costs(
     most = _WIDEST_BUNDLE // max(channels, filters) if stack == 1 and type(form) is Form else 1
     for members in (n for n in range(1, max(most, 1) + 1) if groups % n == 0):
         room = target.l2_bytes * 7 // 8 // (members * tile_bytes)
-        block = min(room, tiles * groups // members // 8, _MAX_BLOCK, round_up(tiles, tile.rows))
+        block = min(room, tiles * groups // members // 8, _MAX_BLOCK, tiles + tile.rows - 1)
         if block >= tile.rows and weight_bytes <= SHARED_CACHE_BYTES:
             blocks = math.ceil(tiles / (block // tile.rows * tile.rows))
             yield (
