@@ -31,10 +31,12 @@ def error(y, x, w):
     return (np.abs(y - x @ w) / np.maximum(np.abs(x) @ np.abs(w), 1e-300)).max()
 
 
-@pytest.mark.parametrize(("depth", "columns"), [(33, 41), (256, 64), (301, 230), (1027, 130)])
-def test_any_number_of_rows(rng, monkeypatch, depth, columns):
+@pytest.mark.parametrize(
+    ("depth", "columns", "bits"), [(33, 41, 32), (256, 64, 32), (301, 230, 32), (1027, 130, 32), (301, 230, 16)]
+)
+def test_any_number_of_rows(rng, monkeypatch, depth, columns, bits):
     force_encoding(monkeypatch, rng.random() < 0.5)
-    w = normal(rng, depth, columns)
+    w = (normal(rng, depth, columns).view(np.int32) & -1 << 32 - bits).view(np.float32)
     model = make_model([node("MatMul", "x w")], {"x": normal(rng, 1, depth)}, {"w": w}, free=[0])
     running = session(model)
     for rows in 29, 1, 3, 4:

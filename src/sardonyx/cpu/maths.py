@@ -104,14 +104,19 @@ def _bits_of(number: float, dtype: np.dtype) -> int:
     return int(np.array(number, dtype).view(_LAYOUTS[dtype].integer))
 
 
-def _exp_parts(x: Value) -> tuple[Value, Value]:
-    """`q` and `n` such that exp(x) is (1 + q) * 2**n. `n` has the exponent's bias added, and junk in its high bits."""
+def _reduced(x: Value) -> tuple[Value, Value]:
+    """A small `r`, and `n`, such that x is r + n ln 2. `n` has the exponent's bias added, and junk in its high bits."""
     layout = _LAYOUTS[x.dtype]
     rounded = x.fma(1 / _LN2, layout.rounder)
     n = rounded - layout.rounder
-    r = n.fma(-layout.ln2_low, n.fma(-layout.ln2_high, x))
+    return n.fma(-layout.ln2_low, n.fma(-layout.ln2_high, x)), rounded.bitcast(layout.integer)
+
+
+def _exp_parts(x: Value) -> tuple[Value, Value]:
+    """`q` and `n` such that exp(x) is (1 + q) * 2**n."""
+    r, n = _reduced(x)
     series = _coefficients("exp") if x.dtype == F32 else [1 / math.factorial(k) for k in range(13, 1, -1)]
-    return (_polynomial(r, series) * r).fma(r, r), rounded.bitcast(layout.integer)
+    return (_polynomial(r, series) * r).fma(r, r), n
 
 
 def _power_of_two(biased: Value) -> Value:
@@ -129,18 +134,23 @@ def _exp(x: Value, halvings: int = 0) -> Value:
     return q.fma(scale, scale) * _power_of_two(doubly_biased - half)
 
 
+def _quick_exp_parts(x: Value, factor: float = 1) -> tuple[Value, Value]:
+    """`factor * (1 + q)` and `n`, in fewer steps and a little less exactly. For float32."""
+    r, n = _reduced(x)
+    return _polynomial(r, [factor * c / _LN2 ** (5 - k) for k, c in enumerate([*_coefficients("exp2"), 1])]), n
+
+
 def _decay(x: Value) -> Value:
     if x.dtype == F64:
         return _exp(x)
-    q, n = _exp_parts(x.max(-88))
-    scale = _power_of_two(n)
-    return q.fma(scale, scale)
+    mantissa, n = _quick_exp_parts(x.max(-88))
+    return mantissa * _power_of_two(n)
 
 
 def one_plus_exp(x: Value) -> Value:
     """For float32. Beside the 1, denormals do not matter."""
-    q, n = _exp_parts(x.max(-80).min(89))
-    return q.fma(2, 2).fma(_power_of_two(n - 1), 1)
+    doubled, n = _quick_exp_parts(x.max(-80).min(89), 2)
+    return doubled.fma(_power_of_two(n - 1), 1)
 
 
 def _moderate_expm1(x: Value) -> Value:

@@ -146,7 +146,8 @@ def sweep(
             return steps
 
     # A block shares the cache with the next one while that is prefetched, and is cut smaller if tasks are few.
-    block = max(1, target.l2_bytes // (4 if tiles < _FEW_TILES else 2) // panel_bytes)
+    # Nothing prefetches a thread's first block, so with very few rows it is smaller still.
+    block = max(1, target.l2_bytes // (8 if tiles < _FEW_TILES // 6 else 4 if tiles < _FEW_TILES else 2) // panel_bytes)
     block = min(block, max(panels * tiles * matrices // _ENOUGH_TASKS, math.ceil(_TASK_CYCLES / tile_cycles)))
     if isinstance(panel_count, int):
         block = math.ceil(panels / math.ceil(panels / block))

@@ -55,6 +55,11 @@ class Form:
         """Cycles for each row, besides encoding and multiplying."""
         return 0
 
+    def widths(self, vectors: int) -> Sequence[int]:
+        """In vectors, of the tiles that suit a result so wide."""
+        in_pairs = self.dtype == BF16 and not self.encodes
+        return (2, 4, 8) if in_pairs else range(1, min(vectors, self.most_vectors) + 1)
+
     def registers(self, rows: int, vectors: int) -> int:
         return rows * vectors + (vectors if rows > 1 else 1) + 1 + self.spare
 
@@ -197,9 +202,7 @@ def choose_tile(target: Target, form: Form, rows: int, columns: int, whole_panel
     shapes = [
         TileShape(r, v, target.lanes, form)
         for r in range(1, min(rows, _MAX_ROWS) + 1)
-        for v in (
-            (2, 4, 8) if form.dtype == BF16 else range(1, min(math.ceil(columns / target.lanes), form.most_vectors) + 1)
-        )
+        for v in form.widths(math.ceil(columns / target.lanes))
         if form.registers(r, v) <= target.registers
     ]
     return min(shapes, key=lambda shape: shape.cycles(rows, columns, whole_panels))

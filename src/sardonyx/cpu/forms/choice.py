@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ...plan.dtypes import F32, I8, U8
+from ...plan.dtypes import F16, F32, I8, U8
 from ...plan.index import hint, product
 from ...plan.kernels import BlockWeights, Product
 from ..packing import exact_type
@@ -39,8 +39,8 @@ def candidates(kernel: Product, target: Target, optimizing: bool, fast: bool) ->
     others: list[Form] = []
     if fast and target.pair_speed > 1:
         others.append(scaled_pairs(weights.shape[-2], target, _LONGEST_SEGMENT))
-    if target.spare_adders and exact.dtype == F32 and hint(product(kernel.batch)) == 1:
-        others.append(crossed(weights.shape[-2]))
+    if target.spare_adders and exact.dtype != F16 and hint(product(kernel.batch)) == 1:
+        others.append(crossed(weights.shape[-2], exact.dtype))
     limit = _WORTHWHILE * cycles(kernel, exact, target)
     costs = {form: cycles(kernel, form, target) for form in others}
     return [*sorted((form for form in others if costs[form] < limit), key=costs.__getitem__), exact]

@@ -17,7 +17,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from ...plan.dtypes import F32, I32
+from ...plan.dtypes import BF16, F32, I32, U32
 from ...plan.index import Index, hint, round_up
 from ...plan.memory import Buffer, constant
 from .. import dots
@@ -33,21 +33,27 @@ _SMALL, _FEW = 2.0**-8, 1 / 8  # in a dense column, few weights are that small b
 
 
 @dataclass(frozen=True)
-class _Crossing(Form):
+class _TwoSteps(Form):
+    """In BF16, a word holds a column's weights for both steps."""
+
     together: int = 2
     unroll: int = 2
+    crossing: bool = True
+
+    def weight_pair(self, weights: Pointer, d: Index, pitch: int, column: Index, lanes: int) -> list[Value]:
+        if self.dtype == F32:
+            return [(weights + (d + i) * pitch + column).load(Lanes(lanes)) for i in (0, 1)]
+        words = ((weights + d * pitch).of(U32) + column).load(Lanes(lanes))
+        return [(words << 16).bitcast(F32), (words & 0xFFFF0000).bitcast(F32)]
 
     def add_step(self, tile: Tile, rows: Sequence[Pointer], weights: Pointer, d: Index, way: int) -> None:
         shape, plain = tile.shape, d // 2 % 2
-        pairs = [
-            [self.weight_vector(weights, d + i, shape.columns, v, shape.lanes) for i in (0, 1)]
-            for v in range(tile.vectors)
-        ]
+        pairs = [self.weight_pair(weights, d, shape.columns, v * shape.lanes, shape.lanes) for v in range(tile.vectors)]
         for row, totals in zip(rows, tile.partials[way], strict=True):
             x0, x1 = ((row + i).load().spread(shape.lanes) for i in (0, 1))
             for v in sorted(range(tile.vectors), key=lambda v: v != plain):  # the last sums overwrite x0 and x1
                 total, (w0, w1) = totals[v], pairs[v]
-                for a, b in [(x0, w0), (x1, w1)] if v == plain else [(x0 + w1, x1 + w0)]:
+                for a, b in [(x0, w0), (x1, w1)] if v == plain or not self.crossing else [(x0 + w1, x1 + w0)]:
                     total.set(dots.add_product(total.get(), a, b))
 
 
@@ -66,7 +72,7 @@ class Crossed(Form):
         return depth + _ROW_NOTES
 
     def size(self, depth: Index, columns: int) -> Index:
-        return depth // self.tap_depth * (self.tap_depth + _NOTES) * columns
+        return depth // self.tap_depth * (self.tap_depth + _NOTES * 4 // self.dtype.itemsize) * columns
 
     def overhead(self, depth: int, columns: int, lanes: int) -> float:
         return 3 * columns / lanes
@@ -75,7 +81,8 @@ class Crossed(Form):
         return rows * vectors + 2 * vectors + 2 + 2 * (vectors > 2)
 
     def step_cycles(self, rows: int, vectors: int) -> float:
-        return max(rows * (vectors + 1) / 4, (rows + vectors) / 2, 4) + 0.115 * (rows + vectors)
+        unpacking = vectors if self.dtype == BF16 else 0
+        return max((rows * (vectors + 1) + unpacking) / 4, (rows + vectors) / 2, 4) + 0.115 * (rows + vectors)
 
     def for_one_row(self) -> Form:
         return replace(self, crossing=False)
@@ -91,7 +98,10 @@ class Crossed(Form):
         for parity in 0, 1:
             sums = np.einsum("tdc,tdc->tc", packed[:, 2 * parity : -2 : 4], packed[:, 2 * parity + 1 : -2 : 4])
             packed[:, -2] -= sums * (np.arange(columns) // lanes != parity)
-        return packed
+        if self.dtype == F32:
+            return packed
+        bits = packed.view(U32)  # scaling by powers of two has left the low halves empty
+        return np.hstack([bits[:, :-2:2] >> 16 | bits[:, 1:-2:2] & 0xFFFF0000, bits[:, -2:]]).view(BF16)
 
     def encode(self, k: TaskFunction, runs: Sequence[Run], target: Pointer) -> None:
         assert self.balance is not None
@@ -128,7 +138,7 @@ class Crossed(Form):
             (target + depth + 2).store((~is_zero).cast(F32))
 
     def _notes(self, weights: Pointer, pitch: int, note: int, column: Index, lanes: int) -> Value:
-        return (weights + (self.tap_depth + note) * pitch + column).load(Lanes(lanes))
+        return ((weights + self.tap_depth * pitch).of(F32) + note * pitch + column).load(Lanes(lanes))
 
     def accumulate(
         self,
@@ -148,18 +158,18 @@ class Crossed(Form):
 
         sums = Tile(k, [[k.const(0, F32)] * tile.vectors] * len(rows), shape)
         if not self.crossing:
-            Form().accumulate(sums, rows, 1, weights, depth, ahead)
+            _TwoSteps(self.dtype, crossing=False).accumulate(sums, rows, 1, weights, depth, ahead)
         else:
             even, odd = ([(row + depth + parity).load() for row in rows] for parity in (0, 1))
             is_doubtful = sum(even[1:], even[0]).is_nan()
             for branch in k.either(is_doubtful):
                 if branch:
-                    Form(unroll=1).accumulate(sums, rows, 1, weights, depth, ())
+                    _TwoSteps(self.dtype, unroll=1, crossing=False).accumulate(sums, rows, 1, weights, depth, ())
                     continue
                 columns = notes(0)
                 for r, v in itertools.product(range(len(rows)), range(tile.vectors)):
                     sums.partials[0][r][v].set(columns[v] + (odd[r], even[r], odd[r] + even[r])[v])
-                _Crossing().accumulate(sums, rows, 1, weights, depth, ahead)
+                _TwoSteps(self.dtype).accumulate(sums, rows, 1, weights, depth, ahead)
         tile.add_scaled(sums.totals(), notes(1), [row + depth + 2 for row in rows])
 
     def weight_at(self, weights: Pointer, d: Index, pitch: int, column: Index, lanes: int) -> Value:
@@ -212,5 +222,5 @@ def _norms(x: np.ndarray) -> np.ndarray:
     return _power_of_two(np.sqrt(squares)).clip(max=2.0**126)
 
 
-def crossed(depth: int) -> Crossed:
-    return Crossed(tap_depth=hint(round_up(depth, 2)), most_vectors=3)
+def crossed(depth: int, dtype: np.dtype = F32) -> Crossed:
+    return Crossed(dtype, tap_depth=hint(round_up(depth, 2)), most_vectors=3)
