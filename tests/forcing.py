@@ -24,8 +24,15 @@ def force_winograd(monkeypatch, number, block, kind=Form, members=1):
 
 
 def force_forms(monkeypatch):
-    """Any other form than plain floats that may be used, and no Winograd."""
+    """Any form that encodes floats, where it may be used, and no Winograd."""
+    monkeypatch.setattr(choice, "foldings", lambda *_: [])
     monkeypatch.setattr(choice, "cycles", lambda _kernel, form, _target: 2 if type(form) is Form else 1 / form.speed)
+    monkeypatch.setattr(winograd_choice, "choose", lambda *_: None)
+
+
+def force_folding(monkeypatch, together):
+    """Where the target has that many lanes."""
+    monkeypatch.setattr(choice, "cycles", lambda _kernel, form, _target: 2 - (form.together == together))
     monkeypatch.setattr(winograd_choice, "choose", lambda *_: None)
 
 

@@ -1,7 +1,7 @@
 import exact
 import numpy as np
 import pytest
-from forcing import force_winograd
+from forcing import force_folding, force_winograd
 from support import assert_close, labels, make_model, node, normal, oracle, session
 
 from sardonyx.cpu import winograd_choice
@@ -11,7 +11,7 @@ def pick(rng, *choices):
     return choices[rng.integers(len(choices))]
 
 
-@pytest.mark.parametrize("case", range(30))
+@pytest.mark.parametrize("case", range(45))
 def test_random_convolution(rng, case):
     rank = pick(rng, 1, 2, 2, 2, 3)
     group, depth, filters = pick(
@@ -21,7 +21,8 @@ def test_random_convolution(rng, case):
         (rng.integers(2, 40), 1, 1),
         (3, 7, 5),
         (rng.integers(2, 9), *[pick(rng, 2, 4, 8)] * 2),
-        (4, 1, 2),
+        (rng.integers(2, 12), *pick(rng, (1, 2), (1, 4), (3, 4), (5, 8), (2, 3))),
+        (1, pick(rng, 16, 20, 32, 64), pick(rng, 1, 2, 3, 8, 24)),
     )
     kernel = rng.integers(1, pick(rng, 2, 4, 6) if rank < 3 else 3, rank)
     attributes = {
@@ -41,6 +42,18 @@ def test_random_convolution(rng, case):
     running = session(make_model(nodes, {"x": x, **fed}, constant, free=free))
     for given in [x, image(3), image(0), image(1)] if free else [x]:
         assert_close(running.run(None, {"x": given, **fed})[0], np.maximum(exact.conv(given, w, b, **attributes), 0))
+
+
+@pytest.mark.parametrize(("together", "filters"), [(2, 11), (2, 1), (4, 3), (4, 9), (8, 2), (8, 5), (16, 1), (16, 3)])
+def test_few_filters_share_a_vector_between_steps(rng, monkeypatch, together, filters):
+    force_folding(monkeypatch, together)
+    x, w, b = normal(rng, 2, 48, 7, 9), normal(rng, filters, 48, 3, 2), normal(rng, filters)
+    x[1, 5, 3, 4] = np.inf
+    nodes = [node("Conv", "x w b", "c", pads=[1] * 4), node(pick(rng, "Identity", "Softplus"), "c")]
+    model = make_model(nodes, {"x": x}, {"w": w, "b": b}, free=pick(rng, (), (0, 2, 3)))
+    expected = exact.conv(x, w, b, pads=[1] * 4)
+    expected = expected if nodes[1].op_type == "Identity" else np.logaddexp(expected, 0)
+    assert_close(session(model).run(None, {"x": x})[0], expected)
 
 
 WINOGRAD_CASES = [

@@ -8,16 +8,17 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from ..plan.dtypes import U8, U64
-from ..plan.index import Index, hint, minimum, product, typical, unflatten
+from ..plan.dtypes import U8
+from ..plan.index import Index, dense_strides, flatten, hint, minimum, product, typical, unflatten
 from ..plan.kernels import Product
 from ..plan.memory import CACHE_LINE, Buffer, allocate
 from . import encoding
 from .builder import ONE, Lanes, Pointer
 from .elements import UNROLLED_EPILOGUE, Elements, cost, interleaved
 from .kernel import TaskFunction
+from .pixels import PixelTable, pixel_or
 from .tile import Prefetch, Tile, TileShape
-from .values import POINTER, Value
+from .values import Value
 from .weights import Weights
 
 _INTERLEAVED = 4  # vectors
@@ -124,9 +125,13 @@ class Multiplier:
         position = kernel.window.source(row[split:], unflatten(tap, kernel.window.kernel))
         if not kernel.padded:
             return k.pointer(run, [*outer, *position, 0])
+        return pixel_or(k, run, outer, position, self._padding(run))
+
+    def _padding(self, run: Buffer) -> Buffer:
+        kernel = self.kernel
         length = self.tile.form.row_length(run.shape[-1]) if kernel.is_encoded else run.shape[-1]
         length *= product(kernel.batch)  # groups that share a table of pointers read on from there
-        return pixel_or(k, run, outer, position, self.weights.filled(hint(length), kernel.fill, run.dtype))
+        return self.weights.filled(hint(length), kernel.fill, run.dtype)
 
     def encode(self, row: Row, tap: Index, target: Pointer) -> None:
         self.tile.form.encode(self.k, [(self._pixel(run, row, tap), run.shape[-1]) for run in self.kernel.runs], target)
@@ -149,18 +154,19 @@ class Multiplier:
         return [_Source(encoded.shape[-1], 1, pointers, runs[0], functools.partial(self._pixel, runs[0], rows[0]))]
 
     def _in_place(self, run: Buffer, rows: Sequence[Row]) -> _Source:
-        k = self.k
+        k, window = self.k, self.kernel.window
 
         def pointers(tap: Index) -> list[Pointer]:
             if self.kernel.padded:
-                return [Pointer((table + tap * len(rows) + r).load(), run.dtype) for r in range(len(rows))]
+                return [table.pixel(tap, r) for r in range(len(rows))]
             return [self._pixel(run, row, tap) for row in rows]
 
-        if self.kernel.padded:  # a table of pointers, filled once, serves every panel
-            table = k.pointer(allocate([self.kernel.taps * len(rows)], POINTER, scratch=True), [0])
-            for tap in k.loop(0, self.kernel.taps):
-                for r, row in enumerate(rows):
-                    (table + tap * len(rows) + r).store(self._pixel(run, row, tap).address())
+        if window and self.kernel.padded:  # a table of pointers, filled once, serves every panel
+            table, rank = PixelTable(k, run, self._padding(run), window.taps, len(rows)), len(window.kernel)
+            places = [(*self.batch, *row[:-rank], *window.source(row[-rank:], [0] * rank)) for row in rows]
+            for tap in k.grid([(0, size) for size in window.kernel]):
+                shift = [step * dilation for step, dilation in zip(tap, window.dilations, strict=True)]
+                table.fill(flatten(tap, dense_strides(window.kernel)), places, shift)
         return _Source(run.shape[-1], run.strides[-1], pointers, run, lambda tap: pointers(tap)[0])
 
     def _compute(
@@ -244,10 +250,3 @@ class Multiplier:
             rate = math.ceil(self.tile.rows * step * row_bytes / (panels * line * max(hint(source.depth), 1)))
             share = (panel - first_panel) * line + tap % line
             yield Prefetch((source.first(tap) + self.tile.rows * spacing).of(U8) + share * rate * source.depth, rate)
-
-
-def pixel_or(k: TaskFunction, source: Buffer, outer: Row, position: Row, padding: Buffer) -> Pointer:
-    """The channels of `source` at a spatial position, or `padding` if that lies outside."""
-    pairs = zip(position, source.shape[len(outer) : -1], strict=True)
-    inside = functools.reduce(Value.__and__, (k.index(i).bitcast(U64) < k.index(n).bitcast(U64) for i, n in pairs))
-    return k.pointer_or(inside, k.pointer(source, [*outer, *position, 0]), k.pointer(padding, [0]))

@@ -13,16 +13,16 @@ from ..plan.index import Index, ceil_div, hint, minimum, product, unflatten
 from ..plan.kernels import Product, Stencil
 from ..plan.memory import allocate, constant
 from ..plan.substitute import Substitution
-from .builder import Pointer, Variable
+from .builder import Lanes, Pointer, Variable
 from .elements import UNROLLED_EPILOGUE, Elements, cost, interleaved
 from .kernel import TaskFunction
-from .multiplier import pixel_or
+from .pixels import PixelTable
 from .target import SHARED_CACHE_BYTES, Target
-from .values import POINTER, Value, gather_lanes
+from .values import Value, gather_lanes
 from .weights import Weights
 
 _TASK_CYCLES = 6_000
-_UNROLLED_TAPS = 16
+_UNROLLED_TAPS, _LONGEST_LINE = 16, 32
 _UNROLLED_MEMBERS = 4  # with more, LLVM keeps the loads that they share on the stack
 
 
@@ -32,7 +32,7 @@ def from_narrow_groups(kernel: Product, target: Target) -> Stencil | None:
     if not (kernel.window and isinstance(weights, np.ndarray) and kernel.runs[0].dtype == F32):
         return None
     groups, taps, members, filters = weights.shape
-    if groups < 2 or members != filters or not 0 < members < target.lanes or target.lanes % members:
+    if groups < 2 or not 0 < members <= filters < target.lanes or target.lanes % filters:
         return None
     whole, table = kernel.bundled(groups), constant(weights.transpose(2, 1, 0, 3).reshape(members, taps, -1).copy())
     change = Substitution({whole.axes[0]: 0})
@@ -52,8 +52,9 @@ def generate(kernel: Stencil, target: Target, weights: Weights) -> TaskFunction:
     )
 
     # The window is lines of taps along the last axis. A very long line is itself cut into lines of one tap.
-    line_taps = window.kernel[-1] if window.kernel[-1] <= _UNROLLED_TAPS else 1
+    line_taps = window.kernel[-1] if window.kernel[-1] <= _LONGEST_LINE else 1
     lines, members = window.taps // line_taps, hint(kernel.weights.shape[0]) if kernel.weights else 1
+    filters = members * hint(channels) // max(hint(source.shape[-1]), 1)  # of a group
     pixels = _pixels_at_once(max(hint(breadth), 1), target.registers // 2)
     waiting = None
     if cost(kernel.store.value) > UNROLLED_EPILOGUE:
@@ -68,19 +69,17 @@ def generate(kernel: Stencil, target: Target, weights: Weights) -> TaskFunction:
     chunk = math.ceil(_TASK_CYCLES / (pixels * window.taps * members * math.ceil(hint(channels) / width)))
     [number] = k.task([ceil_div(count, chunk)])
 
-    padding = weights.filled(hint(channels), kernel.fill, source.dtype)
-    table = k.pointer(allocate([lines * len(offsets)], POINTER, scratch=True), [0])
+    table = PixelTable(k, source, weights.filled(hint(channels), kernel.fill, source.dtype), lines, len(offsets))
     for block in k.loop(number * chunk, number * chunk + minimum(chunk, count - number * chunk)):
         image, *place, across = unflatten(block, [*outer, blocks])
         left = across * pixels
         if isinstance(breadth, int):
             left = minimum(left, breadth - pixels)  # the last block overlaps the one before
+        *above, first = window.source([*place, left], [0] * len(window.kernel))
+        columns = [(image, *above, first + offset) for offset in offsets]
         for line in k.loop(0, lines):
-            *above, first = window.source([*place, left], unflatten(line * line_taps, window.kernel))
-            for column, offset in enumerate(offsets):
-                (table + line * len(offsets) + column).store(
-                    pixel_or(k, source, [image], [*above, first + offset], padding).address()
-                )
+            shift = [i * d for i, d in zip(unflatten(line * line_taps, window.kernel), window.dilations, strict=True)]
+            table.fill(line, columns, shift)
 
         for c, lanes in k.vector_loop(0, channels, width):
             positions = [dict(zip(kernel.axes, (image, *place, left + p, c), strict=True)) for p in range(pixels)]
@@ -91,10 +90,10 @@ def generate(kernel: Stencil, target: Target, weights: Weights) -> TaskFunction:
                     places = [(member, line * line_taps + t, c) for t in range(line_taps)]
                     taps = [k.pointer(kernel.weights, tap).load(lanes) for tap in places] if kernel.weights else []
                     for column, offset in enumerate(offsets):
-                        pixel = Pointer((table + line * len(offsets) + column).load(), source.dtype, c)
+                        pixel = table.pixel(line, column) + c // filters * members
                         if is_large and column < pixels * window.strides[-1] and _is_new(line, lines, window):
                             (pixel + pixels * window.strides[-1] * source.strides[-2]).prefetch()
-                        x = _of_each_group(k, pixel.load(lanes).cast(start.dtype), member, members)
+                        x = _of_each_group(pixel, lanes, member, members, filters).cast(start.dtype)
                         for p, total in enumerate(totals):
                             t, between = divmod(offset - p * window.strides[-1], window.dilations[-1])
                             if 0 <= t < line_taps and not between:
@@ -114,13 +113,14 @@ def generate(kernel: Stencil, target: Target, weights: Weights) -> TaskFunction:
     return k
 
 
-def _of_each_group(k: TaskFunction, x: Value, member: Index, members: int) -> Value:
-    """In each lane, that member of the lane's group."""
-    if members == 1:
-        return x
-    if isinstance(member, int):
-        return x.shuffle([lane - lane % members + member for lane in range(x.width)])
-    places = (k.ramp(x.width, I32) & -members) + k.index(member).cast(I32)
+def _of_each_group(pixel: Pointer, lanes: Lanes, member: Index, members: int, filters: int) -> Value:
+    """For each lane, that member of its group of inputs."""
+    if filters == 1:
+        return pixel.load(lanes)
+    k, x = pixel.base.function, pixel.load(Lanes(lanes.width // filters * members))
+    if x.width == 1 or isinstance(member, int):
+        return x if x.width == 1 else x.shuffle([i // filters * members + hint(member) for i in range(lanes.width)])
+    x, places = x.resized(lanes.width), k.ramp(lanes.width, I32) / filters * members + k.index(member).cast(I32)
     return gather_lanes([x.at(places.lane(lane)) for lane in range(x.width)])
 
 

@@ -55,6 +55,10 @@ class Form:
         """Cycles for each row, besides encoding and multiplying."""
         return 0
 
+    def lanes(self, target: Target) -> int:
+        """The columns in a vector."""
+        return target.lanes
+
     def widths(self, vectors: int) -> Sequence[int]:
         """In vectors, of the tiles that suit a result so wide."""
         in_pairs = self.dtype == BF16 and not self.encodes
@@ -116,6 +120,13 @@ class Form:
         """Packed weights as floats again, for Winograd's guard."""
         return (weights + d * pitch + column).load(Lanes(lanes))
 
+    def opened(self, start: Value, lanes: int) -> Value:
+        """The register in which sums begin."""
+        return start.resized(4 * lanes // start.dtype.itemsize)
+
+    def closed(self, total: Value, lanes: int) -> Value:
+        return total
+
     def dot(self, total: Value, x: Value, weights: Value) -> Value:
         return x.fma(weights, total)
 
@@ -124,7 +135,7 @@ class Form:
         shape = tile.shape
         vectors = [self.weight_vector(weights, d, shape.columns, v, shape.lanes) for v in range(tile.vectors)]
         for row, totals in zip(rows, tile.partials[way], strict=True):
-            x = self.row_value(row).spread(shape.lanes)
+            x = self.row_value(row).spread(vectors[0].width)
             for total, vector in zip(totals, vectors, strict=True):
                 total.set(self.dot(total.get(), x, vector))
 
@@ -200,9 +211,9 @@ def choose_tile(target: Target, form: Form, rows: int, columns: int, whole_panel
     """The fastest shape that leaves registers for a row of weights and one input."""
     rows, columns = max(rows, 1), max(columns, 1)
     shapes = [
-        TileShape(r, v, target.lanes, form)
+        TileShape(r, v, form.lanes(target), form)
         for r in range(1, min(rows, _MAX_ROWS) + 1)
-        for v in form.widths(math.ceil(columns / target.lanes))
+        for v in form.widths(math.ceil(columns / form.lanes(target)))
         if form.registers(r, v) <= target.registers
     ]
     return min(shapes, key=lambda shape: shape.cycles(rows, columns, whole_panels))
@@ -225,10 +236,9 @@ class Tile:
     def __init__(self, k: TaskFunction, starts: Sequence[Sequence[Value]], shape: TileShape) -> None:
         self.k, self.shape, self.vectors = k, shape, len(starts[0])
         ways = min(math.ceil(_FMA_LATENCY * _FMA_UNITS / (shape.rows * shape.vectors)), _MOST_PARTIALS)
-        lanes = 4 * shape.lanes // starts[0][0].dtype.itemsize
+        opened = [[shape.form.opened(x, shape.lanes) for x in row] for row in starts]
         self.partials = [
-            [[Variable(k.zeros(x.dtype, lanes) if way else x.resized(lanes)) for x in row] for row in starts]
-            for way in range(ways)
+            [[Variable(k.zeros(x.dtype, x.width) if way else x) for x in row] for row in opened] for way in range(ways)
         ]
 
     def accumulate(
@@ -248,4 +258,5 @@ class Tile:
 
     def totals(self) -> list[list[Value]]:
         rows = (zip(*ways, strict=True) for ways in zip(*self.partials, strict=True))
-        return [[functools.reduce(Value.__add__, (part.get() for part in parts)) for parts in row] for row in rows]
+        sums = [[functools.reduce(Value.__add__, (part.get() for part in parts)) for parts in row] for row in rows]
+        return [[self.shape.form.closed(total, self.shape.lanes) for total in row] for row in sums]

@@ -35,7 +35,8 @@ from ..plan.memory import CACHE_LINE, Buffer, Storage, allocate, pitch
 from .builder import Lanes, Pointer, Variable
 from .elements import Elements, cost
 from .kernel import TaskFunction
-from .multiplier import Foresight, Multiplier, pixel_or
+from .multiplier import Foresight, Multiplier
+from .pixels import pixel_or
 from .product import describe, sweep
 from .target import Target
 from .tile import Form

@@ -192,7 +192,7 @@ class Stencil(Kernel):
     """A depthwise convolution, or with no `weights` a pooling.
 
     `axes` and `source` are (batch, *space, channels), and `weights` (members, taps, channels). With several members, a
-    channel sums over that many neighbours: its group.
+    channel sums over that many neighbours: its group. A group may have more channels going out than coming in.
     """
 
     source: Buffer

@@ -14,11 +14,13 @@ from ..target import Target
 from ..tile import Form, choose_tile
 from . import blocks, saturating
 from .crossed import crossed
+from .folded import foldings
 from .integers import Quads, pairs_on
 from .scaled import scaled_pairs
 
 FROM_SHARED_CACHE = 16  # bytes that a core moves in a cycle
 _LONGEST_SEGMENT = 256
+_FOLDED_VECTORS = 3  # with more columns, little of the last vector is wasted
 _WORTHWHILE = 0.95  # of the plain time
 _FREE_ROWS = 128  # taken whatever comes first, so that all variants share one packed form
 _ROW_CYCLES = 25  # to find the scale of a segment
@@ -37,6 +39,8 @@ def candidates(kernel: Product, target: Target, optimizing: bool, fast: bool) ->
     if not (weights.size and all(run.strides[-1] == 1 for run in kernel.runs)):
         return [exact]
     others: list[Form] = []
+    if weights.shape[-1] < _FOLDED_VECTORS * target.lanes:
+        others += foldings([hint(run.shape[-1]) for run in kernel.runs], kernel.taps, target)
     if fast and target.pair_speed > 1:
         others.append(scaled_pairs(weights.shape[-2], target, _LONGEST_SEGMENT))
     if target.spare_adders and exact.dtype != F16 and hint(product(kernel.batch)) == 1:

@@ -1,0 +1,60 @@
+"""Where a window's taps read: a pixel's channels, or padding if the pixel lies outside its image."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Sequence
+
+from ..plan.dtypes import I64, U64
+from ..plan.index import Index, flatten, round_up
+from ..plan.memory import Buffer, allocate
+from .builder import Pointer
+from .kernel import TaskFunction
+from .values import POINTER, Value, gather_lanes
+
+Place = Sequence[Index]  # along each axis of a buffer but its channels
+
+
+def pixel_or(k: TaskFunction, source: Buffer, outer: Place, position: Place, padding: Buffer) -> Pointer:
+    inside = _inside(k, source, list(map(k.index, position)))
+    return k.pointer_or(inside, k.pointer(source, [*outer, *position, 0]), k.pointer(padding, [0]))
+
+
+class PixelTable:
+    """For each of so many `taps`, the addresses that so many `places` read. It is filled a vector at a time."""
+
+    def __init__(self, k: TaskFunction, source: Buffer, padding: Buffer, taps: int, places: int) -> None:
+        self._k, self._source, self._padding, self._width = k, source, padding, k.target.lanes // 2
+        self._pitch = round_up(places, self._width)
+        self._table = k.pointer(allocate([taps * self._pitch], POINTER, scratch=True), [0])
+
+    def fill(self, tap: Index, places: Sequence[Place], shift: Place) -> None:
+        """The tap reads `places` moved by `shift` along the spatial axes."""
+        k, source, rank = self._k, self._source, len(shift)
+        strides = [stride * source.dtype.itemsize for stride in source.strides[:-1]]
+        start, outside = (
+            k.pointer(x, [0] * len(x.shape)).address().convert("ptrtoint", I64) for x in (source, self._padding)
+        )
+        for first in range(0, len(places), self._width):
+            some = [places[min(first + lane, len(places) - 1)] for lane in range(self._width)]
+            positions = [_vector(k, (place[axis] for place in some)) + k.index(shift[axis]) for axis in range(-rank, 0)]
+            addresses = _vector(k, (flatten(place, strides) for place in some)) + start
+            addresses += k.index(flatten(shift, strides[-rank:]))
+            chosen = _inside(k, source, positions).choose(addresses.spread(self._width), outside)
+            (self._table + tap * self._pitch + first).store(chosen)
+
+    def pixel(self, tap: Index, place: int) -> Pointer:
+        return Pointer((self._table + tap * self._pitch + place).load(), self._source.dtype)
+
+
+def _inside(k: TaskFunction, source: Buffer, position: Sequence[Value]) -> Value:
+    pairs = zip(position, source.shape[-1 - len(position) : -1], strict=True)
+    return functools.reduce(Value.__and__, (i.bitcast(U64) < k.index(n).bitcast(U64) for i, n in pairs))
+
+
+def _vector(k: TaskFunction, indices: Iterable[Index]) -> Value:
+    """Lanes often differ only by constants. If they are equal it is a scalar."""
+    first, *others = indices
+    if all(i == first for i in others):
+        return k.index(first)
+    return gather_lanes([k.index(i - first) for i in (first, *others)]) + k.index(first)
