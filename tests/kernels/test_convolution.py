@@ -56,6 +56,26 @@ def test_few_filters_share_a_vector_between_steps(rng, monkeypatch, together, fi
     assert_close(session(model).run(None, {"x": x})[0], expected)
 
 
+@pytest.mark.parametrize("weight", [1, np.inf])
+def test_taps_that_read_only_padding(rng, weight):
+    """They are skipped, unless a weight would make NaN of the zeros."""
+    x, w = normal(rng, 2, 70, 5, 9), normal(rng, 20, 70, 3, 3)
+    w[3, 4, 0, 0], attributes = weight, {"dilations": [6, 4], "pads": [6, 4, 6, 4]}
+    [y] = session(make_model([node("Conv", "x w", **attributes)], {"x": x}, {"w": w})).run(None, {"x": x})
+    assert np.isnan(y[:, 3]).all() == (weight == np.inf)
+    assert_close(y, exact.conv(x, w, **attributes))
+
+
+def test_resizing_keeps_a_pixel_together(rng):
+    nodes = [node("Transpose", "x", "t", perm=[0, 3, 1, 2]), node("Resize", "t _ scales", "r", mode="linear")]
+    nodes += [node("Conv", "r w", "c"), node("Transpose", "c", perm=[0, 2, 3, 1])]
+    inputs = {"x": normal(rng, 1, 20, 18, 32)}
+    model = make_model(nodes, inputs, {"scales": np.float32([1, 1, 3, 3]), "w": normal(rng, 16, 32, 1, 1)})
+    running = session(model)
+    assert "transpose" not in labels(running, inputs)
+    assert_close(running.run(None, inputs)[0], oracle(model, inputs)[0])
+
+
 WINOGRAD_CASES = [
     ((3, 3), 3, None),
     ((3, 3), 7, None),

@@ -46,3 +46,10 @@ def test_weights_that_fit_in_16_bits_at_any_number_of_rows(rng, stored):
         assert_close(running.run(None, {"a": a})[0], a.astype(np.float64) @ weights)
     moved = running.profile_kernels({"a": a})[0].bytes
     assert moved // weights.size == np.dtype(stored).itemsize
+
+
+def test_a_product_of_constants_is_computed_once(rng):
+    weights, x = {"a": normal(rng, 200, 96), "b": normal(rng, 96, 80)}, normal(rng, 200, 80)
+    running = session(make_model([node("MatMul", "a b", "p"), node("Add", "p x")], {"x": x}, weights))
+    assert [timing.label for timing in running.profile_kernels({"x": x})] == ["map"]
+    assert_close(running.run(None, {"x": x})[0], weights["a"].astype(float) @ weights["b"] + x)

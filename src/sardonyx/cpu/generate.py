@@ -5,6 +5,9 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
+
+from ..plan.dtypes import F32
 from ..plan.fingerprint import Fingerprint
 from ..plan.index import Index, hint
 from ..plan.index import product as product_of
@@ -95,6 +98,8 @@ def _prepared(
         return [(replace(kernel, weights=winograd_choice.pack(kernel, choice, weights)), choice)]
     form = forms.first_fitted(direct, kernel)
     kernel = form.adapted(kernel)
+    if kernel.padded and isinstance(kernel.weights, np.ndarray) and kernel.runs[0].dtype == F32:
+        kernel = replace(kernel, skips_padding=bool(np.isfinite(kernel.weights.sum())))
     tile = choose_tile(target, form, _tuned_for(product_of(kernel.rows)), _tuned_for(kernel.columns))
     if kernel.window:  # the height is no part of the packed form, so it may suit the first run's image
         tile = tile.with_height_for(hint(product_of(kernel.rows)), target)

@@ -6,6 +6,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
 from ..plan.dtypes import U8
@@ -21,6 +22,7 @@ from .tile import Prefetch, Tile, TileShape
 from .values import Value
 from .weights import Weights
 
+_WORTH_SKIPPING = 64  # steps of depth
 _INTERLEAVED = 4  # vectors
 _STREAM_LEAD = 2 << 10  # bytes
 
@@ -36,6 +38,7 @@ class _Source:
     pointers: Callable[[Index], list[Pointer]]
     run: Buffer  # where they came from
     first: Callable[[Index], Pointer]  # the first row's place there
+    table: PixelTable | None = None
 
     def of_group(self, group: Index) -> _Source:
         offset = group * self.run.strides[0]
@@ -154,10 +157,10 @@ class Multiplier:
         return [_Source(encoded.shape[-1], 1, pointers, runs[0], functools.partial(self._pixel, runs[0], rows[0]))]
 
     def _in_place(self, run: Buffer, rows: Sequence[Row]) -> _Source:
-        k, window = self.k, self.kernel.window
+        k, window, table = self.k, self.kernel.window, None
 
         def pointers(tap: Index) -> list[Pointer]:
-            if self.kernel.padded:
+            if table:
                 return [table.pixel(tap, r) for r in range(len(rows))]
             return [self._pixel(run, row, tap) for row in rows]
 
@@ -167,7 +170,7 @@ class Multiplier:
             for tap in k.grid([(0, size) for size in window.kernel]):
                 shift = [step * dilation for step, dilation in zip(tap, window.dilations, strict=True)]
                 table.fill(flatten(tap, dense_strides(window.kernel)), places, shift)
-        return _Source(run.shape[-1], run.strides[-1], pointers, run, lambda tap: pointers(tap)[0])
+        return _Source(run.shape[-1], run.strides[-1], pointers, run, lambda tap: pointers(tap)[0], table)
 
     def _compute(
         self,
@@ -196,7 +199,9 @@ class Multiplier:
                     *self._coming_rows(source, panel, tap),
                 ]
                 weights = self.panels + panel * panel_size + shape.form.size(done, shape.columns)
-                tile.accumulate(source.pointers(tap), source.step, weights, source.depth, ahead)
+                table = source.table if kernel.skips_padding and hint(source.depth) >= _WORTH_SKIPPING else None
+                with k.when(table.reads_image(tap)) if table else nullcontext():
+                    tile.accumulate(source.pointers(tap), source.step, weights, source.depth, ahead)
                 done += source.depth
         for r, (row, totals) in enumerate(zip(rows, tile.totals(), strict=True)):
             for (column, lanes), total in zip(columns, totals, strict=True):

@@ -6,9 +6,9 @@ import functools
 from collections.abc import Iterable, Sequence
 
 from ..plan.dtypes import I64, U64
-from ..plan.index import Index, flatten, round_up
+from ..plan.index import Index, flatten, hint, round_up
 from ..plan.memory import Buffer, allocate
-from .builder import Pointer
+from .builder import Lanes, Pointer
 from .kernel import TaskFunction
 from .values import POINTER, Value, gather_lanes
 
@@ -25,16 +25,14 @@ class PixelTable:
 
     def __init__(self, k: TaskFunction, source: Buffer, padding: Buffer, taps: int, places: int) -> None:
         self._k, self._source, self._padding, self._width = k, source, padding, k.target.lanes // 2
-        self._pitch = round_up(places, self._width)
+        self._pitch = hint(round_up(places, self._width))
         self._table = k.pointer(allocate([taps * self._pitch], POINTER, scratch=True), [0])
 
     def fill(self, tap: Index, places: Sequence[Place], shift: Place) -> None:
         """The tap reads `places` moved by `shift` along the spatial axes."""
         k, source, rank = self._k, self._source, len(shift)
         strides = [stride * source.dtype.itemsize for stride in source.strides[:-1]]
-        start, outside = (
-            k.pointer(x, [0] * len(x.shape)).address().convert("ptrtoint", I64) for x in (source, self._padding)
-        )
+        start, outside = _address(k, source), _address(k, self._padding)
         for first in range(0, len(places), self._width):
             some = [places[min(first + lane, len(places) - 1)] for lane in range(self._width)]
             positions = [_vector(k, (place[axis] for place in some)) + k.index(shift[axis]) for axis in range(-rank, 0)]
@@ -43,8 +41,17 @@ class PixelTable:
             chosen = _inside(k, source, positions).choose(addresses.spread(self._width), outside)
             (self._table + tap * self._pitch + first).store(chosen)
 
+    def reads_image(self, tap: Index) -> Value:
+        """Whether any place of a tap lies inside it."""
+        addresses = (self._table + tap * self._pitch).of(I64).load(Lanes(self._pitch))
+        return (~addresses.equals(_address(self._k, self._padding))).any()
+
     def pixel(self, tap: Index, place: int) -> Pointer:
         return Pointer((self._table + tap * self._pitch + place).load(), self._source.dtype)
+
+
+def _address(k: TaskFunction, buffer: Buffer) -> Value:
+    return k.pointer(buffer, [0] * len(buffer.shape)).address().convert("ptrtoint", I64)
 
 
 def _inside(k: TaskFunction, source: Buffer, position: Sequence[Value]) -> Value:

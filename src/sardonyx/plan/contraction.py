@@ -12,9 +12,11 @@ from ..errors import InvalidArgument, InvalidGraph
 from . import guards
 from .dtypes import F32, HALVES, I16, I32, is_integer
 from .expr import Expr, require
-from .index import Index, hint
+from .index import Index, hint, product
 from .tensor import Constant, Tensor, broadcast_shapes, identity, reduce, stretchable
 from .views import pad, padded_at, replaced, reshape
+
+_FOLDED_TERMS = 1 << 31  # in a product of constants, such as projected position embeddings
 
 
 @dataclass(frozen=True)
@@ -153,6 +155,11 @@ def multiply(a: Tensor, b: Tensor, blocks: BlockCodes | None = None) -> Tensor:
     a, b = stretchable(a, batch + a.shape[-2:]), stretchable(b, batch + b.shape[-2:])
     b = b if blocks else settled(b)
     depth = b.shape[-2] if isinstance(b.shape[-2], int) else a.shape[-1]
+    if isinstance(a, Constant) and isinstance(b, Constant) and a.dtype == b.dtype == F32:
+        size = hint(product((*batch, a.shape[-2], b.shape[-1])))
+        if size <= 4 * (a.array.size + b.array.size) and size * hint(depth) <= _FOLDED_TERMS:
+            with np.errstate(all="ignore"):
+                return Constant(a.array @ b.array)
 
     def term(i: list[Index], k: list[Index]) -> Expr:
         return _term(a.broadcast_at([*i[:-1], *k]), b.broadcast_at([*i[:-2], *k, i[-1]]))

@@ -151,6 +151,7 @@ class Product(Kernel):
     window: Window | None = None
     padded: bool = False  # whether a tap can fall outside the runs
     fill: int = 0  # what it reads there
+    skips_padding: bool = False  # whether such taps are known to add nothing
     is_encoded: bool = False  # whether a generator has put the runs in a format of its own
 
     @property

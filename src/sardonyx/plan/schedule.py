@@ -13,7 +13,7 @@ from .contraction import Convolution, MatMul, Pooling
 from .descent import Descent
 from .expr import Expr, loads, walk
 from .fusion import fuse, is_given, is_stencil
-from .index import Axis, Index, Lap, hint, hinted_stride, stride
+from .index import Axis, Index, Lap, hint, stride, terms_of
 from .kernels import Kernel, Nest, Ranking, Reduction, Repeat, Store, Walk, total
 from .memory import Buffer, Storage, allocate, channels_last, constant, dense
 from .nests import cut_at_branches
@@ -223,11 +223,19 @@ def _given_buffer(tensor: Tensor) -> Buffer:
     return dense(Storage("slot", tensor.dtype, tensor.size, tensor.slot), tensor.shape)
 
 
+def _least_step(address: Index, axis: Axis) -> int:
+    """The stride along an axis, also if data or a division decides how many steps are taken."""
+    if (step := stride(address, axis)) is not None:
+        return abs(hint(step))
+    moving = [(atoms, factor) for atoms, factor in terms_of(address).items() if any(axis in x.axes for x in atoms)]
+    return min(abs(factor) * math.prod(hint(x) for x in atoms if not x.varies) for atoms, factor in moving)
+
+
 def _order_of_reads(axes: Sequence[Axis], value: Expr) -> list[int] | None:
     """The layout of the first operand that spans every axis, so that reading and writing both run in order."""
     for node in loads(value):
         address = node.detail.address(node.indices)
-        steps = {i: abs(hinted_stride(address, axis)) for i, axis in enumerate(axes) if axis.extent != 1}
+        steps = {i: _least_step(address, axis) for i, axis in enumerate(axes) if axis.extent != 1}
         if all(steps.values()):
             return sorted(range(len(axes)), key=lambda i: (i in steps, -steps.get(i, 0)))
     return None
