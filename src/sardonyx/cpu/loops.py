@@ -78,6 +78,9 @@ def generate(nest: Nest, target: Target) -> TaskFunction:
     k = TaskFunction(target, loops.kind, 0 if loops.kind in ("copy", "transpose") else loops.points * loops.terms)
     k.changing.add(nest.store.target.storage)
     axes = loops.outer + loops.inner
+    if loops.across is None and loops.inner and not nest.in_order:  # two tasks must not write the same lines
+        steps = {axis: abs(hinted_stride(nest.store.indices[0], axis)) for axis in axes}
+        axes.sort(key=lambda axis: 0 < steps[axis] < steps[loops.inner[0]] < CACHE_LINE)
     multiples = dict.fromkeys(loops.inner, loops.width * (4 if nest.in_order else 1))
     blocks = _blocks(axes, TASK_WORK // loops.point_cost, multiples, loops.across is not None)
     corner = k.task([ceil_div(axis.extent, blocks[axis]) for axis in axes])

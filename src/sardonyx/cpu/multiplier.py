@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
-from ..plan.dtypes import U8
+from ..plan.dtypes import I64, U8
 from ..plan.index import Index, dense_strides, flatten, hint, minimum, product, typical, unflatten
 from ..plan.kernels import Product
 from ..plan.memory import CACHE_LINE, Buffer, allocate
@@ -73,7 +73,7 @@ class Multiplier:
     ) -> None:
         """Compute a range of tiles of rows by a range of at `most` so many panels, in so many `groups` from this."""
         for number in self.k.loop(*tiles):
-            rows = [self._row(number, r) for r in range(self.tile.rows)]
+            rows = self._rows(number)
             sources = self._sources(number, rows)
             for group in self.k.loop(0, groups):
                 self._later(group)._sweep(number, rows, [x.of_group(group) for x in sources], panels, most)
@@ -114,6 +114,21 @@ class Multiplier:
         else:
             row = self.k.let(minimum(number * height + r, count - 1), count)
         return unflatten(row, self.kernel.rows)
+
+    def _rows(self, number: Index) -> list[Row]:
+        """All of a tile's. Dividing by a size that is free costs more than counting on from the first row."""
+        k, sizes, height, window = self.k, self.kernel.rows, self.tile.rows, self.kernel.window
+        if not window or window.taps * math.prod(window.strides) == 1 or all(isinstance(n, int) for n in sizes[1:]):
+            return [self._row(number, r) for r in range(height)]
+        rows = [self._row(number, 0)]
+        for r in range(1, height):
+            row, carry = list(rows[-1]), k.below(number * height + r, product(sizes))
+            for axis in (axis for axis in reversed(range(len(sizes))) if sizes[axis] != 1):
+                place = k.index(row[axis]) + carry.cast(I64)
+                carry = place.equals(k.index(sizes[axis]))
+                row[axis] = k.bind(carry.choose(0, place), sizes[axis])
+            rows.append(row)
+        return rows
 
     def _elements(self, row: Row, column: Index, lanes: Lanes, total: Value | None = None) -> Elements:
         axes = self.kernel.axes
