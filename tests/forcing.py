@@ -2,9 +2,10 @@
 
 import pytest
 
-from sardonyx.cpu import encoding, winograd_choice
+from sardonyx.cpu import encoding
 from sardonyx.cpu.forms import choice
 from sardonyx.cpu.tile import Form, choose_tile
+from sardonyx.cpu.winograd import choice as winograd_choice
 
 # Each with other dot products. The rest share the code of one of these.
 with_each_dot = pytest.mark.parametrize("target", ["avx512vnni", "avx2", "neondot", "neon"], indirect=True)

@@ -4,7 +4,7 @@ import pytest
 from forcing import force_folding, force_winograd
 from support import assert_close, labels, make_model, node, normal, oracle, session
 
-from sardonyx.cpu import winograd_choice
+from sardonyx.cpu.winograd import choice as winograd_choice
 
 
 def pick(rng, *choices):

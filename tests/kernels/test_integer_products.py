@@ -6,8 +6,8 @@ import pytest
 from forcing import force_encoding, force_winograd, with_each_dot
 from support import labels, make_model, node, run, session
 
-from sardonyx.cpu import winograd_choice
 from sardonyx.cpu.forms.integers import Pairs
+from sardonyx.cpu.winograd import choice as winograd_choice
 
 pytestmark = with_each_dot
 BYTES = np.array([np.uint8, np.int8])

@@ -13,13 +13,15 @@ from ..plan.index import Index, hint
 from ..plan.index import product as product_of
 from ..plan.kernels import Kernel, Nest, Product, Ranking, Repeat, Rows, Stencil, Walk
 from ..plan.memory import Storage
-from . import descent, loops, packing, product, rows, selection, stencil, winograd, winograd_choice
+from . import descent, loops, packing, product, rows, selection, stencil
 from .denormals import ignores_denormals
 from .forms import choice as forms
 from .kernel import Argument, Base, Offset, TaskFunction
 from .target import Target
 from .tile import TileShape, choose_tile
 from .weights import Weights
+from .winograd import choice as winograd_choice
+from .winograd import steps as winograd
 
 Algorithm = TileShape | tuple[TileShape, ...] | winograd_choice.Choice | None
 

@@ -10,20 +10,20 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ..plan.contraction import Window
-from ..plan.dtypes import F32, I8
-from ..plan.index import Index, hint, minimum, product, round_up
-from ..plan.kernels import Product
-from ..plan.memory import Buffer
-from .forms import choice as direct
-from .forms.choice import FROM_SHARED_CACHE, overlapped
-from .forms.crossed import crossed
-from .forms.integers import pairs_on
-from .forms.scaled import scaled_pairs
-from .target import SHARED_CACHE_BYTES, Target
-from .tile import Form, TileShape, choose_tile, panels_of
+from ...plan.contraction import Window
+from ...plan.dtypes import F32, I8
+from ...plan.index import Index, hint, minimum, product, round_up
+from ...plan.kernels import Product
+from ...plan.memory import Buffer
+from ..forms import choice as direct
+from ..forms.choice import FROM_SHARED_CACHE, overlapped
+from ..forms.crossed import crossed
+from ..forms.integers import pairs_on
+from ..forms.scaled import scaled_pairs
+from ..target import SHARED_CACHE_BYTES, Target
+from ..tile import Form, TileShape, choose_tile, panels_of
+from ..weights import Weights
 from .toom_cook import PRODUCT_COUNTS, Transform
-from .weights import Weights
 
 _MIN_CHANNELS = 8  # with fewer, a pixel is too often small by chance, which the guard takes for an outlier's work
 _MAX_TAPS = 5  # of one transform; a longer window is cut into pieces

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .values import Value
+from ..values import Value
 
 # For each n: zero, then pairs of opposite points, whose rows share their sums. These keep the rounding error lowest.
 _POINTS = {4: (0, 1, -1), 6: (0, 2 / 3, -2 / 3, 3 / 2, -3 / 2), 8: (0, 1, -1, 2, -2, 1 / 2, -1 / 2)}
