@@ -37,7 +37,8 @@ def new_shapes() -> str:
 
 def many_shapes() -> str:
     """One attention layer with three free sizes: MiniLM's 10,000 smallest shapes hold 7.7 million tokens."""
-    run, marks = runner("sardonyx", _attention(["batch", 2, "queries", 16], ["batch", 2, "keys", 16])), []
+    model = _attention(["batch", 2, "queries", 16], ["batch", 2, "keys", 16])
+    run, marks = runner("sardonyx", model.SerializeToString()), []
     shapes = np.random.default_rng(0).permutation(list(np.ndindex(4, 50, 50))) + np.array([1, 2, 2])
     for number, (batch, queries, keys) in enumerate(shapes):
         run([np.ones((batch, 2, n, 16), np.float32) for n in (queries, keys, keys)])

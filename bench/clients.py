@@ -1,5 +1,6 @@
 """Published packages, unmodified, on both engines: their results, and their times end to end."""
 
+import os
 import subprocess
 import sys
 import tempfile
@@ -40,7 +41,8 @@ class Outcome:
 
 def _program(*arguments: object) -> None:
     command = [sys.executable, "-m", "bench.client_programs", *map(str, arguments)]
-    done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
+    cold = os.environ | {"SARDONYX_CACHE": "0"}
+    done = subprocess.run(command, cwd=Path(__file__).parents[1], env=cold, capture_output=True, text=True)
     if done.returncode:
         raise RuntimeError(f"{command} failed:\n{done.stderr}")
 
