@@ -183,8 +183,7 @@ class Multiplier:
             table, rank = PixelTable(k, run, self._padding(run), window.taps, len(rows)), len(window.kernel)
             places = [(*self.batch, *row[:-rank], *window.source(row[-rank:], [0] * rank)) for row in rows]
             for tap in k.grid([(0, size) for size in window.kernel]):
-                shift = [step * dilation for step, dilation in zip(tap, window.dilations, strict=True)]
-                table.fill(flatten(tap, dense_strides(window.kernel)), places, shift)
+                table.fill(flatten(tap, dense_strides(window.kernel)), places, window.shift(tap))
         return _Source(run.shape[-1], run.strides[-1], pointers, run, lambda tap: pointers(tap)[0], table)
 
     def _compute(

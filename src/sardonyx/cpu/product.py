@@ -28,6 +28,7 @@ _EXPANDED_TILES = 32
 _SHORTEST_BAND = 3  # tiles
 _STREAMED_BYTES = 32 << 10  # of weights in a task
 _FEW_TILES = 64  # over more tiles of rows, the wait for a block's first use is lost in the rest
+_VERY_FEW_TILES = 10
 
 
 def generate(kernel: Product, tile: TileShape, target: Target, weights: Weights) -> Iterator[TaskFunction]:
@@ -147,7 +148,8 @@ def sweep(
 
     # A block shares the cache with the next one while that is prefetched, and is cut smaller if tasks are few.
     # Nothing prefetches a thread's first block, so with very few rows it is smaller still.
-    block = max(1, target.l2_bytes // (8 if tiles < _FEW_TILES // 6 else 4 if tiles < _FEW_TILES else 2) // panel_bytes)
+    parts = 8 if tiles < _VERY_FEW_TILES else 4 if tiles < _FEW_TILES else 2
+    block = max(1, target.l2_bytes // parts // panel_bytes)
     block = min(block, max(panels * tiles * matrices // _ENOUGH_TASKS, math.ceil(_TASK_CYCLES / tile_cycles)))
     if isinstance(panel_count, int):
         block = math.ceil(panels / math.ceil(panels / block))

@@ -78,8 +78,7 @@ def generate(kernel: Stencil, target: Target, weights: Weights) -> TaskFunction:
         *above, first = window.source([*place, left], [0] * len(window.kernel))
         columns = [(image, *above, first + offset) for offset in offsets]
         for line in k.loop(0, lines):
-            shift = [i * d for i, d in zip(unflatten(line * line_taps, window.kernel), window.dilations, strict=True)]
-            table.fill(line, columns, shift)
+            table.fill(line, columns, window.shift(unflatten(line * line_taps, window.kernel)))
 
         for c, lanes in k.vector_loop(0, channels, width):
             positions = [dict(zip(kernel.axes, (image, *place, left + p, c), strict=True)) for p in range(pixels)]

@@ -61,8 +61,7 @@ class Form:
 
     def widths(self, vectors: int) -> Sequence[int]:
         """In vectors, of the tiles that suit a result so wide."""
-        in_pairs = self.dtype == BF16 and not self.encodes
-        return (2, 4, 8) if in_pairs else range(1, min(vectors, self.most_vectors) + 1)
+        return (2, 4, 8) if self.dtype == BF16 else range(1, min(vectors, self.most_vectors) + 1)
 
     def registers(self, rows: int, vectors: int) -> int:
         return rows * vectors + (vectors if rows > 1 else 1) + 1 + self.spare
@@ -95,8 +94,8 @@ class Form:
         """Weights of shape (..., depth, columns), in the order that they are read."""
         if self.dtype != BF16:
             return panel
-        pairs = panel.reshape(-1, 2, lanes).view(np.uint32)  # each lane holds that lane of two neighbouring vectors
-        return (pairs[:, 0] >> 16 | pairs[:, 1]).view(BF16)
+        pairs = panel.reshape(-1, 2, lanes)  # each lane holds that lane of two neighbouring vectors
+        return bfloat_words(pairs[:, 0], pairs[:, 1])
 
     def encode(self, k: TaskFunction, runs: Sequence[Run], target: Pointer) -> None:
         raise NotImplementedError
@@ -114,7 +113,7 @@ class Form:
         if self.dtype != BF16:
             return (weights + d * pitch + number * lanes).load(Lanes(lanes)).cast(F32)
         pair = (weights + d * pitch + number // 2 * 2 * lanes).of(U32).load(Lanes(lanes), invariant=True)
-        return (pair & 0xFFFF0000 if number % 2 else pair << 16).bitcast(F32)
+        return bfloat_half(pair, number % 2)
 
     def weight_at(self, weights: Pointer, d: Index, pitch: int, column: Index, lanes: int) -> Value:
         """Packed weights as floats again, for Winograd's guard."""
@@ -166,6 +165,15 @@ class Form:
         left = depth % stride // self.together
         for last in range(left) if isinstance(left, int) else k.loop(0, left):
             add(unrolled + last * self.together, 0)
+
+
+def bfloat_words(low: np.ndarray, high: np.ndarray) -> np.ndarray:
+    """Two arrays of floats that fit bfloat16, with one of each in a word."""
+    return (low.view(U32) >> 16 | high.view(U32) & 0xFFFF0000).view(BF16)
+
+
+def bfloat_half(words: Value, half: int) -> Value:
+    return (words & 0xFFFF0000 if half else words << 16).bitcast(F32)
 
 
 def panels_of(matrix: np.ndarray, width: int) -> Iterator[np.ndarray]:

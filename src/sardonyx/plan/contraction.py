@@ -35,8 +35,12 @@ class Window:
 
     def source(self, position: Sequence[Index], tap: Sequence[Index]) -> list[Index]:
         """Where in the input a tap of the window at an output position falls."""
-        steps = zip(position, tap, self.strides, self.dilations, self.before, strict=True)
-        return [p * stride + t * dilation - before for p, t, stride, dilation, before in steps]
+        steps = zip(position, self.strides, self.shift(tap), self.before, strict=True)
+        return [p * stride + shift - before for p, stride, shift, before in steps]
+
+    def shift(self, tap: Sequence[Index]) -> list[Index]:
+        """How far a tap lies from the first."""
+        return [step * dilation for step, dilation in zip(tap, self.dilations, strict=True)]
 
     def reach(self) -> list[Index]:
         """One past the last input position that is read."""

@@ -23,7 +23,7 @@ from ...plan.memory import Buffer, constant
 from .. import dots
 from ..builder import Lanes, Pointer, Variable
 from ..kernel import TaskFunction
-from ..tile import Form, Prefetch, Run, Tile
+from ..tile import Form, Prefetch, Run, Tile, bfloat_half, bfloat_words
 from ..values import Value
 from .scaled import joined
 
@@ -44,7 +44,7 @@ class _TwoSteps(Form):
         if self.dtype == F32:
             return [(weights + (d + i) * pitch + column).load(Lanes(lanes)) for i in (0, 1)]
         words = ((weights + d * pitch).of(U32) + column).load(Lanes(lanes))
-        return [(words << 16).bitcast(F32), (words & 0xFFFF0000).bitcast(F32)]
+        return [bfloat_half(words, i) for i in (0, 1)]
 
     def add_step(self, tile: Tile, rows: Sequence[Pointer], weights: Pointer, d: Index, way: int) -> None:
         shape, plain = tile.shape, d // 2 % 2
@@ -77,6 +77,9 @@ class Crossed(Form):
     def overhead(self, depth: int, columns: int, lanes: int) -> float:
         return 3 * columns / lanes
 
+    def widths(self, vectors: int) -> Sequence[int]:
+        return range(1, min(vectors, 3) + 1)
+
     def registers(self, rows: int, vectors: int) -> int:
         return rows * vectors + 2 * vectors + 2 + 2 * (vectors > 2)
 
@@ -100,8 +103,8 @@ class Crossed(Form):
             packed[:, -2] -= sums * (np.arange(columns) // lanes != parity)
         if self.dtype == F32:
             return packed
-        bits = packed.view(U32)  # scaling by powers of two has left the low halves empty
-        return np.hstack([bits[:, :-2:2] >> 16 | bits[:, 1:-2:2] & 0xFFFF0000, bits[:, -2:]]).view(BF16)
+        words = bfloat_words(packed[:, :-2:2], packed[:, 1:-2:2])  # scaling by powers of two has kept them short
+        return np.hstack([words, packed[:, -2:].view(BF16)])
 
     def encode(self, k: TaskFunction, runs: Sequence[Run], target: Pointer) -> None:
         assert self.balance is not None
@@ -223,4 +226,4 @@ def _norms(x: np.ndarray) -> np.ndarray:
 
 
 def crossed(depth: int, dtype: np.dtype = F32) -> Crossed:
-    return Crossed(dtype, tap_depth=hint(round_up(depth, 2)), most_vectors=3)
+    return Crossed(dtype, tap_depth=hint(round_up(depth, 2)))

@@ -104,25 +104,20 @@ def _redo_directly(k: TaskFunction, layer: Layer, corner: Corner, sums: Buffer) 
     taps = allocate((window.taps + 1, channels * layer.tile.columns), F32, scratch=True)
     shape = replace(layer.tile, rows=2, form=Form())  # this is rarely run, but always compiled
 
-    def part(pixels: Buffer, outer: Sequence[Index], start: Index, count: Index) -> Buffer:
-        """Some channels of one image."""
-        skipped = len(outer)
-        offset = pixels.address([*outer, *[0] * len(origin), start])
-        return replace(
-            pixels, shape=(*pixels.shape[skipped:-1], count), strides=pixels.strides[skipped:], offset=offset
-        )
-
+    images = [run.row(bundle).row(image) for run in layer.kernel.runs]
     for member in k.loop(0, layer.members):
-        runs = tuple(
-            part(run, (bundle, image), member * channels, run.shape[-1] // layer.members) for run in layer.kernel.runs
-        )
-        own = sums if layer.members == 1 else part(sums, (), member * filters, filters)
+        runs = tuple(_channels(x, member * channels, x.shape[-1] // layer.members) for x in images)
+        own = sums if layer.members == 1 else _channels(sums, member * filters, filters)
         points = tuple(map(Axis, own.shape))
         direct = Product(points, Store(own, points, total(F32)), 0, runs, taps, const(0, F32), window, padded=True)
         for panel in k.loop(0, layer.panels.shape[2]):
             _recover_taps(k, layer, layer.planes_of(layer.panels, bundle), member, panel, taps)
             multiplier = Multiplier(k, direct, shape, [], k.pointer(taps, (-panel * window.taps, 0)), layer.weights)
             multiplier.multiply((0, ceil_div(layer.down.m * layer.across.m, shape.rows)), (panel, panel + 1))
+
+
+def _channels(pixels: Buffer, start: Index, count: Index) -> Buffer:
+    return replace(pixels, shape=(*pixels.shape[:-1], count), offset=pixels.offset + start)
 
 
 def _recover_taps(k: TaskFunction, layer: Layer, panels: Buffer, member: Index, panel: Index, taps: Buffer) -> None:
