@@ -14,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 
-Work = Callable[[], dict[str, np.ndarray]]
+type Work = Callable[[], dict[str, np.ndarray]]
 
 VOICE = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 SENTENCES = [

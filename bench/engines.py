@@ -16,7 +16,7 @@ import numpy as np
 
 from .samples import Samples
 
-Runner = Callable[[], list[np.ndarray]]
+type Runner = Callable[[], list[np.ndarray]]
 
 
 def open_session(engine: str, model: Path | bytes, threads: int, precision: str | None = None):

@@ -26,7 +26,7 @@ CUDA = "CUDAExecutionProvider"
 MODELS = [*ZOO, "minilm"]
 _TOLERANCES = {"exact": 1e-4, "fast": 1e-2}
 
-Feed = dict[str, np.ndarray]
+type Feed = dict[str, np.ndarray]
 
 
 class Contender(NamedTuple):

@@ -10,7 +10,7 @@ from itertools import product
 
 import numpy as np
 
-Samples = list[list[np.ndarray]]  # each is the inputs of one run
+type Samples = list[list[np.ndarray]]  # each is the inputs of one run
 
 COUNT = 32
 _IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)

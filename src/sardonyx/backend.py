@@ -1,7 +1,7 @@
 """The standard `onnx.backend` interface."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, override
 
 import onnx
 from onnx import helper
@@ -18,6 +18,7 @@ class SardonyxRep(BackendRep):
     def __init__(self, session: InferenceSession) -> None:
         self.session = session
 
+    @override
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
         """`inputs` is a list in the graph's order, a dict by name, or one array."""
         if not isinstance(inputs, Mapping):
@@ -32,10 +33,12 @@ class SardonyxRep(BackendRep):
 
 class SardonyxBackend(Backend):
     @classmethod
+    @override
     def supports_device(cls, device: str) -> bool:
         return device.split(":")[0] == "CPU"
 
     @classmethod
+    @override
     def prepare(cls, model: Any, device: str = "CPU", **kwargs: Any) -> SardonyxRep:
         """`model` is a `ModelProto`, a path or bytes. Keywords that name session options set them."""
         if not cls.supports_device(device):
@@ -48,6 +51,7 @@ class SardonyxBackend(Backend):
         )
 
     @classmethod
+    @override
     def run_node(
         cls,
         node: onnx.NodeProto,

@@ -1,6 +1,6 @@
 """The errors a user can catch. Names and message prefixes are ONNX Runtime's."""
 
-from typing import ClassVar, Self
+from typing import ClassVar, Self, override
 
 
 class Error(Exception):
@@ -13,6 +13,7 @@ class Error(Exception):
         super().__init__(reason)
         self.reason = reason
 
+    @override
     def __str__(self) -> str:
         return f"[ONNXRuntimeError] : {self.code} : {self.status} : {self.reason}"
 

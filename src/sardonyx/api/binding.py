@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from ..cuda.memory import Memory
     from .session import InferenceSession
 
-Run = Callable[[Sequence[str], Mapping[str, Any], Mapping[str, Any]], list[Any]]
+type Run = Callable[[Sequence[str], Mapping[str, Any], Mapping[str, Any]], list[Any]]
 
 
 class IOBinding:

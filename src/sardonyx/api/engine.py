@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, override
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -34,6 +34,7 @@ class EngineError(Exception):
         super().__init__(code, reason)
         self.code, self.reason = code, reason
 
+    @override
     def __str__(self) -> str:
         return f"{self.code.name}: {self.reason}"
 

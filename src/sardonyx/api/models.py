@@ -28,7 +28,7 @@ from ..runtime.native import Settings
 from ..runtime.pool import default_threads
 from .options import GraphOptimizationLevel
 
-Source = str | os.PathLike[str] | bytes
+type Source = str | os.PathLike[str] | bytes
 
 _LARGEST_INLINE = 2_000_000_000  # bytes of weights: a protobuf ends at 2 GiB
 

@@ -7,7 +7,7 @@ import operator
 import os
 from dataclasses import dataclass, field, fields
 from enum import IntEnum
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, override
 
 import numpy as np
 
@@ -46,6 +46,7 @@ class _Checked:
 
     __slots__ = ()
 
+    @override
     def __setattr__(self, name: str, value: Any) -> None:
         default = getattr(getattr(self, "__dataclass_fields__", {}).get(name), "default", None)
         try:

@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, override
 
 from ..errors import Error, InvalidArgument
 from ..interface import ModelMetadata
@@ -71,6 +71,7 @@ class InferenceSession:
             self.__save_trace = weakref.finalize(self, self.__trace.save)  # at most once, and at the latest then
         log(INFO, options.log_severity_level, options.logid, f"session created in {time.monotonic() - start:.3f} s")
 
+    @override
     def __getstate__(self) -> tuple[Path | bytes, dict[str, Any]]:
         """The model's bytes or its full path, and the options, from which the copy loads it again."""
         public = {name: value for name, value in vars(self).items() if not name.startswith("_InferenceSession__")}

@@ -4,7 +4,7 @@ import importlib
 import io
 import pickle
 from collections.abc import Callable
-from typing import Any
+from typing import Any, override
 
 import numpy as np
 from xxhash import xxh3_128_hexdigest
@@ -47,6 +47,7 @@ class _Encoder(pickle.Pickler):
         super().__init__(file, protocol=5)
         self.arrays: dict[str, np.ndarray] = {}
 
+    @override
     def persistent_id(self, value: Any) -> Any:
         if type(value) is not np.ndarray or value.dtype.hasobject:
             return None
@@ -54,6 +55,7 @@ class _Encoder(pickle.Pickler):
         self.arrays[name := checksum(data)] = data
         return name, value.dtype, value.shape
 
+    @override
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, np.dtype) and value.fields is None:
             extended = value.type.__module__ == "ml_dtypes"
@@ -72,10 +74,12 @@ class _Decoder(pickle.Unpickler):
         super().__init__(io.BytesIO(data))
         self._fetch = fetch
 
+    @override
     def persistent_load(self, reference: Any) -> np.ndarray:
         name, dtype, shape = reference
         return self._fetch(name).view(dtype).reshape(shape)
 
+    @override
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) not in _ALLOWED:
             raise pickle.UnpicklingError(f"{module}.{name} is not plain data")

@@ -22,8 +22,8 @@ from .encoding import checksum, decode, encode
 MAX_RECORDS = 16
 _CHECKSUM_BYTES = 32
 
-Place = tuple[str, int, int]  # a file, an offset and a size
-Record = tuple[Any, bytes, dict[str, Place]]  # a label, an encoded value, and its arrays by checksum
+type Place = tuple[str, int, int]  # a file, an offset and a size
+type Record = tuple[Any, bytes, dict[str, Place]]  # a label, an encoded value, and its arrays by checksum
 
 
 class Damaged(Exception):

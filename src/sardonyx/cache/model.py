@@ -6,7 +6,7 @@ import math
 import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TypeVar
+from typing import override
 
 from ..errors import Fail
 from ..interface import Interface
@@ -17,7 +17,6 @@ from .identity import HeldFile, digest, external_digest, software_digest
 
 NEAR = 4  # a program's algorithms suit inputs up to this many times larger or smaller than those it was compiled for
 
-T = TypeVar("T")
 
 _SOFTWARE: str | None = None
 with contextlib.suppress(OSError):
@@ -102,7 +101,7 @@ class CachedModel:
         except OSError:
             return False
 
-    def reload(self, load: Callable[[bytes | Path], T]) -> T:
+    def reload[T](self, load: Callable[[bytes | Path], T]) -> T:
         """Load the model as it was when the session began, to compile after a hit."""
         if not self._locations:
             if (contents := self._file.contents(self._digest)) is not None:
@@ -156,6 +155,7 @@ class _Writer(threading.Thread):
         super().__init__(target=write, name="sardonyx-cache", daemon=False)
         self.key, self._earlier = key, _writers(key)
 
+    @override
     def run(self) -> None:
         while self._earlier:
             self._earlier.pop().join()

@@ -1,6 +1,6 @@
 """What this machine can do, measured by running two small models."""
 
-from typing import NamedTuple
+from typing import NamedTuple, override
 
 import numpy as np
 from onnx import TensorProto, ValueInfoProto, helper, numpy_helper
@@ -18,6 +18,7 @@ class Ceilings(NamedTuple):
     def least_seconds(self, flops: float, moved: float) -> float:
         return max(flops / self.flops_per_second, moved / self.bytes_per_second)
 
+    @override
     def __str__(self) -> str:
         return f"{self.flops_per_second / 1e9:,.0f} GFLOP/s in float32, {self.bytes_per_second / 1e9:,.0f} GB/s"
 

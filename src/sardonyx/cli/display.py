@@ -4,13 +4,11 @@ import json
 import math
 import sys
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import click
 
 from ..errors import printable
-
-Item = TypeVar("Item")
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 
@@ -56,6 +54,6 @@ def status(text: str) -> None:
         remark(f"{text}...")
 
 
-def progress(items: Iterable[Item], label: str, length: int | None = None) -> Iterator[Item]:
+def progress[Item](items: Iterable[Item], label: str, length: int | None = None) -> Iterator[Item]:
     with click.progressbar(items, length, label, hidden=not sys.stderr.isatty(), file=sys.stderr) as bar:
         yield from bar

@@ -22,7 +22,7 @@ from .display import status
 from .inputs import Feed
 from .sessions import named_outputs, open_session
 
-Values = dict[str, Any]
+type Values = dict[str, Any]
 
 
 class Divergence(NamedTuple):

@@ -100,7 +100,7 @@ def converted(value: Any, dtype: np.dtype) -> np.ndarray:
     with np.errstate(all="ignore"):
         if is_integer(dtype) or dtype in (BOOL, *SMALL_INTEGERS):
             low, high = (0, 1) if dtype == BOOL else integer_range(dtype)
-            lost = ~np.isfinite(wide) | (wide != np.floor(wide))
+            lost = ~np.isfinite(wide) | (wide != wide.round())
             if not lost.any():
                 exact = array.astype(object)  # float64 cannot tell 2**63 from its neighbour
                 lost = np.asarray((exact < low) | (exact > high))

@@ -18,7 +18,7 @@ LAYOUTS = ("NCHW", "NHWC", "CHW", "HWC", "NHW", "HW")
 
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 
-Shape = Sequence[int | str | None]
+type Shape = Sequence[int | str | None]
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from ..plan.dtypes import I8, STRING, U8, integer_range, is_float
 from . import formats, images
 from .display import remark, shape_text
 
-Feed = dict[str, Any]
+type Feed = dict[str, Any]
 
 
 def split_name(text: str, names: Iterable[str]) -> tuple[str | None, str]:

@@ -1,7 +1,7 @@
 """The command group."""
 
 import importlib
-from typing import Any
+from typing import Any, override
 
 import click
 
@@ -24,18 +24,22 @@ _SUMMARIES = {
 
 
 class _Commands(click.Group):
+    @override
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_SUMMARIES)
 
+    @override
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _SUMMARIES:
             return None
         return getattr(importlib.import_module(f".{cmd_name}", __package__), f"{cmd_name}_command")
 
+    @override
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         with formatter.section("Commands"):
             formatter.write_dl(list(_SUMMARIES.items()))
 
+    @override
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)

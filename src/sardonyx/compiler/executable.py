@@ -10,8 +10,8 @@ from ..runtime.interpreter import LoadedProgram
 from ..runtime.locks import Lock
 from ..runtime.native import REMEMBERED_SHAPES, Launch, Mismatch, Timing
 
-Traced = tuple[LoadedProgram, list[Any] | None]  # with its outputs, if it was run
-Trace = Callable[[Sequence[Any] | None, list[Timing] | None], Traced | None]
+type Traced = tuple[LoadedProgram, list[Any] | None]  # with its outputs, if it was run
+type Trace = Callable[[Sequence[Any] | None, list[Timing] | None], Traced | None]
 
 MAX_VARIANTS = 16
 

@@ -19,8 +19,8 @@ from ..plan.tensor import Constant, NeedsValue, Tensor, ancestry
 from ..ports import Port
 from .recorder import Hosted, Recorder
 
-Scope = dict[ir.Value, Any]
-Body = Callable[["Lowering", list[Any]], Sequence[Any]]
+type Scope = dict[ir.Value, Any]
+type Body = Callable[[Lowering, list[Any]], Sequence[Any]]
 
 
 def graph_body(

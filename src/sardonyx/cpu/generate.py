@@ -23,7 +23,7 @@ from .weights import Weights
 from .winograd import choice as winograd_choice
 from .winograd import steps as winograd
 
-Algorithm = TileShape | tuple[TileShape, ...] | winograd_choice.Choice | None
+type Algorithm = TileShape | tuple[TileShape, ...] | winograd_choice.Choice | None
 
 
 @dataclass(frozen=True)

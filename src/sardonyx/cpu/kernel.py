@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import override
 
 from ..plan.dtypes import I64, U8
 from ..plan.index import Atom, Index, Lap, flatten, from_terms, product, round_up, terms_of, unflatten
@@ -36,7 +37,7 @@ class Failure:
     message: str
 
 
-Argument = Base | Offset | Failure | Atom
+type Argument = Base | Offset | Failure | Atom
 
 
 class TaskFunction(Function):
@@ -64,6 +65,7 @@ class TaskFunction(Function):
     def _argument(self, argument: Argument) -> Value:
         return self._read(Pointer(self.parameters[0], I64, self.arguments.setdefault(argument, len(self.arguments))))
 
+    @override
     def atom(self, atom: Atom, resolve: Callable[[Atom], Value] | None = None) -> Value:
         if isinstance(atom, Lap):
             return self.parameters[4]

@@ -17,8 +17,8 @@ from .kernel import TaskFunction
 from .target import Target
 from .values import Value, transposed
 
-Position = dict[Axis, Index]
-Ranges = dict[Axis, tuple[Index, Index]]
+type Position = dict[Axis, Index]
+type Ranges = dict[Axis, tuple[Index, Index]]
 
 TASK_WORK = 1 << 16  # elements times instructions: a few microseconds
 _TRANSPOSED_SIDE = 64  # of a block whose lines, read and written, stay in the first-level cache

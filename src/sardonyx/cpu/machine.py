@@ -24,7 +24,7 @@ _lanes = [threading.RLock() for _ in range(3)]
 for _lane in _lanes:  # a fork must find LLVM's own locks free. These run before the pool's handler, which is older.
     os.register_at_fork(before=_lane.acquire, after_in_parent=_lane.release, after_in_child=_lane.release)
 
-Toolchain = tuple[llvm.TargetMachine, llvm.ModulePassManager, llvm.PipelineTuningOptions, str]
+type Toolchain = tuple[llvm.TargetMachine, llvm.ModulePassManager, llvm.PipelineTuningOptions, str]
 
 
 @functools.cache

@@ -26,7 +26,7 @@ _WORTH_SKIPPING = 64  # steps of depth
 _INTERLEAVED = 4  # vectors
 _STREAM_LEAD = 2 << 10  # bytes
 
-Row = Sequence[Index]
+type Row = Sequence[Index]
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from .builder import Lanes, Pointer
 from .kernel import TaskFunction
 from .values import POINTER, Value, gather_lanes
 
-Place = Sequence[Index]  # along each axis of a buffer but its channels
+type Place = Sequence[Index]  # along each axis of a buffer but its channels
 
 
 def pixel_or(k: TaskFunction, source: Buffer, outer: Place, position: Place, padding: Buffer) -> Pointer:

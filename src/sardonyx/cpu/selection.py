@@ -14,7 +14,7 @@ from .values import Value
 
 _TASK_ELEMENTS = 1 << 13
 
-Item = tuple[Value, Value]  # a key and its position
+type Item = tuple[Value, Value]  # a key and its position
 
 
 class _Heap:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
+from typing import override
 
 from ..plan.dtypes import BOOL, F64, I64
 from ..plan.guards import Guard
@@ -23,6 +24,7 @@ class _Sizer(TaskFunction):
         del self.parameters[2:]
         self._sizes: dict[Atom, Value] = {}
 
+    @override
     def atom(self, atom: Atom, resolve: Callable[[Atom], Value] | None = None) -> Value:
         if atom not in self._sizes:
             if isinstance(atom, Symbol):

@@ -18,7 +18,7 @@ from .kernel import TaskFunction
 from .target import Target
 from .values import Value
 
-Run = tuple[Pointer, Index]  # so many adjacent values
+type Run = tuple[Pointer, Index]  # so many adjacent values
 
 _MAX_ROWS = 8  # each may need an address register
 _WRITTEN_OUT = 16  # steps of depth, in a tile one vector wide

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import struct
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, override
 
 import numpy as np
 
@@ -59,6 +59,7 @@ class Value(Operators):
         )
         self.type = type_name(dtype, width)
 
+    @override
     def __str__(self) -> str:
         return f"{self.type} {self.name}"
 
@@ -77,6 +78,7 @@ class Value(Operators):
             f"llvm.{name}.{suffix(first.dtype, first.width)}", first.dtype, first.width, *operands, pure=True
         )
 
+    @override
     def call(self, function: str, *operands: Any) -> Value:
         values = self._alike(operands)
         a, b = values[0], values[-1]

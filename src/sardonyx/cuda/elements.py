@@ -15,7 +15,7 @@ from . import maths
 from .ranges import index_type
 from .source import Failure, Function, NoDeviceForm
 
-Position = dict[Axis, Index]
+type Position = dict[Axis, Index]
 
 
 def spread(flat: Index, axes: Sequence[Axis]) -> Position:

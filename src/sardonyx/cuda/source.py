@@ -24,7 +24,7 @@ from .ranges import fits, index_type
 
 _NAME = re.compile(r"\b[apv]\d+\b")  # accumulators, parameters and values
 
-Resolver = Callable[[Expr], str]
+type Resolver = Callable[[Expr], str]
 
 
 class NoDeviceForm(Exception):
@@ -38,7 +38,7 @@ class Failure:
     message: str | None
 
 
-Argument = Storage | Atom | Failure
+type Argument = Storage | Atom | Failure
 
 
 class Source(NamedTuple):

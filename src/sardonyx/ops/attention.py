@@ -23,7 +23,7 @@ from .normalization import softmax
 from .registry import op
 from .tracer import Tracer
 
-Rule = Callable[[Index, Index, Index], Expr]  # whether, in an item of the batch, a query may attend to a key
+type Rule = Callable[[Index, Index, Index], Expr]  # whether, in an item of the batch, a query may attend to a key
 
 
 class Stages(NamedTuple):

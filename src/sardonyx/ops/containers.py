@@ -11,7 +11,7 @@ from ..runtime.interpreter import for_native_code
 from .registry import op
 from .tracer import Tracer
 
-Arrays = list[np.ndarray]
+type Arrays = list[np.ndarray]
 
 
 def _length(sequence: Arrays) -> int:

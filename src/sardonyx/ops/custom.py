@@ -4,7 +4,7 @@ import functools
 import inspect
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, replace
-from typing import Any
+from typing import Any, override
 
 import numpy as np
 import onnx_ir as ir
@@ -65,6 +65,7 @@ class NumpyOperator(_Custom):
     once for each node, with None for each input that is not constant. A `random` operator is never folded.
     """
 
+    @override
     def _call(self, node: ir.Node) -> Call:
         function = _returning(self.function, np.ndarray, np.generic, list, dict)
         return fit(node, replace(self._operator(), function=function, host=True))
@@ -73,6 +74,7 @@ class NumpyOperator(_Custom):
 class CompiledOperator(_Custom):
     """Like `NumpyOperator`, but `function` maps symbolic tensors to tensors, which are compiled and fused."""
 
+    @override
     def _call(self, node: ir.Node) -> Call:
         return fit(node, replace(self._operator(), function=_returning(self.function, Tensor)))
 
@@ -89,6 +91,7 @@ class ExtendedOperator(_Custom):
     base_opset: int
     base_domain: str = ""
 
+    @override
     def __post_init__(self) -> None:
         super().__post_init__()
         self._base()
@@ -99,6 +102,7 @@ class ExtendedOperator(_Custom):
             raise InvalidArgument(f"there is no built-in {self.base!r} at opset {self.base_opset} to extend")
         return operator
 
+    @override
     def _call(self, node: ir.Node) -> Call:
         built_in = fit(node, self._base())
         original = built_in.operator

@@ -16,7 +16,7 @@ from ..plan.views import reshape
 from .registry import op
 
 Label = str  # a letter, or for an axis under the ellipsis, its negative position there
-Sizes = dict[Label, Index]
+type Sizes = dict[Label, Index]
 
 _TERM = re.compile(r"([A-Za-z]*)(\.\.\.)?([A-Za-z]*)")
 

@@ -98,7 +98,7 @@ def _without_sets(
     members = np.zeros(0) if members is None else members.astype(F64).ravel()
     is_member = ~np.isnan(members)
     sets = np.cumsum(~is_member)[is_member]
-    require(sets.max(initial=-1) < len(nodes), "it has more sets of membership_values than nodes that use them")
+    require(int(sets.max(initial=-1)) < len(nodes), "it has more sets of membership_values than nodes that use them")
     owners, new = nodes[sets], len(features) + np.arange(len(sets))
     links = successors[owners]
     links[:-1, 0] = links[:-1, 2] = np.where(owners[1:] == owners[:-1], new[1:], links[:-1, 0])

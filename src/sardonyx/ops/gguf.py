@@ -16,7 +16,7 @@ from ..plan.dtypes import F32, I8, U8, is_float
 from ..plan.expr import require
 from .registry import op
 
-Decoder = Callable[[np.ndarray], np.ndarray]
+type Decoder = Callable[[np.ndarray], np.ndarray]
 
 _HALF = "<f2"
 _NONLINEAR = np.array([-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113], I8)

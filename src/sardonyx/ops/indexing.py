@@ -11,7 +11,7 @@ from ..plan.tensor import Tensor, tabulate
 from ..plan.views import axis_of, replaced
 from .registry import op
 
-Position = Sequence["Index | Expr"]  # each `Expr` is an index that came from data
+type Position = Sequence[Index | Expr]  # each `Expr` is an index that came from data
 
 
 def locate(position: Position, shape: Sequence[Index]) -> tuple[list[Index], Expr]:

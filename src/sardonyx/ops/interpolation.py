@@ -11,7 +11,7 @@ from ..plan.expr import Expr, as_index, from_index, require, select
 from ..plan.index import Index
 from ..plan.tensor import Tensor, tabulate
 
-Tap = tuple[Index, Expr]  # a place along one axis, and its weight
+type Tap = tuple[Index, Expr]  # a place along one axis, and its weight
 
 _MAX_BLENDED = 1024  # the sum is written out, and grows exponentially with the rank
 

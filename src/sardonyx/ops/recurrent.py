@@ -17,7 +17,7 @@ from ..plan.views import concat, full, move_axis, reshape, section, transpose
 from .activations import elu, hard_sigmoid, leaky_relu, relu, sigmoid, softplus, softsign, thresholded_relu
 from .registry import op
 
-Activation = Callable[[Tensor], Tensor]
+type Activation = Callable[[Tensor], Tensor]
 
 _BACKWARDS = {"forward": [0], "reverse": [1], "bidirectional": [0, 1]}
 
@@ -101,7 +101,7 @@ class _Step(NamedTuple):
         return self.functions[which](x if self.clip is None else x.max(-self.clip).min(self.clip))
 
 
-Cell = Callable[..., Sequence[Tensor]]  # from a `_Step` and the states to the next states, the hidden one first
+type Cell = Callable[..., Sequence[Tensor]]  # from a `_Step` and the states to the next states, the hidden one first
 
 
 def _shaped(x: Tensor, shape: Sequence[Index], name: str) -> Tensor:

@@ -13,7 +13,7 @@ from .arithmetic import nonzero
 from .movement import integers
 from .registry import op
 
-Reducer = Callable[[Tensor, Sequence[int], bool], Tensor]
+type Reducer = Callable[[Tensor, Sequence[int], bool], Tensor]
 
 
 def _reduction(name: str, axes_as_input_since: int = 18) -> Callable[[Reducer], Reducer]:

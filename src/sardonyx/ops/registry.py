@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 import numpy as np
 import onnx
@@ -23,8 +23,6 @@ from ..plan.tensor import Constant, NeedsValue, Tensor
 from ..runtime.interpreter import call_host
 from .expansion import expansion
 from .tracer import NeedsData, Tracer
-
-Definition = TypeVar("Definition", bound=Callable[..., Any])
 
 _OUTPUT_COUNT = "outputs"  # a definition with this keyword is told how many outputs its node has
 _IGNORED_ATTRIBUTES = {"consumed_inputs"}
@@ -68,7 +66,7 @@ class CustomOperator(Protocol):
 OPERATORS: dict[tuple[str, str], dict[int, Operator]] = defaultdict(dict)
 
 
-def op(
+def op[Definition: Callable[..., Any]](
     name: str, since: int = 1, *, domain: str = "", host: bool = False, widen: bool = False, random: bool = False
 ) -> Callable[[Definition], Definition]:
     """Register a function as an operator's meaning, from opset `since` until its next definition.

@@ -97,7 +97,8 @@ def _in_words(x: Tensor, axis: int) -> Tensor:
 
 def _totals(weights: Tensor, axes: tuple[int, ...], keep: bool) -> Tensor:
     if weights.is_constant:
-        return Constant(weights.value().sum(axes, I32, keepdims=keep))
+        totals = weights.value().sum(axes, I32, keepdims=True)
+        return Constant(totals if keep else totals.squeeze(axes))
     return reduce_axes(weights.cast(I32), "add", axes, keep)
 
 

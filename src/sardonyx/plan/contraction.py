@@ -111,7 +111,7 @@ class Pooling:
     window: Window
 
 
-Pattern = MatMul | Convolution | Pooling
+type Pattern = MatMul | Convolution | Pooling
 
 
 def _check_types(*operands: Tensor | None) -> None:

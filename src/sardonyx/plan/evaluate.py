@@ -13,7 +13,12 @@ from .expr import Expr
 from .functions import FUNCTIONS, convert
 from .index import Atom, Axis, Compound, Computed, Index, Symbol, atoms_of, flatten, hint, hinted_stride, terms_of
 
-_COMPOUNDS = {"//": np.floor_divide, "%": np.mod, "min": np.minimum, "max": np.maximum}
+_COMPOUNDS: dict[str, Callable[[Any, Any], Any]] = {
+    "//": np.floor_divide,
+    "%": np.mod,
+    "min": np.minimum,
+    "max": np.maximum,
+}
 
 
 class Grid:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Iterator, Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, override
 
 import numpy as np
 
@@ -61,6 +61,7 @@ class Expr(Operators):
             self.varies |= part.varies
             self.guards = self.guards or part.guards
 
+    @override
     def __repr__(self) -> str:
         if self.op == "const":
             return str(self.detail)
@@ -68,6 +69,7 @@ class Expr(Operators):
             return f"{self.detail}{list(self.indices)}"
         return f"{self.op}({', '.join(map(repr, self.operands + self.indices))})"
 
+    @override
     def call(self, function: str, *operands: Any) -> Expr:
         return call(function, *operands)
 

@@ -10,7 +10,7 @@ import math
 import operator
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, override
 
 from ..runtime.abi import LARGEST_SIZE
 
@@ -18,8 +18,8 @@ if TYPE_CHECKING:
     from .expr import Expr
     from .guards import Guards
 
-Index: TypeAlias = "int | Poly"
-Monomial: TypeAlias = "tuple[Atom, ...]"
+type Index = int | Poly
+type Monomial = tuple[Atom, ...]
 
 _serials = itertools.count()
 _by_serial, _axes, _varies, _guards = map(operator.attrgetter, ("serial", "axes", "varies", "guards"))
@@ -33,15 +33,18 @@ class Poly:
     def __init__(self, terms: dict[Monomial, int]) -> None:
         self.terms = terms
 
+    @override
     def __hash__(self) -> int:
         return hash(frozenset(self.terms.items()))
 
+    @override
     def __eq__(self, other: object) -> bool:
         return type(other) is Poly and self.terms == other.terms
 
     def __bool__(self) -> bool:
         raise TypeError(f"the value of {self} is not known while compiling: ask with `equal` or `less`")
 
+    @override
     def __repr__(self) -> str:
         products = ([str(c)] * (c != 1 or not m) + [repr(atom) for atom in m] for m, c in self.terms.items())
         return " + ".join("*".join(factors) for factors in products).replace("+ -", "- ")
@@ -105,6 +108,7 @@ class Atom(Poly):
 
     __hash__ = object.__hash__
 
+    @override
     def __eq__(self, other: object) -> bool:
         return self is other
 
@@ -118,6 +122,7 @@ class Symbol(Atom):
         super().__init__()
         self.number, self.hint, self.guards = number, hint, guards
 
+    @override
     def __repr__(self) -> str:
         return f"s{self.number}"
 
@@ -147,6 +152,7 @@ class Axis(Atom):
         super().__init__()
         self.extent, self.high, self.axes = extent, max(bounds(extent)[1] - 1, 0), frozenset([self])
 
+    @override
     def __repr__(self) -> str:
         return f"i{self.serial}"
 
@@ -174,6 +180,7 @@ class Compound(Atom):
             self.guards = guards_of(left) or guards_of(right)
             self.hint = hint(COMPOUNDS[kind](hint(left), max(hint(right), 1) if kind in ("//", "%") else hint(right)))
 
+    @override
     def __repr__(self) -> str:
         if self.kind.isalpha():
             return f"{self.kind}({self.left}, {self.right})"
@@ -188,6 +195,7 @@ class Computed(Atom):
         self.expr, self.extent, self.axes, self.varies, self.guards = expr, extent, expr.axes, expr.varies, expr.guards
         self.low, self.high = (-math.inf, math.inf) if extent is None else (0, max(bounds(extent)[1] - 1, 0))
 
+    @override
     def __repr__(self) -> str:
         return f"[{self.expr}]"
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import override
 
 import numpy as np
 
@@ -98,6 +99,7 @@ class Rows(Kernel):
     private: tuple[Buffer, ...]
 
     @property
+    @override
     def targets(self) -> list[Buffer]:
         return [member.store.target for member in self.members]
 
@@ -110,6 +112,7 @@ class Repeat(Kernel):
     body: tuple[Kernel, ...]
 
     @property
+    @override
     def targets(self) -> list[Buffer]:
         return [buffer for kernel in self.body for buffer in kernel.targets]
 
@@ -122,6 +125,7 @@ class Ranking(Kernel):
     keys: Buffer
 
     @property
+    @override
     def targets(self) -> list[Buffer]:
         return [self.store.target, self.keys]
 

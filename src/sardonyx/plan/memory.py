@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, override
 
 import numpy as np
 
@@ -41,6 +41,7 @@ class Buffer:
     def __post_init__(self) -> None:
         self.dtype = self.storage.dtype
 
+    @override
     def __repr__(self) -> str:
         return f"{self.storage.place}{self.storage.serial}"
 

@@ -10,7 +10,7 @@ from .evaluate import hinted_value
 from .expr import Expr, as_index, below, call, check, from_index, load, select
 from .index import COMPOUNDS, Atom, Compound, Computed, Index, Poly, atoms_of, product, terms_of, varies
 
-Loader = Callable[[Any, Sequence[Index]], Expr]
+type Loader = Callable[[Any, Sequence[Index]], Expr]
 
 
 class Substitution:

@@ -6,7 +6,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, override
 
 import numpy as np
 
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from .codes import Coded
     from .contraction import Pattern
 
-Shape = tuple[Index, ...]
+type Shape = tuple[Index, ...]
 
 MAX_RANK = 32
 MAX_BYTES = 1 << 40
@@ -62,6 +62,7 @@ class Tensor(Operators):
         if math.prod(max(hint(size), 1) for size in self.shape) * dtype.itemsize > MAX_BYTES:
             raise InvalidArgument(f"a tensor of shape {guards.show(self.shape)} is past the limit of {MAX_BYTES} bytes")
 
+    @override
     def __repr__(self) -> str:
         return f"t{self.serial}"
 
@@ -85,6 +86,7 @@ class Tensor(Operators):
     def element(self, indices: tuple[Index, ...]) -> Expr | None:
         return const(np.zeros((), self.dtype), self.dtype) if 0 in self.shape else None
 
+    @override
     def call(self, function: str, *operands: Any) -> Tensor:
         return elementwise(lambda *values: expr.call(function, *values), *operands)
 
@@ -138,6 +140,7 @@ class Constant(Tensor):
         self.array = np.asarray(array, dtype)
         super().__init__(self.array.shape, self.array.dtype)
 
+    @override
     def element(self, indices: tuple[Index, ...]) -> Expr | None:
         if _is_position(indices, self.shape):
             return const(self.array[tuple(map(hint, indices))], self.dtype)
@@ -177,6 +180,7 @@ class Table(Map):
         parts = [lambda _, element=element: element for element in elements.flat]
         super().__init__(axes, piecewise(position, range(elements.size), parts))
 
+    @override
     def element(self, indices: tuple[Index, ...]) -> Expr | None:
         return self.elements.item(*map(hint, indices)) if _is_position(indices, self.shape) else None
 

@@ -9,7 +9,7 @@ from .expr import Expr, loads
 from .index import Axis, Index
 from .tensor import Tensor, points
 
-Step = Callable[[Tensor, list[Index]], tuple[Sequence[Index], Expr]]
+type Step = Callable[[Tensor, list[Index]], tuple[Sequence[Index], Expr]]
 
 
 class Update(Tensor):

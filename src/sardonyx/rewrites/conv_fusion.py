@@ -1,5 +1,7 @@
 """Fold a scale or a shift of each output channel into the convolution before it."""
 
+from typing import override
+
 import numpy as np
 import onnx_ir as ir
 
@@ -70,6 +72,7 @@ def _conv_and_operand(node: ir.Node, site: Site) -> tuple[_Conv, np.ndarray]:
 class ConvMulFusion(Rule):
     op_types = ("Mul",)
 
+    @override
     def apply(self, node: ir.Node, site: Site) -> None:
         conv, scale = _conv_and_operand(node, site)
         conv.absorb(scale, 0)
@@ -78,6 +81,7 @@ class ConvMulFusion(Rule):
 class ConvAddFusion(Rule):
     op_types = ("Add",)
 
+    @override
     def apply(self, node: ir.Node, site: Site) -> None:
         conv, shift = _conv_and_operand(node, site)
         conv.absorb(None, shift)
@@ -86,6 +90,7 @@ class ConvAddFusion(Rule):
 class ConvBatchNormalizationFusion(Rule):
     op_types = ("BatchNormalization",)
 
+    @override
     def apply(self, node: ir.Node, site: Site) -> None:
         conv = _Conv(node.inputs[0], node, site)
         if len(node.outputs) > 1 or node.attributes.get_int("training_mode"):

@@ -1,5 +1,7 @@
 """Some processors multiply a denormal number tens of times more slowly than any other."""
 
+from typing import override
+
 import numpy as np
 import onnx_ir as ir
 
@@ -22,6 +24,7 @@ class DenormalWeightElimination(Rule):
 
     op_types: tuple[str, ...] = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 
+    @override
     def apply(self, node: ir.Node, site: Site) -> None:
         value = node.inputs[1] if len(node.inputs) > 1 else None
         weights = site.constant(value)

@@ -1,5 +1,7 @@
 """Compute nodes whose inputs are all constants."""
 
+from typing import override
+
 import numpy as np
 import onnx_ir as ir
 
@@ -15,6 +17,7 @@ class ConstantFolding(Rule):
     def __init__(self, max_growth: int = 1 << 20) -> None:
         self.max_growth = max_growth
 
+    @override
     def apply(self, node: ir.Node, site: Site) -> None:
         if any(output.is_graph_output() for output in node.outputs):
             raise Declined("it produces a graph output")

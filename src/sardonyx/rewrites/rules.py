@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from typing import NamedTuple, override
 
 import onnx_ir as ir
 
@@ -14,7 +14,7 @@ from .site import Declined, Site
 
 ANY_OPERATOR = "*"
 
-Transformer = Callable[[ir.Model], object]  # changes the model in place
+type Transformer = Callable[[ir.Model], object]  # changes the model in place
 
 
 class Outcome(NamedTuple):
@@ -24,6 +24,7 @@ class Outcome(NamedTuple):
     node: str
     declined: str | None
 
+    @override
     def __str__(self) -> str:
         verb = "rewrote" if self.declined is None else "declined"
         return f"{self.rule} {verb} {self.node}" + ("" if self.declined is None else f": {self.declined}")

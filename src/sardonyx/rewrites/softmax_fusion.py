@@ -1,5 +1,7 @@
 """Recognise a LogSoftmax that is written out."""
 
+from typing import override
+
 import onnx_ir as ir
 
 from .rules import Rule
@@ -32,6 +34,7 @@ class LogSoftmaxFusion(Rule):
 
     op_types = ("Sub",)
 
+    @override
     def apply(self, node: ir.Node, site: Site) -> None:
         shifted, logarithm = _operands(node)
         log = _producer(logarithm, "Log", node)

@@ -9,8 +9,8 @@ import numpy as np
 from ..errors import axis_of, require
 from .interpreter import for_native_code
 
-Subprogram = Callable[[Sequence[Any]], list[Any]]  # from NumPy values to NumPy values
-Orientation = tuple[int, int]  # the axis that is scanned, and whether backwards
+type Subprogram = Callable[[Sequence[Any]], list[Any]]  # from NumPy values to NumPy values
+type Orientation = tuple[int, int]  # the axis that is scanned, and whether backwards
 
 
 def _only(x: Any, meaning: str) -> Any:

@@ -15,7 +15,7 @@ from .native import Launch, Mismatch, NativeStretch, Settings, Timing
 from .program import DeviceStretch, Drop, Expect, HostCall, Match, Program, Put, Ref, Step, Stretch
 from .resources import require_memory
 
-Action = Callable[[dict[int, Any], list[int], list[Timing] | None], None]
+type Action = Callable[[dict[int, Any], list[int], list[Timing] | None], None]
 
 HOST_LABEL = "host"  # of a host call's timing
 

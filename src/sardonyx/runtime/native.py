@@ -29,7 +29,7 @@ _FEW_TASKS = 64
 _LITTLE_WORK = 1 << 21  # operations, with a byte moved as 8: some tens of microseconds
 _LARGE_RUN = 128 << 20  # bytes of arena and outputs
 
-Slots = Mapping[int, Any] | Sequence[Any]
+type Slots = Mapping[int, Any] | Sequence[Any]
 _current_cancellation = cancellation.current.get
 
 

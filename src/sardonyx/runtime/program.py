@@ -16,7 +16,7 @@ class Ref(NamedTuple):
     position: int
 
 
-Number = int | Ref
+type Number = int | Ref
 
 
 @dataclass(frozen=True)
@@ -145,7 +145,7 @@ class DeviceStretch:
     failures: tuple[str, ...]
 
 
-Step = Match | Expect | Put | Drop | HostCall | Stretch | DeviceStretch
+type Step = Match | Expect | Put | Drop | HostCall | Stretch | DeviceStretch
 
 
 @dataclass(frozen=True)

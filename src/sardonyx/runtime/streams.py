@@ -1,6 +1,6 @@
 """The host functions that draw a random operator's numbers."""
 
-from typing import Any
+from typing import Any, override
 
 import numpy as np
 
@@ -15,6 +15,7 @@ class Stream:
         self._seed = seed
         self._own = None if seed is None else np.random.RandomState(int(np.nan_to_num(seed)) % 2**32)
 
+    @override
     def __reduce__(self) -> tuple[Any, ...]:
         return Stream, (self._seed,)  # a saved program starts from the beginning
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import override
 
 import numpy as np
 
@@ -40,6 +41,7 @@ class _Fields(Form):
         shift = d % 4 * 8 + d % steps // 4 * self.bits
         return word if mask == -1 else (word >> shift) & mask
 
+    @override
     def weight_vector(self, weights: Pointer, d: Index, pitch: int, number: int, lanes: int) -> Value:
         return self.field(weights, d, pitch, number * lanes, lanes, (1 << self.bits) - 1).cast(F32) - self.zeros[number]
 
@@ -50,13 +52,16 @@ class _FieldQuads(_Fields):
 
     together: int = 4
 
+    @override
     def row_value(self, row: Pointer) -> Value:
         return row.of(I32).load()
 
+    @override
     def weight_vector(self, weights: Pointer, d: Index, pitch: int, number: int, lanes: int) -> Value:
         mask = -1 if self.bits == 8 else 0x01010101 * ((1 << self.bits) - 1)
         return self.field(weights, d, pitch, number * lanes, lanes, mask)
 
+    @override
     def dot(self, total: Value, x: Value, weights: Value) -> Value:
         if total.dtype == I16:
             return dots.added(total, dots.byte_pairs(weights, x))
@@ -80,10 +85,12 @@ class Blocks(Form):
     def _tables(self) -> list[np.dtype]:
         return [self.scale_type, self.zero] if isinstance(self.zero, np.dtype) else [self.scale_type]
 
+    @override
     def size(self, depth: Index, columns: int) -> Index:
         block_bytes = self.block * self.bits // 8 + sum(dtype.itemsize for dtype in self._tables)
         return depth // self.block * (block_bytes * columns // 4)
 
+    @override
     def panels(self, source: np.ndarray | BlockWeights, width: int, lanes: int) -> Iterator[np.ndarray]:
         assert isinstance(source, BlockWeights)
         return (self._panel(source.codes, first, width) for first in range(0, len(source.codes.codes), width))
@@ -111,6 +118,7 @@ class Blocks(Form):
         start = start.of(self._tables[table])
         return [(start + v * shape.lanes).load(Lanes(shape.lanes)).cast(F32) for v in range(shape.vectors)]
 
+    @override
     def expand(self, k: TaskFunction, shape: TileShape, weights: Pointer, depth: Index, floats: Pointer) -> None:
         for start in k.loop(0, depth, self.block):
             block = weights + self.size(start, shape.columns)
@@ -123,6 +131,7 @@ class Blocks(Form):
     def _fields(self, shape: TileShape, block: Pointer) -> _Fields:
         return _Fields(unroll=32 // self.bits, bits=self.bits, zeros=tuple(self._columns(shape, block, 1)))
 
+    @override
     def accumulate(
         self,
         tile: Tile,
@@ -156,9 +165,11 @@ class BlockQuads(Blocks):
     def _segment(self) -> int:
         return min(self.block, _SEGMENT)
 
+    @override
     def row_length(self, depth: Index) -> Index:
         return depth + 8 * (depth // self._segment)
 
+    @override
     def encode(self, k: TaskFunction, runs: Sequence[Run], target: Pointer) -> None:
         [(source, depth)], lanes = runs, Lanes(self._segment)
         for number in k.loop(0, depth // lanes.width):
@@ -175,6 +186,7 @@ class BlockQuads(Blocks):
             notes.store(peak * (1 / 127))
             (notes + 1).of(self.sum_type).store(sums if isinstance(self.zero, np.dtype) else sums * int(self.zero))
 
+    @override
     def accumulate(
         self,
         tile: Tile,

@@ -14,6 +14,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import override
 
 import numpy as np
 
@@ -46,6 +47,7 @@ class _TwoSteps(Form):
         words = ((weights + d * pitch).of(U32) + column).load(Lanes(lanes))
         return [bfloat_half(words, i) for i in (0, 1)]
 
+    @override
     def add_step(self, tile: Tile, rows: Sequence[Pointer], weights: Pointer, d: Index, way: int) -> None:
         shape, plain = tile.shape, d // 2 % 2
         pairs = [self.weight_pair(weights, d, shape.columns, v * shape.lanes, shape.lanes) for v in range(tile.vectors)]
@@ -65,31 +67,40 @@ class Crossed(Form):
     crossing: bool = True
     balance: Buffer | None = field(default=None, repr=False)  # what each step of a row is multiplied by
 
+    @override
     def depth(self, given: Index) -> Index:
         return round_up(given, 2)
 
+    @override
     def row_length(self, depth: Index) -> Index:
         return depth + _ROW_NOTES
 
+    @override
     def size(self, depth: Index, columns: int) -> Index:
         return depth // self.tap_depth * (self.tap_depth + _NOTES * 4 // self.dtype.itemsize) * columns
 
+    @override
     def overhead(self, depth: int, columns: int, lanes: int) -> float:
         return 3 * columns / lanes
 
+    @override
     def widths(self, vectors: int) -> Sequence[int]:
         return range(1, min(vectors, 3) + 1)
 
+    @override
     def registers(self, rows: int, vectors: int) -> int:
         return rows * vectors + 2 * vectors + 2 + 2 * (vectors > 2)
 
+    @override
     def step_cycles(self, rows: int, vectors: int) -> float:
         unpacking = vectors if self.dtype == BF16 else 0
         return max((rows * (vectors + 1) + unpacking) / 4, (rows + vectors) / 2, 4) + 0.115 * (rows + vectors)
 
+    @override
     def for_one_row(self) -> Form:
         return replace(self, crossing=False)
 
+    @override
     def pack(self, panel: np.ndarray, lanes: int) -> np.ndarray:
         assert self.balance is not None and self.balance.storage.array is not None
         *_, depth, columns = panel.shape
@@ -106,6 +117,7 @@ class Crossed(Form):
         words = bfloat_words(packed[:, :-2:2], packed[:, 1:-2:2])  # scaling by powers of two has kept them short
         return np.hstack([words, packed[:, -2:].view(BF16)])
 
+    @override
     def encode(self, k: TaskFunction, runs: Sequence[Run], target: Pointer) -> None:
         assert self.balance is not None
         depth, width = self.tap_depth, 4 * k.target.lanes
@@ -143,6 +155,7 @@ class Crossed(Form):
     def _notes(self, weights: Pointer, pitch: int, note: int, column: Index, lanes: int) -> Value:
         return ((weights + self.tap_depth * pitch).of(F32) + note * pitch + column).load(Lanes(lanes))
 
+    @override
     def accumulate(
         self,
         tile: Tile,
@@ -175,6 +188,7 @@ class Crossed(Form):
                 _TwoSteps(self.dtype).accumulate(sums, rows, 1, weights, depth, ahead)
         tile.add_scaled(sums.totals(), notes(1), [row + depth + 2 for row in rows])
 
+    @override
     def weight_at(self, weights: Pointer, d: Index, pitch: int, column: Index, lanes: int) -> Value:
         assert self.balance is not None
         k = weights.base.function
@@ -182,6 +196,7 @@ class Crossed(Form):
         scale = self._notes(weights, pitch, 1, column, lanes) * k.pointer(self.balance, [d]).load()
         return super().weight_at(weights, d, pitch, column, lanes) * scale
 
+    @override
     def fitted(self, weights: np.ndarray) -> Form | None:
         """With the balance for (taps, depth, columns) weights, unless they are sparse, whole, extreme or repeated."""
         matrix = weights.reshape(-1, *weights.shape[-2:])

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import override
 
 import numpy as np
 
@@ -22,28 +23,35 @@ class Folded(Form):
 
     taps: int = 1
 
+    @override
     def lanes(self, target: Target) -> int:
         return target.lanes // self.together
 
+    @override
     def overhead(self, depth: int, columns: int, lanes: int) -> float:
         return math.ceil(columns * self.together / lanes) * (2 + 1.5 * math.log2(self.together)) / self.taps
 
+    @override
     def pack(self, panel: np.ndarray, lanes: int) -> np.ndarray:
         *outer, depth, columns = panel.shape
         return panel.reshape(*outer, depth // self.together, self.together, columns).swapaxes(-1, -2)
 
+    @override
     def row_value(self, row: Pointer) -> Value:
         width = row.base.function.target.lanes
         return row.load(Lanes(self.together)).shuffle([lane % self.together for lane in range(width)])
 
+    @override
     def weight_vector(self, weights: Pointer, d: Index, pitch: int, number: int, lanes: int) -> Value:
         width = lanes * self.together
         return (weights + d * pitch + number * width).load(Lanes(width))
 
+    @override
     def opened(self, start: Value, lanes: int) -> Value:
         first = start.resized(lanes).padded(2 * lanes)
         return first.shuffle([i if step == 0 else lanes for i in range(lanes) for step in range(self.together)])
 
+    @override
     def closed(self, total: Value, lanes: int) -> Value:
         # At full width. LLVM would take x86's horizontal addition, which confines sums to half the registers.
         for bit in range(self.together.bit_length() - 1):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import override
 
 import numpy as np
 
@@ -28,16 +29,20 @@ class Pairs(Form):
     together: int = 2
     spare: int = 1
 
+    @override
     def step_cycles(self, rows: int, vectors: int) -> float:
         # Without VNNI a sum waits only for an addition, which is quick.
         return (rows * vectors + 0.2 * (rows + vectors)) / 2 if self.speed < 2 else super().step_cycles(rows, vectors)
 
+    @override
     def size(self, depth: Index, columns: int) -> Index:
         return depth // self.together * columns
 
+    @override
     def pack(self, panel: np.ndarray, lanes: int) -> np.ndarray:
         return words_of(panel, np.dtype(f"i{4 // self.together}"))
 
+    @override
     def encode(self, k: TaskFunction, runs: Sequence[Run], target: Pointer) -> None:
         [(source, count)] = runs
         for i, lanes in k.vector_loop(0, count, self.together * k.target.lanes):
@@ -46,12 +51,15 @@ class Pairs(Form):
     def _encoded(self, codes: Value) -> Value:
         return codes.cast(I16)
 
+    @override
     def row_value(self, row: Pointer) -> Value:
         return row.of(I32).load()
 
+    @override
     def weight_vector(self, weights: Pointer, d: Index, pitch: int, number: int, lanes: int) -> Value:
         return (weights + self.size(d, pitch) + number * lanes).load(Lanes(lanes))
 
+    @override
     def dot(self, total: Value, x: Value, weights: Value) -> Value:
         return dots.add_pairs(total, x, weights)
 
@@ -63,6 +71,7 @@ class Quads(Pairs):
     together: int = 4
     shift: int = 0
 
+    @override
     def adapted(self, kernel: Product) -> Product:
         if not self.shift:
             return kernel
@@ -70,12 +79,15 @@ class Quads(Pairs):
         excess = constant(self.shift * kernel.weights.sum(axis=(-3, -2), dtype=I32))
         return replace(kernel, start=kernel.start - excess[(*kernel.axes[: kernel.batch_rank], kernel.axes[-1])])
 
+    @override
     def encoded_fill(self, fill: int) -> int:
         return fill + self.shift
 
+    @override
     def _encoded(self, codes: Value) -> Value:
         return (codes.bitcast(U8) ^ 0x80).bitcast(self.row_type)
 
+    @override
     def dot(self, total: Value, x: Value, weights: Value) -> Value:
         return dots.add_quads(total, x, weights)
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import override
 
 import numpy as np
 
@@ -32,9 +33,11 @@ class SaturatingQuads(Quads):
     tap_depth: int = 0
     room: int = 0  # for extra words, in each tap
 
+    @override
     def step_cycles(self, rows: int, vectors: int) -> float:
         return (rows + 0.5) / 2  # each load serves several instructions
 
+    @override
     def size(self, depth: Index, columns: int) -> Index:
         return depth // self.tap_depth * (self._extras(columns) + self.room * columns)
 
@@ -42,6 +45,7 @@ class SaturatingQuads(Quads):
         """Where in a tap they start."""
         return (self.tap_depth // 4 + (self.room and self.room // columns + 1)) * columns
 
+    @override
     def pack(self, panel: np.ndarray, lanes: int) -> np.ndarray:
         taps = panel.reshape(-1, self.tap_depth, lanes)
         kept, extra, needed = _split(taps, self.together // 4)
@@ -53,6 +57,7 @@ class SaturatingQuads(Quads):
             tap[self._extras(lanes) - start :][: len(places) * lanes] = words[places].ravel()
         return packed
 
+    @override
     def add_step(self, tile: Tile, rows: Sequence[Pointer], weights: Pointer, d: Index, way: int) -> None:
         lanes, words = tile.shape.lanes, range(self.together // 4)
         vectors = [(weights + (d // 4 + word) * lanes).load(Lanes(lanes)) for word in words]
@@ -60,6 +65,7 @@ class SaturatingQuads(Quads):
             first, *rest = (dots.byte_pairs((row + 4 * n).of(I32).load().spread(lanes), vectors[n]) for n in words)
             total.set(dots.added(total.get(), dots.widened(sum(rest, first))))
 
+    @override
     def accumulate(
         self,
         tile: Tile,

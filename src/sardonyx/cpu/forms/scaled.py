@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import override
 
 import numpy as np
 
@@ -33,15 +34,19 @@ class ScaledPairs(Form):
     encoding_cycles: float = 0.25
     segment: int = 2
 
+    @override
     def depth(self, given: Index) -> Index:
         return math.ceil(hint(given) / self.segment) * self.segment
 
+    @override
     def row_length(self, depth: Index) -> Index:
         return depth + 2 * (depth // self.segment)
 
+    @override
     def size(self, depth: Index, columns: int) -> Index:
         return depth // self.segment * (self.segment // 2 + 1) * columns
 
+    @override
     def pack(self, panel: np.ndarray, lanes: int) -> np.ndarray:
         *outer, depth, columns = panel.shape
         if missing := -depth % self.segment:
@@ -53,6 +58,7 @@ class ScaledPairs(Form):
         unit *= gain[:, None]
         return np.concatenate([words_of(np.rint(unit, out=unit), I16), (peak / gain).view(I32)[:, None]], axis=1)
 
+    @override
     def encode(self, k: TaskFunction, runs: Sequence[Run], target: Pointer) -> None:
         depth = self.depth(sum(count for _, count in runs))
         source = joined(k, runs, depth)
@@ -84,6 +90,7 @@ class ScaledPairs(Form):
             norm.set((peak * math.sqrt(self.segment)).max(_LEAST_NORM))
         return norm.get()
 
+    @override
     def accumulate(
         self,
         tile: Tile,
@@ -106,15 +113,18 @@ class ScaledPairs(Form):
                 [(row + depth).of(F32) + number for row in rows],
             )
 
+    @override
     def weight_at(self, weights: Pointer, d: Index, pitch: int, column: Index, lanes: int) -> Value:
         k, part = weights.base.function, weights + self.size(d, pitch) + column
         word = (part + d % self.segment // 2 * pitch).load(Lanes(lanes))
         code = (word << k.index(16 - d % 2 * 16).cast(I32)) >> 16
         return code.cast(F32) * (part + self.segment // 2 * pitch).of(F32).load(Lanes(lanes))
 
+    @override
     def fitted(self, weights: np.ndarray) -> Form | None:
         return self if np.isfinite(weights.sum()) else None
 
+    @override
     def overhead(self, depth: int, columns: int, lanes: int) -> float:
         return math.ceil(depth / self.segment) * columns / lanes
 

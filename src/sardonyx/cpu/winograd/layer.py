@@ -27,7 +27,7 @@ from ..weights import Weights
 from .choice import Choice, pieces, tile_counts
 from .toom_cook import Transform
 
-Corner = tuple[Index, ...]  # of a tile: its bundle, its image and its first output pixel
+type Corner = tuple[Index, ...]  # of a tile: its bundle, its image and its first output pixel
 
 _WORTH_DIVIDING = 1 << 14  # weights in a plane, beside which a tile's few divisions cost nothing
 
