@@ -104,6 +104,11 @@ def export(name: str, folder: str) -> None:
     """A small seeded network of a real architecture, through optimum's own exporter."""
     import torch
     import transformers as t
+    from optimum.utils import NormalizedConfig
+
+    # The exporter keeps these partial functions on its classes, where from Python 3.14 they would bind as methods.
+    with_args = NormalizedConfig.with_args.__func__
+    NormalizedConfig.with_args = classmethod(lambda *args, **kwargs: staticmethod(with_args(*args, **kwargs)))
     from optimum.exporters.onnx import onnx_export_from_model
 
     torch.manual_seed(0)

@@ -1,8 +1,11 @@
 """Build small models, run them, and compare results."""
 
+import importlib
+import sys
+
 import numpy as np
 import onnx
-import onnxruntime
+import pytest
 from onnx import helper, numpy_helper
 
 import sardonyx
@@ -45,8 +48,14 @@ def run(nodes, inputs, weights=None, **options):
     return session(make_model(nodes, inputs, weights, **options)).run(None, inputs)
 
 
+def import_oracle(name="onnxruntime"):
+    """ONNX Runtime has no build for Python 3.15, so there its tests skip. Elsewhere it must be installed."""
+    return pytest.importorskip(name) if sys.version_info >= (3, 15) else importlib.import_module(name)
+
+
 def oracle(model, inputs):
     """ONNX Runtime's outputs, with its optimiser off."""
+    onnxruntime = import_oracle()
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.log_severity_level, options.intra_op_num_threads = 4, 1

@@ -10,12 +10,14 @@ import numpy as np
 import onnx
 import pytest
 from onnx import helper, numpy_helper
-from onnxruntime.quantization import QuantType, quantize_dynamic
-from support import assert_close, make_model, normal, oracle, session
+from support import assert_close, import_oracle, make_model, normal, oracle, session
 
-from bench import quantizers
 from bench.race import relative_error
 from bench.standins import Net
+
+quantization = import_oracle("onnxruntime.quantization")
+
+from bench import quantizers  # noqa: E402
 
 PRODUCTS = "Conv", "Gemm", "MatMul"
 INTEGER_OPERATORS = "Quantize", "DynamicQuantize", "QLinear", "QGemm", "ConvInteger", "MatMulInteger"  # prefixes
@@ -69,8 +71,8 @@ def quantized(network, form, signed, per_channel, folder):
     onnx.save(original, source)
     feed, *calibration = ({"x": normal(net.rng, *shape)} for _ in range(4))
     if form == "dynamic":
-        weights = QuantType.QInt8 if signed else QuantType.QUInt8
-        quantize_dynamic(source, path, per_channel=per_channel, weight_type=weights)
+        weights = quantization.QuantType.QInt8 if signed else quantization.QuantType.QUInt8
+        quantization.quantize_dynamic(source, path, per_channel=per_channel, weight_type=weights)
     else:
         quantizers.static(source, path, calibration, form, signed, per_channel=per_channel)
     return original, onnx.load(path), feed

@@ -2,10 +2,8 @@ import subprocess
 import sys
 
 import numpy as np
-import onnxruntime
 import pytest
-from onnxruntime.capi import onnxruntime_pybind11_state
-from support import make_model, node
+from support import import_oracle, make_model, node
 
 import sardonyx
 from sardonyx.api.type_helper import TypeHelper
@@ -45,10 +43,11 @@ def test_exec_runs_a_script_that_was_written_for_onnx_runtime(tmp_path):
 
 
 def test_the_alias_refuses_to_follow_the_real_package():
+    onnxruntime = import_oracle()
     with pytest.raises(RuntimeError, match="already been imported"):
         sardonyx.alias_onnxruntime()
     assert sys.modules["onnxruntime"] is onnxruntime
-    assert onnxruntime_pybind11_state.Fail is not sardonyx.Fail
+    assert onnxruntime.capi.onnxruntime_pybind11_state.Fail is not sardonyx.Fail
 
 
 def test_type_names_convert():

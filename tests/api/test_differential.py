@@ -6,12 +6,13 @@ import warnings
 from pathlib import Path
 
 import numpy as np
-import onnxruntime
 import pytest
 from onnx import TensorProto, helper
-from support import make_model, node
+from support import import_oracle, make_model, node
 
 import sardonyx
+
+onnxruntime = import_oracle()
 
 X = np.arange(6, dtype=np.float32).reshape(2, 3) - 2
 W = np.array([1, 2, 3], np.float32)

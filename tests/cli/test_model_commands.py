@@ -7,7 +7,7 @@ import onnx
 import pytest
 from commands import HOSTILE, error, invoke, report, save, succeed
 from onnx import helper
-from support import assert_close, node, normal
+from support import assert_close, import_oracle, node, normal
 
 import sardonyx
 from sardonyx import InferenceSession
@@ -126,11 +126,13 @@ def test_the_kernel_table():
 
 
 def test_compare_agrees(rng):
+    import_oracle()
     found = report("compare", network(rng, external=True), "--runs", 1)
     assert found["outputs"]["y"]["relative_error"] < 1e-5 and found["first_difference"] is None
 
 
 def first_difference(model):
+    import_oracle()
     found = report("compare", model, "--runs", 1, status=1)["first_difference"]
     return found["node"], found["cause"], found["details"]
 

@@ -69,6 +69,14 @@ def test_without_the_extra(monkeypatch):
     assert_unavailable(r"triton is missing: pip install 'sardonyx\[cuda\]'")
 
 
+@pytest.mark.parametrize("version", ["3.5.1", "3.10.0", "3.60.0"])
+def test_a_triton_of_unknown_conventions_is_refused(monkeypatch, version):
+    monkeypatch.setattr(importlib.metadata, "version", lambda _: version)
+    triton_version.cache_clear()
+    open_device.cache_clear()
+    assert_unavailable(f"needs Triton 3.6 to 3.9, not {version}")
+
+
 def test_the_cpu_provider_imports_none_of_it():
     script = "import sardonyx, sys; sardonyx.InferenceSession(sys.stdin.buffer.read()); print(*sys.modules)"
     done = subprocess.run(

@@ -1,7 +1,13 @@
 """Real scikit-learn pipelines, exported by skl2onnx, against ONNX Runtime."""
 
+# ruff: noqa: E402
+
 import numpy as np
 import pytest
+from support import assert_close, import_oracle, normal, oracle, session
+
+import_oracle()  # The packages below are installed only beside it.
+
 from skl2onnx import to_onnx
 from skl2onnx.common.data_types import DictionaryType, DoubleTensorType, FloatTensorType, StringTensorType
 from sklearn import ensemble, impute, linear_model, naive_bayes, neighbors, neural_network, preprocessing, svm, tree
@@ -10,7 +16,6 @@ from sklearn.decomposition import PCA
 from sklearn.feature_extraction import DictVectorizer, text
 from sklearn.feature_selection import SelectKBest
 from sklearn.pipeline import make_pipeline
-from support import assert_close, normal, oracle, session
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

@@ -2,10 +2,9 @@
 
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
 from onnx import TensorProto, helper
-from support import make_model, node, normal, oracle
+from support import import_oracle, make_model, node, normal, oracle
 
 import sardonyx
 from sardonyx import GraphOptimizationLevel
@@ -142,5 +141,5 @@ def test_weights_can_be_saved_beside_the_model(rng, tmp_path):
         load(model, optimized_model_filepath=tmp_path / "saved.onnx", config=config)
     assert (tmp_path / "weights").stat().st_size == w.nbytes
     again = sardonyx.optimize(tmp_path / "saved.onnx")
-    for y in onnxruntime.InferenceSession(tmp_path / "saved.onnx").run(None, feed)[0], oracle(again, feed)[0]:
+    for y in import_oracle().InferenceSession(tmp_path / "saved.onnx").run(None, feed)[0], oracle(again, feed)[0]:
         np.testing.assert_array_equal(y, feed["x"] + w.T)

@@ -8,9 +8,9 @@ import os
 import numpy as np
 import pytest
 from onnx import TensorProto
-from onnxruntime.capi import onnxruntime_pybind11_state as peer
-from support import assert_close, make_model, node, oracle, session
+from support import assert_close, import_oracle, make_model, node, oracle, session
 
+peer = import_oracle("onnxruntime.capi.onnxruntime_pybind11_state")
 PEER_ERRORS = peer.Fail, peer.InvalidArgument, peer.InvalidGraph, peer.NotImplemented, peer.RuntimeException
 
 

@@ -13,7 +13,7 @@ from ..errors import EPFail
 if TYPE_CHECKING:
     from .memory import Memory
 
-_TRITON = "3.6."  # `device.py` launches kernels by this version's conventions
+_TRITONS = "3.6", "3.7", "3.8", "3.9"  # `device.py` launches kernels by the conventions that these share
 
 
 @functools.cache
@@ -25,8 +25,8 @@ def triton_version() -> str:
         version, _ = map(importlib.metadata.version, ("triton", "cuda-bindings"))
     except importlib.metadata.PackageNotFoundError as error:
         raise EPFail(f"the package {error.name} is missing: pip install 'sardonyx[cuda]'") from None
-    if not version.startswith(_TRITON):
-        raise EPFail(f"it needs Triton {_TRITON}x, not {version}: pip install 'sardonyx[cuda]'")
+    if ".".join(version.split(".")[:2]) not in _TRITONS:
+        raise EPFail(f"it needs Triton {_TRITONS[0]} to {_TRITONS[-1]}, not {version}: pip install 'sardonyx[cuda]'")
     return version
 
 
