@@ -1,3 +1,5 @@
+import errno
+import os
 import shutil
 import subprocess
 import sys
@@ -172,6 +174,15 @@ def test_images_as_people_save_them():
     np.testing.assert_array_equal(pixels((3, 2)), np.rot90(grey, -1))
     Image.fromarray(X).save("x.tiff")
     assert "no known range" in error("run", identity((2, 3)), "-i", "x.tiff")
+
+
+def test_a_file_that_cannot_be_reached_is_not_called_missing():
+    model = identity((2, 3))
+    Path("loop.npy").symlink_to("loop.npy")
+    assert "there is no file" in error("run", model, "-i", "absent.npy")
+    assert os.strerror(errno.ELOOP) in error("run", model, "-i", "loop.npy")
+    np.save("x.npy", X)
+    assert os.strerror(errno.ELOOP) in error("run", model, "-i", "x.npy", "--output", "loop.npy")
 
 
 def test_missing_extras_are_named(monkeypatch):

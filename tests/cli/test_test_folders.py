@@ -1,5 +1,6 @@
 """The `test` command and the Phoronix profile, which both read the ONNX test layout."""
 
+import errno
 import os
 import re
 import shlex
@@ -11,6 +12,7 @@ from xml.etree import ElementTree
 
 import numpy as np
 import onnx
+import pytest
 from commands import error, invoke, report, save, succeed
 from onnx import TensorProto, helper, numpy_helper
 from support import make_model, node
@@ -63,6 +65,15 @@ def test_checking_nothing_is_no_success():
     assert "no output_N.pb" in report("test", "one", status=1)["cases"][0]["reason"]
     shutil.rmtree("one/test_data_set_0")
     assert report("test", "one", status=1)["failed"] == 1
+
+
+@pytest.mark.parametrize("name", ["other.onnx", "config.txt", "test_data_set_1"])
+def test_what_cannot_be_reached_fails_with_the_reason(name):
+    case("one/model.onnx")
+    Path("one/unrelated").symlink_to("unrelated")
+    assert report("test", "one")["succeeded"] == 1
+    Path("one", name).symlink_to(name)
+    assert os.strerror(errno.ELOOP) in str(report("test", "one", status=1)["cases"])
 
 
 def test_an_output_that_is_listed_twice():

@@ -1,5 +1,6 @@
 """The ONNX test layout: beside a model, folders of `input_N.pb` and `output_N.pb` files."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -11,14 +12,23 @@ from .formats import read_protobuf
 
 def numbered_files(folder: Path, side: str) -> list[Path]:
     """`side` is "input" or "output"."""
-    files = [file for file in folder.glob(f"{side}_*.pb") if file.stem.removeprefix(f"{side}_").isdecimal()]
+    files = [file for file in folder.iterdir() if re.fullmatch(rf"{side}_\d+\.pb", file.name)]
     return sorted(files, key=lambda file: int(file.stem.removeprefix(f"{side}_")))
 
 
 def data_sets(model: Path) -> list[Path]:
     """Archives made on macOS come with hidden twins of their files and folders."""
-    folders = (path for path in sorted(model.parent.iterdir()) if path.is_dir() and not path.name.startswith("."))
-    return [folder for folder in folders if numbered_files(folder, "input") or numbered_files(folder, "output")]
+    return [path for path in sorted(model.parent.iterdir()) if not path.name.startswith(".") and _is_data_set(path)]
+
+
+def _is_data_set(path: Path) -> bool:
+    try:
+        return bool(numbered_files(path, "input") or numbered_files(path, "output"))
+    except OSError as error:
+        # Other folders beside a model may be closed to us, but a data set must not drop out unnoticed.
+        if path.name.startswith("test_data_set") and not isinstance(error, NotADirectoryError):
+            raise
+        return False
 
 
 def stored_values(folder: Path, side: str, ports: Sequence[NodeArg]) -> dict[str, Any]:

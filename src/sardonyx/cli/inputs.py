@@ -15,6 +15,7 @@ from ..errors import Error, InvalidArgument, NoSuchFile
 from ..plan.dtypes import I8, STRING, U8, integer_range, is_float
 from . import formats, images
 from .display import remark, shape_text
+from .paths import exists
 
 type Feed = dict[str, Any]
 
@@ -81,9 +82,9 @@ class Inputs:
             return required[0] if name is None else ports[name]
 
         is_file = suffix in (*formats.SUFFIXES, *images.SUFFIXES)
-        if name is None and "=" in text and not (is_file and path.exists()):
+        if name is None and "=" in text and not (is_file and exists(path)):
             raise _no_input(text.partition("=")[0], required)
-        if is_file and not path.exists():
+        if is_file and not exists(path):
             raise NoSuchFile(f"there is no file {source!r}")
         if not is_file and (name is None or suffix[1:].isalpha()):
             known = ", ".join(formats.SUFFIXES)

@@ -7,20 +7,21 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from ..errors import InvalidArgument
+from .paths import exists
 from .sources import model_files
 
 
 def refuse_inputs(destinations: Sequence[Path], model: Path, inputs: Sequence[Path] = ()) -> None:
-    existing = [path for path in destinations if path.exists()]
+    existing = [path for path in destinations if exists(path)]
     protected = [*model_files(model), *inputs] if existing else []
     for path in existing:
-        # Unlike Path's, this `exists` takes a literal value that is too long to be a file's name.
+        # An input may be a literal value that is too long for a file's name, so its errors are ignored.
         if any(os.path.exists(other) and path.samefile(other) for other in protected):  # noqa: PTH110
             raise InvalidArgument(f"{str(path)!r} is an input, so it cannot be written to: choose another name")
 
 
 def _require_regular(path: Path) -> None:
-    if path.exists() and not path.is_file():
+    if exists(path) and not path.is_file():
         raise InvalidArgument(f"cannot write {str(path)!r}: it is not a regular file")
 
 

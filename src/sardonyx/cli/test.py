@@ -14,6 +14,7 @@ from ..errors import Error, InvalidArgument, Unsupported, printable
 from .differences import Unlike, gaps, is_discrete, paired
 from .display import json_option, progress, to_json
 from .folders import data_sets, stored_feed, stored_values
+from .paths import exists
 from .sessions import (
     arena_option,
     level_option,
@@ -91,11 +92,13 @@ def _name(model: Path) -> str:
 
 
 def _find_models(folders: Sequence[Path], names: Sequence[str]) -> list[Path]:
+    """A file that is listed but cannot be reached is kept, so that its test fails with the reason."""
     models = [
         path
         for folder in folders
         for path in sorted(folder.rglob("*.[oO][nN][nN][xX]"))
-        if path.is_file() and not any(part.startswith(".") for part in path.relative_to(folder).parts)
+        if (path.is_file() or not path.exists())
+        and not any(part.startswith(".") for part in path.relative_to(folder).parts)
     ]
     if not models:
         raise InvalidArgument(f"there is no .onnx file under {', '.join(repr(str(folder)) for folder in folders)}")
@@ -119,9 +122,9 @@ def _test_model(model: Path, flags: dict[str, Any]) -> list[Result]:
             return failure(folder, error)
         return Result(_name(model), str(folder), _FAILED if reason else _SUCCEEDED, reason)
 
-    options, folders = options_from(flags), data_sets(model)
+    options, folders = options_from(flags), list[Path]()
     try:
-        if not folders:
+        if not (folders := data_sets(model)):
             raise InvalidArgument("no folder beside it has input_N.pb or output_N.pb files")
         tolerances = _tolerances(model.with_name("config.txt"), flags["absolute"], flags["relative"])
         session = InferenceSession(model, options, [flags["provider"]])
@@ -136,7 +139,7 @@ def _test_model(model: Path, flags: dict[str, Any]) -> list[Result]:
 def _tolerances(config: Path, absolute: float, relative: float) -> tuple[float, float]:
     """A test's own, in lines of `key: value`, come first."""
     try:
-        lines = config.read_text("utf-8-sig").splitlines() if config.exists() else []
+        lines = config.read_text("utf-8-sig").splitlines() if exists(config) else []
         entries = {key.strip(): value for key, _, value in (line.partition(":") for line in lines)}
         return (
             float(entries.get("per_sample_tolerance", absolute)),

@@ -93,8 +93,11 @@ def _has_arm_dot() -> bool:
 
 
 def _l2_bytes() -> int:
-    size = Path("/sys/devices/system/cpu/cpu0/cache/index2/size")
-    return min(int(size.read_text().strip().rstrip("K")) << 10, 2 << 20) if size.exists() else Target.l2_bytes
+    try:
+        size = Path("/sys/devices/system/cpu/cpu0/cache/index2/size").read_text()
+    except OSError:
+        return Target.l2_bytes
+    return min(int(size.strip().rstrip("K")) << 10, 2 << 20)
 
 
 def current_target() -> Target:
