@@ -1,5 +1,18 @@
 """Sardonyx: an ONNX inference runtime that compiles each model to machine code."""
 
+# On Python 3.15, `sardonyx --help` and whatever else runs no model do without NumPy and LLVM.
+__lazy_modules__ = [
+    "sardonyx.alias",
+    "sardonyx.api.binding",
+    "sardonyx.api.engine",
+    "sardonyx.api.environment",
+    "sardonyx.api.options",
+    "sardonyx.api.session",
+    "sardonyx.api.values",
+    "sardonyx.interface",
+    "sardonyx.runtime.randomness",
+]
+
 import importlib
 from typing import TYPE_CHECKING, Any
 

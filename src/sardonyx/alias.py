@@ -30,7 +30,8 @@ def alias_onnxruntime() -> None:
             "call sardonyx.alias_onnxruntime() before any import of it, or start with `sardonyx exec`"
         )
     sardonyx = importlib.import_module("sardonyx")
-    public = {name: value for name, value in vars(sardonyx).items() if name in sardonyx.__all__}
+    # Only `getattr` resolves a lazy import.
+    public = {name: getattr(sardonyx, name) for name in sardonyx.__all__ if name in vars(sardonyx)}
     public["__getattr__"] = sardonyx.__getattr__
     versions = {"__version__": ONNXRUNTIME_VERSION, "__sardonyx_version__": sardonyx.__version__}
     extras = {"__all__": sardonyx.__all__, "__file__": sardonyx.__file__}

@@ -1,5 +1,8 @@
 """Values in NumPy, protobuf and JSON files."""
 
+# On Python 3.15, a cached model runs without them unless a file is a protobuf.
+__lazy_modules__ = ["google.protobuf.message", "onnx", "sardonyx.graph.tensors"]
+
 import json
 import zipfile
 import zlib
@@ -22,12 +25,15 @@ SUFFIXES = (".npy", ".npz", ".pb", ".json")
 BUNDLES = (".npz", ".json")  # these hold any number of values, by name
 
 _NOT_FINITE = ("NaN", "Infinity", "-Infinity")
+_NUMPY_NAMES = ("bool", "double", "float16", "int8", "int32", "int64", "uint8")  # ONNX spells these alike
 
 
 def element_type(kind: str) -> np.dtype | None:
     """That of the tensors in a type such as `seq(tensor(float))`."""
-    name = kind.rpartition("tensor(")[2].rstrip(")").upper()
-    return dtype_of(onnx.TensorProto.DataType.Value(name)) if name and name != "UNDEFINED" else None
+    name = kind.rpartition("tensor(")[2].rstrip(")")
+    if name == "float" or name in _NUMPY_NAMES:  # The usual types need no import of onnx.
+        return F32 if name == "float" else np.dtype(name)
+    return dtype_of(onnx.TensorProto.DataType.Value(name.upper())) if name and name != "undefined" else None
 
 
 def read_numpy(path: Path) -> np.ndarray | dict[str, np.ndarray]:
