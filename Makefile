@@ -25,9 +25,9 @@ test-3.15:
 		tests/cuda/test_gpu_sessions.py $(wildcard tests/test_*.py)
 
 # A library that turns the GIL back on warns, and that is an error here.
-test-free-threaded: PYTHON := python$(VERSION)t
 test-free-threaded:
-	$(MAKE) PYTHON=$(PYTHON) VENV=build/free-threaded build/free-threaded/has-test-base
+	$(MAKE) VERSION=$(VERSION)t VENV=build/free-threaded build/free-threaded/has-test-base
+	build/free-threaded/bin/python -c 'import sys; assert not sys._is_gil_enabled(), "this build has the GIL"'
 	build/free-threaded/bin/pytest -q -W 'error:The global interpreter lock' tests/api/test_session.py \
 		tests/api/test_scheduling.py tests/safety/test_process.py tests/test_cache.py tests/test_perf.py
 
@@ -69,9 +69,9 @@ $(VENV)/has-%: pyproject.toml $(VENV)/pyvenv.cfg
 	touch $@
 
 # An environment is made afresh if it is of another Python, or no longer works.
-$(VENV)/pyvenv.cfg: $(if $(shell $(BIN)/pip$(VERSION) --version 2>/dev/null),,FORCE)
-	@$(PYTHON) --version 2>/dev/null | grep -qF 'Python $(VERSION).' || { \
+$(VENV)/pyvenv.cfg: $(if $(shell $(BIN)/pip$(VERSION:t=) --version 2>/dev/null),,FORCE)
+	@$(PYTHON) --version 2>/dev/null | grep -qF 'Python $(VERSION:t=).' || { \
 		echo 'This needs Python $(VERSION), and `$(PYTHON)` does not start it. Install it with your package manager,'; \
-		echo 'with `uv python install $(PYTHON:python%=%)` or from python.org, or add PYTHON=/path/to/python.'; \
+		echo 'with `uv python install $(VERSION)` or from python.org, or add PYTHON=/path/to/python.'; \
 		exit 1; } >&2
 	$(PYTHON) -m venv --clear $(VENV)

@@ -27,12 +27,17 @@ def simulated(triton, monkeypatch):
     monkeypatch.setattr(device, "driver", driver := simulator.Driver())
     monkeypatch.setattr(toolchain, "compile_kernel", lambda source, *_: simulator.as_image(source))
     monkeypatch.setattr(toolchain, "_recent", collections.OrderedDict())
-    opened, open_one = [], device.Device.__init__
-    monkeypatch.setattr(device.Device, "__init__", lambda self, number: opened.append(self) or open_one(self, number))
+    open_one = device.Device.__init__
+
+    def open_simulated(card, number):
+        """What is collected after the test must not reach another driver."""
+        open_one(card, number)
+        release = card._release
+        card._release = lambda *arguments: device.driver is driver and release(*arguments)
+
+    monkeypatch.setattr(device.Device, "__init__", open_simulated)
     open_device.cache_clear()
     yield driver
-    for card in opened:  # what is collected later must not reach another driver
-        card._context = None
     open_device.cache_clear()
 
 
