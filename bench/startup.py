@@ -39,6 +39,7 @@ def megabytes(field):
 def new_session():
     options = runtime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = int(threads), 3
+    options.add_session_config_entry("sardonyx.cache_keep", "1")  # some of the models lie in the temporary folder
     return runtime.InferenceSession(path, options)
 
 began = time.process_time()
@@ -54,6 +55,11 @@ for lap in range(int(count)):
         figures["before"] = megabytes("VmRSS")
     {}.run(None, feed)
 figures["after"] = megabytes("VmRSS")
+"""
+
+_STORED = """
+session.wait_for_cache()
+figures["stored"] = megabytes("VmHWM")
 """
 
 _IDLE = """
@@ -143,7 +149,7 @@ def _saved(steps: list[onnx.NodeProto], weights: list[onnx.TensorProto], shape: 
 
 
 def _starts(probe: _Probe, rounds: int) -> list[str]:
-    cold = probe(cache="cache")
+    cold = probe(then=_STORED, cache="cache")
     pairs = [(probe(cache="cache"), probe("onnxruntime")) for _ in range(rounds)]
     (warm, peak), (peer, peer_peak) = (
         [statistics.median(run[figure] for run in runs) for figure in ("first", "peak")]
@@ -151,7 +157,8 @@ def _starts(probe: _Probe, rounds: int) -> list[str]:
     )
     idle, peer_idle = (probe(engine, _IDLE, cache="cache")["idle"] * 1e3 for engine in ("sardonyx", "onnxruntime"))
     times = f"{warm:.2f}", f"{peer:.2f}", f"{warm / peer:.2f}", f"{cold['first']:.1f}", f"{cold['exit']:.1f}"
-    return [*times, f"{peak:.0f}", f"{peer_peak:.0f}", f"{idle:.1f}", f"{peer_idle:.1f}"]
+    peaks = cold["stored"], 1.3 * peer_peak + 150, peak, peer_peak
+    return [*times, *(f"{megabytes:.0f}" for megabytes in peaks), f"{idle:.1f}", f"{peer_idle:.1f}"]
 
 
 @contextlib.contextmanager
@@ -205,6 +212,8 @@ def _denormals(folder: Path, threads: int, rounds: int) -> None:
 def startup(names: tuple[str, ...], threads: int, rounds: int, nodes: int, runs: int, sessions: int) -> None:
     """Whole processes from start to first result, their memory, and their CPU in the half second after a run.
 
+    The limit on the peak of a process that compiles is 1.3 times ONNX Runtime's peak, plus 150 MB.
+
     Then steady speed: from the cache, beside a busy process, with too many threads, and on denormal numbers.
     """
     # Installing compiles a package's bytecode, as it did the peer's, but a checkout may have none.
@@ -212,7 +221,8 @@ def startup(names: tuple[str, ...], threads: int, rounds: int, nodes: int, runs:
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
         times = "Warm s", "ORT s", "Warm / ORT", "Cold s", "Cold to exit s"
-        table = Table("Model", *times, "Warm peak MB", "ORT peak MB", "Idle ms", "ORT idle ms")
+        peaks = "Cold peak MB", "Limit MB", "Warm peak MB", "ORT peak MB"
+        table = Table("Model", *times, *peaks, "Idle ms", "ORT idle ms")
         probes = {}
         for name in names or MODELS:
             case = _case(name)

@@ -12,6 +12,7 @@ LAYERS = [
     "ports",
     "interface",
     "containment",
+    "image",
     "runtime",
     "cache",
     "plan",

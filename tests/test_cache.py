@@ -2,6 +2,8 @@
 
 import errno
 import gc
+import importlib.util
+import itertools
 import json
 import os
 import pickle
@@ -9,6 +11,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import weakref
 from pathlib import Path
 
@@ -22,7 +25,7 @@ from support import assert_close, make_model, node, normal
 
 import sardonyx
 from sardonyx.api import prepared
-from sardonyx.cache import encoding, entry, folder, identity
+from sardonyx.cache import encoding, entry, folder, identity, lifetime
 from sardonyx.cache import model as cached_model
 from sardonyx.cache.model import wait_for_writes
 from sardonyx.cli.main import main
@@ -34,7 +37,8 @@ X = np.arange(8 * 64, dtype=np.float32).reshape(8, 64) / 100
 W = normal(np.random.default_rng(0), 64, 300)
 
 PROGRAM = """
-import sys, numpy, sardonyx
+import sys, numpy, sardonyx, sardonyx.cache.lifetime
+sardonyx.cache.lifetime.is_temporary = lambda _: False
 sardonyx.alias_onnxruntime()
 import onnxruntime
 session = onnxruntime.InferenceSession(sys.argv[1])
@@ -48,6 +52,12 @@ print(y.tobytes().hex(), *sys.modules.keys() & {"onnx", "onnx_ir", "sardonyx.ops
 def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("SARDONYX_CACHE", "1")
     monkeypatch.setenv("SARDONYX_CACHE_DIR", str(tmp_path / "cache"))
+    # The tests' models would all be temporary, so only those in one folder are.
+    monkeypatch.setattr(lifetime, "SYSTEM_TEMPORARY", ())
+    (tmp_path / "temporary").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "temporary"))
+    for name in "TMPDIR", "TEMP", "TMP":
+        monkeypatch.delenv(name, raising=False)
     yield tmp_path / "cache"
     wait_for_writes()
 
@@ -102,7 +112,8 @@ def test_racing_processes_leave_an_entry_that_needs_no_onnx(path):
 
 
 def test_a_kill_in_mid_write_costs_only_a_compile(path, cache, loads):
-    dying = "import os, pathlib; pathlib.Path.replace = lambda *_: os.kill(os.getpid(), 9)\n"
+    dying = "import os, pathlib\n"
+    dying += "pathlib.Path.replace = lambda a, b: os.kill(os.getpid(), 9) if b.name == 'index' else a.rename(b)\n"
     with start(path, dying) as process:
         process.communicate()
     assert process.returncode == -signal.SIGKILL
@@ -125,10 +136,10 @@ def test_a_hit_gives_the_same_bits_and_ports_under_any_name(path, cache, loads):
 
 @pytest.mark.parametrize("external", [False, True])
 def test_new_weights_of_the_same_size_and_time_are_noticed(path, loads, external):
-    holder = path.with_name("weights") if external else path
     for weights in W, -W, W, -W:
         save_product(path, weights, external=external)
-        os.utime(holder, (0, 0))
+        for file in [path, path.with_name("weights")][: 1 + external]:
+            os.utime(file, (0, 0))
         assert_close(result(path), X @ weights)
     assert len(loads) == 2
 
@@ -171,6 +182,16 @@ def test_the_software_digest_follows_sources_and_llvm(tmp_path, monkeypatch):
     assert len(digests | {identity.software_digest()}) == 3
 
 
+def test_only_the_libraries_own_versions_are_in_the_software_digest(tmp_path, monkeypatch):
+    spec = importlib.util.spec_from_file_location("onnx", tmp_path / "onnx/__init__.py")
+    monkeypatch.setattr(importlib.util, "find_spec", lambda _: spec)
+    digests = [identity.software_digest()]
+    for name in "onnxscript-1.0", "onnx_graphsurgeon-1.0", "numpydoc-1.0", "onnx-1.0", "onnx_weekly-1.0":
+        (tmp_path / f"{name}.dist-info").mkdir()
+        digests.append(identity.software_digest())
+    assert [a != b for a, b in itertools.pairwise(digests)] == [False, False, False, True, True]
+
+
 def test_users_rules_need_a_key(path, cache, loads):
     options = sardonyx.SessionOptions(transformers=[lambda model: None])
     result(path, options)
@@ -210,18 +231,6 @@ def test_later_variants_join_the_entry_and_share_its_weights(path, cache, loads)
         summed(session, axis)
     assert len(loads) == count == 3
     assert folder.entries(cache)[0].size < before.size + W.nbytes
-
-
-@pytest.mark.parametrize("external", [False, True])
-def test_a_hit_never_compiles_from_a_changed_model(path, external):
-    save_guarded(path, save_as_external_data=external, location="data")
-    summed(sardonyx.InferenceSession(path), 0)
-    session = sardonyx.InferenceSession(path)
-    holder = path.with_name("data") if external else path
-    holder.write_bytes(holder.read_bytes().replace(W.tobytes(), (-W).tobytes()))
-    with pytest.raises(sardonyx.Fail, match="has changed since"):
-        summed(session, 1)
-    summed(session, 0)
 
 
 def test_a_program_serves_sizes_near_those_that_it_was_compiled_for(path, loads):
@@ -324,7 +333,7 @@ def test_what_others_can_write_to_is_refused(path, cache, loads, name):
 
 def test_the_least_recently_used_entry_makes_room(tmp_path, cache):
     def add(letter, size):
-        entry.add(cache / f"{letter * 64}.entry", None, [(None, np.zeros(size, np.uint8))], 25_000)
+        entry.add(cache / f"{letter * 64}.entry", None, entry.Addition([(None, np.zeros(size, np.uint8))]), 25_000)
         return "".join(usage.path.name[0] for usage in folder.entries(cache))
 
     for letter in "ab":
@@ -346,7 +355,7 @@ def test_arrays_of_every_kind_survive(cache, rng):
         X.astype(ml_dtypes.bfloat16),
     ]
     arrays += [np.array([["a", "é"]], object), np.array(["ab"]), normal(rng, 1 << 19)]
-    entry.add(place := cache / f"{'a' * 64}.entry", None, [(None, arrays)], 10**8)
+    entry.add(place := cache / f"{'a' * 64}.entry", None, entry.Addition([(None, arrays)]), 10**8)
     for copy, array in zip(entry.Entry(place).value(0), arrays, strict=True):
         assert type(copy) is type(array)
         np.testing.assert_array_equal(copy, array, strict=True)
@@ -406,7 +415,7 @@ def test_deleting_a_session_frees_weights_and_code_without_the_collector(path, m
     try:
         session = sardonyx.InferenceSession(path)
         session.run(None, {"x": X})
-        assert (originals[0]() is not None) == bool(free)  # only free sizes can call for another variant
+        assert originals[0]() is None
         del session
         assert len(made) > 2
         assert not [reference() for reference in made + originals if reference() is not None]

@@ -279,7 +279,7 @@ def test_a_hugging_face_cache(tmp_path):
         sardonyx.InferenceSession(folder / "model.onnx")
 
 
-def test_a_table_of_five_gigabytes_is_read_where_it_lies(tmp_path):
+def test_a_table_of_five_gigabytes_never_fills_memory(tmp_path):
     """The file is a hole, but for its last row."""
     rows, feed = 5 << 26, {"i": np.array([0, -1])}
     with (tmp_path / "data").open("wb") as file:

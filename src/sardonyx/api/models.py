@@ -1,6 +1,5 @@
 """Work on a model that needs no session: rewrite it, save it, or compute some of its nodes."""
 
-import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,9 +15,11 @@ from ..compiler.tracing import Tracing
 from ..cpu import target
 from ..cpu.assemble import Backend
 from ..errors import Error, Fail, InvalidArgument
+from ..graph.files import Source, parse
 from ..graph.load import LoadedModel, load
 from ..graph.scopes import defined_values, needed_nodes, reads
 from ..graph.tensors import array_of, tensor_of, weight_bytes
+from ..image import ModelImage
 from ..ops.registry import CustomOperator, given_inputs
 from ..rewrites import Outcome, Transformer, basic_transformer
 from ..rewrites.evaluation import NotEvaluated, evaluate_node
@@ -28,8 +29,6 @@ from ..runtime.native import Settings
 from ..runtime.pool import default_threads
 from .options import GraphOptimizationLevel
 
-type Source = str | os.PathLike[str] | bytes
-
 _LARGEST_INLINE = 2_000_000_000  # bytes of weights: a protobuf ends at 2 GiB
 
 
@@ -37,7 +36,7 @@ def _as_source(model: Source | onnx.ModelProto) -> Source:
     return model.SerializeToString() if isinstance(model, onnx.ModelProto) else model
 
 
-def open_model(source: Source, custom: Sequence[CustomOperator]) -> LoadedModel:
+def open_model(source: Source | ModelImage, custom: Sequence[CustomOperator]) -> LoadedModel:
     """Of the initialisers, only the overridable ones are still graph inputs."""
     loaded = load(source)
     names, inputs = {port.name for port in (*loaded.inputs, *loaded.overridable)}, loaded.model.graph.inputs
@@ -73,7 +72,7 @@ def transform(model: ir.Model, transformers: Iterable[Transformer]) -> list[Outc
 
 def to_proto(model: ir.Model, source: Source) -> onnx.ModelProto:
     """Standard ONNX, with the ports as `source` declares them: loading drops types that onnx-ir cannot hold."""
-    original = onnx.ModelProto.FromString(source if isinstance(source, bytes) else Path(source).read_bytes()).graph
+    original = parse(source)[0].graph
     inputs, outputs = ({value.name: value for value in side} for side in (original.input, original.output))
     NameFixPass()(model)  # a rewrite may bring a value into a subgraph that hides its name
     proto = ir.serde.serialize_model(model)

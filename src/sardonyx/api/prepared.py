@@ -1,43 +1,54 @@
 """A model that is loaded and has a session's options applied: what a session compiles from."""
 
-import functools
-import gc
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
 
-from ..compiler.executable import Trace, Traced
+from ..compiler.executable import Trace
 from ..compiler.lowering import graph_body
 from ..compiler.tracing import Tracing
 from ..cpu import target
 from ..cpu.assemble import Backend
 from ..errors import InvalidArgument
-from ..graph.tensors import array_of, tensor_of, weight_bytes
+from ..graph.tensors import array_of, tensor_of
+from ..graph.wire import LARGE
+from ..image import ModelImage
 from ..interface import Interface, ModelMetadata
 from ..ops.registry import bind
 from ..ports import Port
 from ..rewrites import Outcome, basic_transformer
+from ..runtime import pages
 from ..runtime.compiling import compiling
-from ..runtime.native import Settings, Timing
+from ..runtime.mapping import evict, mapping_of, spilled
+from ..runtime.native import Settings
 from .environment import VERBOSE, log
-from .models import Source, open_model, save, transform
+from .models import open_model, save, transform
 from .options import ExecutionMode, GraphOptimizationLevel, SessionOptions
 
 _NO_VERSION = 2**63 - 1  # what ONNX Runtime reports for a model that has none
-_WORTH_COLLECTING = 4 << 20  # bytes of weights
+
+
+def new_backend(options: SessionOptions) -> Backend:
+    optimizing = options.graph_optimization_level != GraphOptimizationLevel.ORT_DISABLE_ALL
+    parallel = options.execution_mode == ExecutionMode.ORT_PARALLEL
+    return Backend(target.current_target(), optimizing, overlapping=parallel, fast=options.precision == "fast")
 
 
 class PreparedModel:
     """What `tracing` returns works only while this object lives."""
 
-    def __init__(self, source: Source, options: SessionOptions, settings: Settings) -> None:
-        self._options, self._settings = options, settings
-        self._optimizing = options.graph_optimization_level != GraphOptimizationLevel.ORT_DISABLE_ALL
-        loaded = open_model(source, options.custom_operators)
+    def __init__(
+        self, source: Path | bytes, image: ModelImage, options: SessionOptions, settings: Settings, backend: Backend
+    ) -> None:
+        self._options, self._settings, self._backend, self._optimizing = options, settings, backend, backend.optimizing
+        # What a user's arrays or code put into the graph never reaches the disk.
+        self._path = None if isinstance(source, bytes) or options.initializers or options.transformers else source
+        self._blocks = image.blocks
+        loaded = open_model(image, options.custom_operators)
         self._model = model = loaded.model
         _replace_initializers(model.graph, options.initializers)
         if self._optimizing:
@@ -64,12 +75,6 @@ class PreparedModel:
             self._log(basic_transformer()(model))
         return model
 
-    @functools.cached_property
-    def _backend(self) -> Backend:
-        parallel = self._options.execution_mode == ExecutionMode.ORT_PARALLEL
-        fast = self._options.precision == "fast"
-        return Backend(target.current_target(), self._optimizing, overlapping=parallel, fast=fast)
-
     def tracing(self, ports: Sequence[Port]) -> Trace:
         """Of the model with these inputs. Weights that are listed as inputs but not fed are constants."""
         model = self._model
@@ -82,17 +87,29 @@ class PreparedModel:
             graph.initializers.pop(port.name, None)
             by_name[port.name].const_value = None
             graph.inputs.append(by_name[port.name])
-        body = graph_body(self._rewritten(model).graph, model.opset_imports)
-        trace = Tracing(body, ports, self._backend, self._settings, self._options.custom_operators)
-        large = weight_bytes(model) >= _WORTH_COLLECTING
-        return compiling()(functools.partial(_collecting, trace) if large else trace)
+        self._rewritten(model)
+        evict(*self._blocks)
+        if self._path:
+            _spill_computed_weights(model, self._path)
+            pages.trim()
+        body = graph_body(model.graph, model.opset_imports)
+        return compiling()(Tracing(body, ports, self._backend, self._settings, self._options.custom_operators))
 
 
-def _collecting(trace: Trace, inputs: Sequence[Any] | None, profile: list[Timing] | None) -> Traced | None:
-    """Loading and generating leave cycles that refer to weights. The collector counts objects, not their bytes."""
-    if traced := trace(inputs, profile):
-        gc.collect()
-    return traced
+def _spill_computed_weights(model: ir.Model, beside: Path) -> None:
+    """Folded and decoded weights then leave memory as they are packed, as those of the image do."""
+    weights = [
+        (value, array)
+        for graph in model.graphs()
+        for value in graph.initializers.values()
+        if isinstance(value.const_value, ir.Tensor)
+        and (array := value.const_value.numpy()).nbytes >= LARGE
+        and array.flags.c_contiguous
+        and not mapping_of(array)
+    ]
+    copies = spilled([array.reshape(-1).view(np.uint8) for _, array in weights], beside)
+    for (value, array), copy in zip(weights, copies, strict=False):
+        value.const_value = tensor_of(copy.view(array.dtype).reshape(array.shape), value.name)
 
 
 def _empty(reference: weakref.ref[ir.Graph]) -> None:

@@ -24,6 +24,7 @@ from .environment import CUDA_PROVIDER, ERROR, INFO, VERBOSE, choose_providers, 
 from .options import RunOptions, SessionOptions
 from .profiling import Trace
 from .runner import Runner
+from .supplier import changed
 from .values import OrtValue
 
 
@@ -57,12 +58,21 @@ class InferenceSession:
         self._sess_options = (sess_options or SessionOptions()).copy()
         self.__load(path_or_bytes, choose_providers(providers, provider_options))
 
-    def __load(self, source: str | os.PathLike[str] | bytes, providers: dict[str, dict[str, str]]) -> None:
+    def __load(
+        self,
+        source: str | os.PathLike[str] | bytes,
+        providers: dict[str, dict[str, str]],
+        digests: Mapping[str, str] | None = None,
+    ) -> None:
+        """A model that is loaded again must have the `digests` that it had."""
         options = self._sess_options
         self.__source: Path | bytes = source if isinstance(source, bytes) else Path(source).absolute()
         trace = Trace(options.profile_file_prefix) if options.enable_profiling else None
         start, card = time.monotonic(), providers.get(CUDA_PROVIDER)
-        self.__runner = Runner(source, options.copy(), int(card["device_id"]) if card else None)
+        runner = Runner(source, options.copy(), int(card["device_id"]) if card else None)
+        if digests and digests != runner.supplier.digests:
+            raise changed(self.__source)
+        self.__runner = runner
         self.__trace, self._providers, self._provider_options = trace, list(providers), providers
         self.__positions = {port.name: position for position, port in enumerate(self.__runner.outputs)}
         self.__keeps_memory = options.enable_cpu_mem_arena
@@ -72,17 +82,17 @@ class InferenceSession:
         log(INFO, options.log_severity_level, options.logid, f"session created in {time.monotonic() - start:.3f} s")
 
     @override
-    def __getstate__(self) -> tuple[Path | bytes, dict[str, Any]]:
+    def __getstate__(self) -> tuple[Path | bytes, Mapping[str, str], dict[str, Any]]:
         """The model's bytes or its full path, and the options, from which the copy loads it again."""
         public = {name: value for name, value in vars(self).items() if not name.startswith("_InferenceSession__")}
-        return self.__source, public
+        return self.__source, self.__runner.supplier.digests, public
 
-    def __setstate__(self, state: tuple[Path | bytes, Mapping[str, Any]]) -> None:
-        source, public = state
+    def __setstate__(self, state: tuple[Path | bytes, Mapping[str, str], Mapping[str, Any]]) -> None:
+        source, digests, public = state
         vars(self).update(public)
         self._sess_options = self._sess_options.copy()
         self._sess_options.optimized_model_filepath = ""
-        self.__load(source, self._provider_options)
+        self.__load(source, self._provider_options, digests)
 
     def run(
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: RunOptions | None = None
@@ -220,7 +230,7 @@ class InferenceSession:
     ) -> None:
         """The model is loaded again, if they differ."""
         if (chosen := choose_providers(providers, provider_options)) != self._provider_options:
-            self.__load(self.__source, chosen)
+            self.__load(self.__source, chosen, self.__runner.supplier.digests)
 
     def disable_fallback(self) -> None:
         """A run never moves to another provider."""

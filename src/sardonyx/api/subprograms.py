@@ -23,6 +23,11 @@ def _with_attributes(program: Program, change: Callable[[Any], Any]) -> Program:
     return replace(program, steps=tuple(steps))
 
 
+def has_any(program: Program) -> bool:
+    calls = (step for step in program.steps if isinstance(step, HostCall))
+    return any(isinstance(x, Executable) for call in calls for x in call.attributes.values())
+
+
 def keep_stored(loaded: LoadedProgram, store: Callable[[Program], None]) -> None:
     """Store it as plain data now, and again whenever one of its subprograms gains a variant."""
     _Keeper(loaded, store).store()

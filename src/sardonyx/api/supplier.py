@@ -2,34 +2,45 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import gc
 import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..cache import folder
+from ..cache import folder, lifetime
+from ..cache.identity import file_at, file_digests
 from ..cache.model import CachedModel
 from ..compiler.executable import Trace, Traced
 from ..cpu import target
 from ..cpu.machine import debug_level
+from ..errors import Error, Fail, RuntimeException
+from ..image import OWN_FILE, ModelImage
 from ..ports import Port
+from ..runtime import pages
 from ..runtime.compiling import compiling
 from ..runtime.locks import Lock
+from ..runtime.mapping import evict
 from ..runtime.native import Settings, Timing
+from ..runtime.program import Program
 from . import subprograms
 from .environment import INFO, VERBOSE, is_logged, log
 from .options import SessionOptions
 
 if TYPE_CHECKING:
-    from .models import Source
+    from ..cpu.assemble import Backend
+    from ..graph.files import Source
     from .prepared import PreparedModel
 
 CACHE_KEY = "sardonyx.cache_key"
+CACHE_KEEP = "sardonyx.cache_keep"
+_WORTH_COLLECTING = 4 << 20  # bytes of weights
 
 # Every other option, configuration entry and variable of ours is taken to change programs.
 _NOT_IN_KEY = {
@@ -47,6 +58,7 @@ _NOT_IN_KEY = {
     "custom_operators",
     "session.intra_op.allow_spinning",
     "session.set_denormal_as_zero",
+    CACHE_KEEP,
     "SARDONYX_CACHE",
     "SARDONYX_CACHE_DIR",
     "SARDONYX_CACHE_MB",
@@ -57,26 +69,52 @@ _NOT_IN_KEY = {
 
 class Supplier:
     def __init__(self, source: Source, options: SessionOptions, settings: Settings) -> None:
+        self._source = source if isinstance(source, bytes) else Path(os.fsdecode(source)).absolute()
         self._options, self._settings = options, settings
         self._lock = Lock()
+        self._image: ModelImage | None = None
+        self._backend: Backend | None = None
         self._prepared: PreparedModel | None = None
         self._usual: Trace | None = None
         self._cached: CachedModel | None = None
         self._refusal = "this session does not use the cache"
-        if _may_be_cached(source, options):
-            self._open_cache(Path(os.fsdecode(source)))
+        self._has_compiled = False
+        if isinstance(self._source, Path) and _may_be_cached(options):
+            self._open_cache(self._source)
+        self._stamps: dict[str, lifetime.Owner] = {}
         interface = self._cached.interface if self._cached else None
         if interface is None:
-            self._prepared = self._prepare(source)
-            interface = self._prepared.interface
+            image = _read_image(source)
+            with contextlib.suppress(OSError):  # a pipe cannot be read again
+                self._stamps = self._stamped({OWN_FILE, *(extent.location for extent in image.extents)})
+            interface = self._prepare(image).interface
         self.interface = interface
+
+    def _stamped(self, locations: Iterable[str]) -> dict[str, lifetime.Owner]:
+        model = self._source
+        return {x: lifetime.owner_of([file_at(model, x)]) for x in locations} if isinstance(model, Path) else {}
+
+    @functools.cached_property
+    def digests(self) -> dict[str, str]:
+        """Of the model's files as they were loaded. Without the cache, few sessions need them."""
+        if self._cached or isinstance(self._source, bytes):
+            return self._cached.digests if self._cached else {}
+        with contextlib.suppress(OSError):
+            digests = file_digests(self._source, self._stamps)
+            if self._stamped(self._stamps) == self._stamps:
+                return digests
+        raise changed(self._source)
 
     def _open_cache(self, path: Path) -> None:
         report = functools.partial(_report, self._options.log_severity_level, self._options.logid)
         try:
             key = _key(self._options), self._settings.device and self._settings.device.identity
-            self._cached = CachedModel(path, key, _find_locations, report)
-        except (OSError, ValueError) as error:  # the loader explains what is wrong with the model's own files
+            self._cached = CachedModel(path, key, _find_locations, report, self._options.config.get(CACHE_KEEP) == "1")
+        except (
+            OSError,
+            ValueError,
+            RuntimeException,
+        ) as error:  # the loader explains what is wrong with the model's own files
             self._refusal = str(error)
             report(f"not used: {error}")
             if isinstance(error, folder.NotPrivate):
@@ -86,19 +124,30 @@ class Supplier:
         return self._cached.wait() if self._cached else self._refusal
 
     @compiling()
-    def _prepare(self, source: Source) -> PreparedModel:
-        from .prepared import PreparedModel
+    def _prepare(self, image: ModelImage) -> PreparedModel:
+        from .prepared import PreparedModel, new_backend
 
-        return PreparedModel(source, self._options, self._settings)
+        self._image, self._backend = image, self._backend or new_backend(self._options)
+        self._prepared = PreparedModel(self._source, image, self._options, self._settings, self._backend)
+        return self._prepared
+
+    def _original(self) -> ModelImage:
+        """The model as it was when the session began. Its files are read again only if the cache was damaged."""
+        if isinstance(self._source, bytes):
+            return _read_image(self._source)
+        if image := self._image or (self._cached and self._cached.image()):
+            return image
+        with contextlib.suppress(OSError, Error):
+            image = _read_image(self._source)
+            if file_digests(self._source, self.digests) == self.digests:
+                return image
+        raise changed(self._source)
 
     @compiling()
     def tracing(self, ports: Sequence[Port]) -> Trace:
         """The compiler, for the model with these inputs."""
         with self._lock:
-            if self._prepared is None:
-                assert self._cached
-                self._prepared = self._cached.reload(self._prepare)
-            return self._prepared.tracing(ports)
+            return (self._prepared or self._prepare(self._original())).tracing(ports)
 
     def usual(self, inputs: Sequence[Any] | None, profile: list[Timing] | None) -> Traced | None:
         """The `Trace` for runs that override no initialiser."""
@@ -108,19 +157,42 @@ class Supplier:
         if inputs is None and self._cached and self._cached.awaits_run:
             return None
         self._usual = self._usual or self.tracing(self.interface.inputs)
-        traced = self._usual(inputs, profile)
-        if traced and self._cached:
-            subprograms.keep_stored(traced[0], functools.partial(self._cached.store, self.interface, scale))
-        if traced and inputs is None and not self.interface.overridable:
-            self._prepared = self._usual = None  # a program that needed no run serves every valid feed
+        if traced := self._usual(inputs, profile):
+            assert self._image
+            if self._cached:
+                store = functools.partial(self._cached.store, self.interface, self._image, scale)
+                subprograms.keep_stored(traced[0], store)
+            self._let_go(traced[0].program, needed_run=inputs is not None)
         return traced
 
+    def _let_go(self, program: Program, needed_run: bool) -> None:
+        """Most sessions compile once, so the graph is dropped after that, and loaded again if another turns up."""
+        assert self._image
+        options, size = self._options, len(self._image.skeleton) + sum(map(len, self._image.blocks))
+        evict(self._image.skeleton, *self._image.blocks)
+        repeatable = not (options.transformers or options.initializers or _is_observed(options))
+        likely_last = repeatable and not self._has_compiled and not subprograms.has_any(program)
+        self._has_compiled = True
+        if not self.interface.overridable and (likely_last or not needed_run):
+            self._prepared = self._usual = None
+            if isinstance(self._source, bytes) or not needed_run:  # such a program serves every valid feed
+                self._image = None
+        if size >= _WORTH_COLLECTING:  # compiling leaves cycles, and the collector counts objects, not their bytes
+            gc.collect()
+            pages.trim()
 
-def _may_be_cached(source: Source, options: SessionOptions) -> bool:
-    from_memory = isinstance(source, bytes) or options.initializers
+
+def changed(path: object) -> Fail:
+    return Fail(f"{str(path)!r} or its external data has changed since the session was made: make a new session")
+
+
+def _is_observed(options: SessionOptions) -> bool:
+    return bool(options.optimized_model_filepath) or is_logged(VERBOSE, options.log_severity_level) or debug_level() > 1
+
+
+def _may_be_cached(options: SessionOptions) -> bool:
     unnamed_code = (options.transformers or options.custom_operators) and not options.config.get(CACHE_KEY)
-    observed = options.optimized_model_filepath or is_logged(VERBOSE, options.log_severity_level) or debug_level() > 1
-    return folder.is_enabled() and not (from_memory or unnamed_code or observed)
+    return folder.is_enabled() and not (options.initializers or unnamed_code or _is_observed(options))
 
 
 def _report(threshold: int, logid: str, message: str) -> None:
@@ -142,7 +214,15 @@ def _in_order(value: object) -> object:
     return sorted(value.items()) if isinstance(value, dict) else value
 
 
+@compiling()
+def _read_image(source: Source) -> ModelImage:
+    from ..graph.files import read_image
+
+    return read_image(source)
+
+
+@compiling()
 def _find_locations(path: Path) -> Sequence[str]:
-    from .external import external_locations
+    from ..graph.files import external_locations
 
     return external_locations(path)

@@ -7,13 +7,17 @@ from collections.abc import Callable
 from typing import Any, override
 
 import numpy as np
-from xxhash import xxh3_128_hexdigest
+from xxhash import xxh3_128, xxh3_128_hexdigest
 
+from ..image import Extent, ModelImage
 from ..interface import Interface, ModelMetadata
 from ..maps import TypedMap
 from ..ports import Port
 from ..runtime import program
+from ..runtime.mapping import evict
 from ..runtime.streams import Stream
+
+_PIECE = 16 << 20  # bytes
 
 
 class NotPlainData(Exception):
@@ -23,6 +27,15 @@ class NotPlainData(Exception):
 def checksum(data: Any) -> str:
     """Finds damage, at the speed of memory."""
     return xxh3_128_hexdigest(data)
+
+
+def checksum_in_passing(data: np.ndarray) -> str:
+    """Of bytes that may not be needed soon, so that those in a file do not stay in memory."""
+    hasher = xxh3_128()
+    for start in range(0, len(data), _PIECE):
+        hasher.update(data[start : start + _PIECE].data)
+        evict(data)
+    return hasher.hexdigest()
 
 
 def _dtype(name: str, extended: bool) -> np.dtype:
@@ -38,7 +51,7 @@ def _scalar(data: bytes, dtype: np.dtype) -> Any:
 
 
 _PROGRAM_PARTS = [x for x in vars(program).values() if isinstance(x, type) and x.__module__ == program.__name__]
-_OTHERS: list[Any] = [Interface, ModelMetadata, Port, Stream, TypedMap, _dtype, _objects, _scalar]
+_OTHERS: list[Any] = [Extent, Interface, ModelImage, ModelMetadata, Port, Stream, TypedMap, _dtype, _objects, _scalar]
 _ALLOWED = {(x.__module__, x.__qualname__): x for x in (*_PROGRAM_PARTS, *_OTHERS)}
 
 
@@ -52,7 +65,7 @@ class _Encoder(pickle.Pickler):
         if type(value) is not np.ndarray or value.dtype.hasobject:
             return None
         data = np.ascontiguousarray(value).reshape(-1).view(np.uint8)
-        self.arrays[name := checksum(data)] = data
+        self.arrays[name := checksum_in_passing(data)] = data
         return name, value.dtype, value.shape
 
     @override

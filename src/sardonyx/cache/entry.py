@@ -4,25 +4,26 @@ Checksums cover everything, so nothing needs to be synced and no reader takes a 
 """
 
 import contextlib
-import fcntl
-import mmap
 import os
 import pickle
 import shutil
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 
-from ..runtime.pages import CACHE_LINE, HUGE_PAGE, on_huge_pages
-from . import folder
-from .encoding import checksum, decode, encode
+from ..image import Extent, ModelImage
+from ..runtime.mapping import evict, mapped
+from ..runtime.pages import CACHE_LINE, HUGE_PAGE
+from . import folder, lifetime
+from .encoding import checksum, checksum_in_passing, decode, encode
 
-MAX_RECORDS = 16
+IMAGE = "image"
+MAX_RECORDS = 17  # sixteen programs, and the image, which is added again with each
 _CHECKSUM_BYTES = 32
 
-type Place = tuple[str, int, int]  # a file, an offset and a size
+type Place = tuple[str, int, int]  # a file of the entry, an offset and a size; or an `Extent` of the model's files
 type Record = tuple[Any, bytes, dict[str, Place]]  # a label, an encoded value, and its arrays by checksum
 
 
@@ -46,6 +47,14 @@ class Entry:
     def mark_used(self) -> None:
         with contextlib.suppress(OSError):  # a read-only cache still serves
             os.utime(self.path)
+
+    def borrow(self, read: Callable[[list[Extent]], list[np.ndarray]]) -> None:
+        """Fetch the arrays that are stored only in the model's files, while those are as the key describes them."""
+        wanted = {name: x for _, _, places in self._records for name, x in places.items() if isinstance(x, Extent)}
+        for name, array in zip(wanted, read(list(wanted.values())), strict=True):
+            if checksum_in_passing(array) != name:
+                raise OSError("the model's files changed while they were read")
+            self._checked[name] = array
 
     def value(self, position: int) -> Any:
         _, data, places = self._records[position]
@@ -71,7 +80,11 @@ def _decoded(path: Path, data: bytes, arrays: Mapping[str, np.ndarray]) -> Any:
 
 
 def _files_of(records: Iterable[Record]) -> set[str]:
-    return {file for _, _, places in records for file, _, _ in places.values()}
+    return {file for _, _, places in records for file, _, _ in filter(_is_own, places.values())}
+
+
+def _is_own(place: Place) -> bool:
+    return not isinstance(place, Extent)
 
 
 @contextlib.contextmanager
@@ -97,26 +110,49 @@ def _seal(path: Path, data: bytes) -> bytes:
 
 def _mapped(path: Path) -> np.ndarray:
     with _opened(path) as file:
-        if not os.fstat(file.fileno()).st_size:
-            return np.empty(0, np.uint8)
-        return on_huge_pages(mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ))
+        return mapped(file)
 
 
-def add(path: Path, header: Any, values: Iterable[tuple[Any, Any]], limit: int) -> None:
-    """Make or extend the entry with labelled values. Arrays that it already has are not written again."""
-    encoded = [(label, *encode(value)) for label, value in values]
+class Addition:
+    """Labelled values, ready to be written. Their arrays that are blocks of `image` stay in the model's files.
+
+    The image itself is among the values if `with_image`, under the label `IMAGE`.
+    """
+
+    def __init__(
+        self, values: Iterable[tuple[Any, Any]], image: ModelImage | None = None, with_image: bool = False
+    ) -> None:
+        self.values = [(label, *encode(value)) for label, value in values]
+        self.borrowed: dict[str, Place] = {}
+        if image:
+            used = {name: len(array) for _, _, arrays in self.values for name, array in arrays.items()}
+            sizes = set(used.values())
+            for block, extent in zip(image.blocks, image.extents, strict=True):
+                if len(block) in sizes and (name := checksum_in_passing(block)) in used:
+                    self.borrowed[name] = extent
+        if with_image:
+            self.values.append((IMAGE, *encode(image)))
+
+    def array_bytes(self) -> int:
+        own = {name: len(x) for _, _, arrays in self.values for name, x in arrays.items() if name not in self.borrowed}
+        return sum(own.values())
+
+
+def add(path: Path, header: Any, addition: Addition, limit: int, owner: lifetime.Owner = ()) -> None:
+    """Make or extend the entry. Arrays that it already has are not written again."""
     folder.make_private(path.parent)
     folder.make_private(path)
-    with _locked(path):
+    with folder.locked(path):
         records: list[Record] = []
         with contextlib.suppress(FileNotFoundError):
             records = _read_index(path)[1]
-        records = [record for record in records if all((path / file).exists() for file in _files_of([record]))]
-        written = records
+        present = {file.name for file in path.iterdir()}
+        written = records = [record for record in records if _files_of([record]) <= present]
         try:
+            lifetime.claim(path, owner)
             _keep_only(path, records)
-            for label, data, arrays in encoded:
-                known = {name: place for _, _, places in records for name, place in places.items()}
+            for label, data, arrays in addition.values:
+                known = {name: place for _, _, places in records for name, place in places.items()} | addition.borrowed
                 new = {name: array for name, array in arrays.items() if name not in known}
                 index_bytes = len(data) + 256 * len(arrays) + len(encode(header)[0])
                 folder.make_room(path, sum(array.nbytes + CACHE_LINE for array in new.values()) + index_bytes, limit)
@@ -127,28 +163,16 @@ def add(path: Path, header: Any, values: Iterable[tuple[Any, Any]], limit: int) 
             with _created(path / "next") as file:
                 file.write(_seal(path, index) + index)
             (path / "next").replace(path / "index")
-            written = records
+            written, present = records, {"index"}
         finally:
             _keep_only(path, written)
-            if not (path / "index").exists():
-                path.rmdir()
-
-
-@contextlib.contextmanager
-def _locked(path: Path) -> Iterator[None]:
-    """Never waits: another writer is most likely storing the same program. The lock dies with its process."""
-    descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        yield
-    finally:
-        fcntl.flock(descriptor, fcntl.LOCK_UN)  # closing would not do if the process has forked
-        os.close(descriptor)
+            if "index" not in present:
+                shutil.rmtree(path)
 
 
 def _keep_only(path: Path, records: Iterable[Record]) -> None:
     """Remove what dropped records and failed or killed writers have left."""
-    kept = {"index", *_files_of(records)}
+    kept = {"index", lifetime.OWNER, *_files_of(records)}
     for file in path.iterdir():
         if file.name not in kept:
             file.unlink()
@@ -171,5 +195,6 @@ def _write_arrays(path: Path, arrays: Mapping[str, np.ndarray]) -> dict[str, Pla
                 filled += len(part) + -len(part) % CACHE_LINE
                 if filled == HUGE_PAGE:
                     written, filled = written + file.write(page.data), 0
+                evict(part)
         file.write(page[:filled].data)
     return places

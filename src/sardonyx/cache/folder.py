@@ -1,9 +1,11 @@
 """The cache's folder: where it is, who may write to it, and how large it may grow."""
 
 import contextlib
+import fcntl
 import os
 import re
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,7 +13,7 @@ import platformdirs
 
 from ..errors import InvalidArgument
 
-DEFAULT_MEGABYTES = 8000
+DEFAULT_MEGABYTES = 16000
 _KEY = re.compile(r"[0-9a-f]{64}")
 
 
@@ -58,13 +60,29 @@ def make_private(path: Path) -> None:
     require_private(path.stat(), path)
 
 
+@contextlib.contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Never waits: another writer is most likely storing the same program. The lock dies with its process."""
+    descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        yield
+    finally:
+        fcntl.flock(descriptor, fcntl.LOCK_UN)  # closing would not do if the process has forked
+        os.close(descriptor)
+
+
+def entry_paths(folder: Path) -> list[Path]:
+    """Whatever else lies in the folder is not ours."""
+    return [path for path in folder.glob("*.entry") if _KEY.fullmatch(path.stem)]
+
+
 def entries(folder: Path) -> list[Usage]:
-    """The least recently used first. Whatever else lies in the folder is not ours."""
+    """The least recently used first."""
     found = []
-    for path in folder.glob("*.entry"):
-        if _KEY.fullmatch(path.stem):
-            with contextlib.suppress(OSError):  # another process is changing it
-                found.append(Usage(path, sum(file.stat().st_size for file in path.iterdir()), path.stat().st_mtime))
+    for path in entry_paths(folder):
+        with contextlib.suppress(OSError):  # another process is changing it
+            found.append(Usage(path, sum(file.stat().st_size for file in path.iterdir()), path.stat().st_mtime))
     return sorted(found, key=lambda usage: usage.used)
 
 

@@ -1,10 +1,10 @@
 """Digests of all that a compiled program depends on. They are cryptographic: one model must not pass for another."""
 
+import hashlib
 import importlib.util
-import os
+import re
 import stat
 import sys
-import weakref
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -12,10 +12,10 @@ import llvmlite.binding as llvm
 from blake3 import blake3
 
 from ..containment import contained_path
+from ..image import OWN_FILE
 
 _PACKAGE = Path(__file__).parent.parent
 _LIBRARIES = "llvmlite", "ml_dtypes", "numpy", "onnx", "onnx_ir"
-_CHUNK = 1 << 18  # stays in the processor's cache between reading and hashing
 
 
 def digest(*parts: object) -> str:
@@ -34,39 +34,23 @@ def software_digest() -> str:
     for name in _LIBRARIES:
         spec = importlib.util.find_spec(name)
         if spec and spec.origin:
-            versions += sorted(path.name for path in Path(spec.origin).parent.parent.glob(f"{name}*-info"))
+            installed = (path.name for path in Path(spec.origin).parent.parent.glob(f"{name}*-info"))
+            versions += sorted(x for x in installed if re.match(rf"{name}(_weekly)?[-.]", x))
     return digest(sources, versions, llvm.llvm_version_info, sys.version)
 
 
-class HeldFile:
-    """A regular file that stays readable after it is deleted, or replaced by another of its name."""
-
-    def __init__(self, path: Path) -> None:
-        if not stat.S_ISREG(path.stat().st_mode):  # reading a pipe would take the model from the loader
-            raise OSError(f"{str(path)!r} is not a regular file")
-        self._descriptor = os.open(path, os.O_RDONLY)
-        weakref.finalize(self, os.close, self._descriptor).atexit = False
-
-    def _chunks(self) -> Iterable[bytes]:
-        size = os.fstat(self._descriptor).st_size
-        return (os.pread(self._descriptor, _CHUNK, start) for start in range(0, size, _CHUNK))
-
-    def digest(self) -> str:
-        hasher = blake3()
-        for chunk in self._chunks():
-            hasher.update(chunk)
-        return hasher.hexdigest()
-
-    def contents(self, expected: str) -> bytes | None:
-        """None unless they have the `expected` digest."""
-        data = b"".join(self._chunks())
-        return data if blake3(data).hexdigest() == expected else None
+def file_at(model: Path, location: str) -> Path:
+    path = model if location == OWN_FILE else contained_path(model.parent, location)
+    if path is None:
+        raise OSError(f"the external data {location!r} lies outside the model's folder")
+    if not stat.S_ISREG(path.stat().st_mode):  # reading a pipe would take the model from the loader
+        raise OSError(f"{str(path)!r} is not a regular file")
+    return path
 
 
-def external_digest(folder: Path, locations: Iterable[str]) -> str:
-    parts = []
+def file_digests(model: Path, locations: Iterable[str]) -> dict[str, str]:
+    digests = {}
     for location in locations:
-        if (path := contained_path(folder, location)) is None:
-            raise OSError(f"the external data {location!r} lies outside the model's folder")
-        parts.append((location, HeldFile(path).digest()))
-    return digest(parts)
+        with file_at(model, location).open("rb", buffering=0) as file:
+            digests[location] = hashlib.file_digest(file, blake3).hexdigest()  # type: ignore[type-var]
+    return digests

@@ -1,22 +1,28 @@
 """The cache as one session sees it: the programs of one model file under one set of options."""
 
+import atexit
 import contextlib
+import functools
 import itertools
 import math
 import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import override
+from typing import Any, override
 
-from ..errors import Fail
+import numpy as np
+
+from ..image import OWN_FILE, Extent, ModelImage
 from ..interface import Interface
+from ..runtime.mapping import Span, copied
 from ..runtime.program import HostCall, Program, Variants
-from . import entry, folder
+from . import entry, folder, lifetime
 from .encoding import NotPlainData
-from .identity import HeldFile, digest, external_digest, software_digest
+from .identity import digest, file_at, file_digests, software_digest
 
 NEAR = 4  # a program's algorithms suit inputs up to this many times larger or smaller than those it was compiled for
-
+_MOST_IN_MEMORY = 1 << 30  # bytes of weights from the model's files: memory is quicker to fill than a disk
+_PART_OF_CODE = 1 << 15  # bytes: every program has some tables and scalars
 
 _SOFTWARE: str | None = None
 with contextlib.suppress(OSError):
@@ -28,6 +34,7 @@ class CachedModel:
 
     Making one raises `OSError` if the cache or the model's files cannot be used. Later trouble goes to `report`.
     A program's `scale` is the number of input elements that it was compiled for, or None if it needed no run.
+    With `keep`, the entry stays when the model's files have gone.
     """
 
     def __init__(
@@ -36,6 +43,7 @@ class CachedModel:
         options: object,
         find_locations: Callable[[Path], Sequence[str]],
         report: Callable[[str], None],
+        keep: bool = False,
     ) -> None:
         self._folder, self._limit, self._report = folder.location(), folder.size_limit(), report
         if _SOFTWARE is None:
@@ -43,19 +51,26 @@ class CachedModel:
         with contextlib.suppress(FileNotFoundError):
             folder.require_private(self._folder.stat(), self._folder)
         self._path = path.absolute()
-        self._file = HeldFile(self._path)
-        self._digest = self._file.digest()
+        self.digests = file_digests(self._path, [OWN_FILE])
         # External data is part of the key, so for a model that has any, a first entry only names its files.
-        self._first_key = self._key = digest(_SOFTWARE, self._digest, options)
+        self._first_key = self._key = digest(_SOFTWARE, self.digests, options)
         wait_for_writes(self._first_key)
         self._entry = self._open()
         self._locations: Sequence[str] = self._entry.header[0] if self._entry else find_locations(self._path)
-        self._external = external_digest(self._path.parent, self._locations)
         if self._locations:
-            self._key = digest(self._first_key, self._external)
+            self.digests |= file_digests(self._path, self._locations)
+            self._key = digest(self._first_key, self.digests)
             self._entry = self._open()
+        self._owner = () if keep else lifetime.owner_of(file_at(self._path, location) for location in self.digests)
+        self._is_temporary = lifetime.is_temporary(self._owner)
+        if self._entry and not self._is_temporary:  # the model may have been moved or downloaded again
+            for key in {self._first_key, self._key}:
+                with contextlib.suppress(OSError):
+                    lifetime.claim(self._place(key), self._owner)
+        lifetime.sweep(self._folder)
         self.interface: Interface | None = self._entry.header[1] if self._entry else None
-        self._offered = dict(enumerate(self._entry.labels if self._entry else ()))
+        self._labels = self._entry.labels if self._entry else []
+        self._offered = {position: scale for position, scale in enumerate(self._labels) if scale != entry.IMAGE}
         self.awaits_run = any(scale is not None for scale in self._offered.values())
         self._problem = ""
 
@@ -70,8 +85,14 @@ class CachedModel:
         except entry.Damaged as error:
             self._report(str(error))
             return None
+        opened.borrow(self._read)
         opened.mark_used()
         return opened
+
+    def _read(self, extents: Sequence[Extent]) -> list[np.ndarray]:
+        files = {location: file_at(self._path, location) for location in {x.location for x in extents}}
+        spans = [Span(files[location], offset, size) for location, offset, size in extents]
+        return copied(spans, self._path if sum(x.size for x in extents) > _MOST_IN_MEMORY else None)
 
     def take(self, scale: int | None) -> Program | None:
         """The stored program that best suits this scale. Each is given once: its guards may yet refuse the run."""
@@ -86,38 +107,25 @@ class CachedModel:
         if self._entry is None or position is None or distance(position) > NEAR:
             return None
         del self._offered[position]
+        return self._value(position)
+
+    def image(self) -> ModelImage | None:
+        """The model as it was when the session began, to compile from after a hit."""
+        return self._value(self._labels.index(entry.IMAGE)) if entry.IMAGE in self._labels else None
+
+    def _value(self, position: int) -> Any:
+        assert self._entry
         try:
-            program: Program = self._entry.value(position)
+            return self._entry.value(position)
         except entry.Damaged as error:
             self._report(str(error))
             self._offered.clear()
             return None
-        return program
 
-    def _is_unchanged(self) -> bool:
-        try:
-            same_model = HeldFile(self._path).digest() == self._digest
-            return same_model and external_digest(self._path.parent, self._locations) == self._external
-        except OSError:
-            return False
-
-    def reload[T](self, load: Callable[[bytes | Path], T]) -> T:
-        """Load the model as it was when the session began, to compile after a hit."""
-        if not self._locations:
-            if (contents := self._file.contents(self._digest)) is not None:
-                return load(contents)
-        elif self._is_unchanged():
-            loaded = load(self._path)
-            if self._is_unchanged():
-                return loaded
-        raise Fail(
-            f"this run needs code that is not in the compile cache, and {str(self._path)!r} or its external data "
-            "has changed since the session was made: make a new session"
-        )
-
-    def store(self, interface: Interface, scale: int | None, program: Program) -> None:
+    def store(self, interface: Interface, image: ModelImage, scale: int | None, program: Program) -> None:
         """In a thread that the interpreter joins at exit."""
-        writer = _Writer(self._first_key, lambda: self._write(interface, scale, program))
+        _sweep_at_exit(self._folder)
+        writer = _Writer(self._first_key, lambda: self._write(interface, image, scale, program))
         with contextlib.suppress(RuntimeError):  # there are no more threads, or the interpreter is exiting
             writer.start()
 
@@ -126,19 +134,28 @@ class CachedModel:
         wait_for_writes(self._first_key)
         return self._problem
 
-    def _write(self, interface: Interface, scale: int | None, program: Program) -> None:
+    def _write(self, interface: Interface, image: ModelImage, scale: int | None, program: Program) -> None:
         try:
             if _calls_users_function(program):
                 raise NotPlainData("the program calls a user's function")
-            if not self._is_unchanged() or software_digest() != _SOFTWARE:
+            addition = entry.Addition([(scale, program)], image, scale is not None or bool(interface.overridable))
+            if self._is_temporary and addition.array_bytes() > _PART_OF_CODE:
+                raise OSError("the model lies in a temporary folder, so its weights are not kept")
+            if file_digests(self._path, self.digests) != self.digests or software_digest() != _SOFTWARE:
                 raise OSError("the model's files or Sardonyx's own changed while it was compiled")
             header = self._locations, interface, str(self._path)
-            entry.add(self._place(self._key), header, [(scale, program)], self._limit)
+            entry.add(self._place(self._key), header, addition, self._limit, self._owner)
             if self._locations:
-                entry.add(self._place(self._first_key), (self._locations, None, None), [], self._limit)
+                first = self._place(self._first_key)
+                entry.add(first, (self._locations, None, None), entry.Addition([]), self._limit, self._owner)
         except (OSError, MemoryError, NotPlainData, entry.Damaged) as error:
             self._problem = "another process is writing the entry" if isinstance(error, BlockingIOError) else str(error)
             self._report(f"not stored: {self._problem}")
+
+
+@functools.cache
+def _sweep_at_exit(location: Path) -> None:
+    atexit.register(lifetime.sweep, location)
 
 
 def _calls_users_function(program: Program) -> bool:
@@ -177,4 +194,4 @@ def describe(path: Path) -> tuple[str, int] | None:
         opened = entry.Entry(path)
     except (OSError, entry.Damaged):
         return None
-    return (opened.header[2], len(opened.labels)) if opened.labels else None
+    return (opened.header[2], len(opened.labels) - opened.labels.count(entry.IMAGE)) if opened.labels else None

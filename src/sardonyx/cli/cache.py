@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from ..cache import folder
+from ..cache import folder, lifetime
 from ..cache.model import describe
 from ..errors import printable
 from .display import json_option, table, to_json
@@ -24,6 +24,7 @@ def cache_command(clear: bool, as_json: bool) -> None:
       sardonyx cache --clear
     """
     location = folder.location()
+    lifetime.sweep(location)
     try:
         for usage in folder.entries(location) if clear else ():
             shutil.rmtree(usage.path)

@@ -6,6 +6,7 @@ from pathlib import Path
 import click
 
 from .. import GraphOptimizationLevel, InferenceSession, SessionOptions
+from ..api.supplier import CACHE_KEEP
 from ..cache import folder
 from ..errors import Fail, printable
 from .display import json_option, status, to_json
@@ -33,6 +34,7 @@ def compile_command(model: Path, inputs: Inputs, level: int, precision: str, as_
     status(f"Compiling {model}")
     began = time.monotonic()
     options = SessionOptions(graph_optimization_level=GraphOptimizationLevel(level), precision=precision)
+    options.add_session_config_entry(CACHE_KEEP, "1")
     session = InferenceSession(model, options)
     session.run(None, inputs.feed(session))
     if problem := session.wait_for_cache():

@@ -17,7 +17,8 @@ from google.protobuf.message import DecodeError
 from onnx import numpy_helper
 
 from ..errors import Error, InvalidArgument, InvalidProtobuf
-from ..graph.tensors import dtype_of, read_tensor
+from ..graph.files import read_lone_tensor
+from ..graph.tensors import dtype_of
 from ..plan.dtypes import BF16, BOOL, F32, I8, SMALL_FLOATS, SMALL_INTEGERS, STRING, integer_range, is_integer
 from .display import to_json
 
@@ -69,7 +70,7 @@ def read_protobuf(path: Path, kind: str) -> tuple[str, Any]:
         "optional": (onnx.OptionalProto, numpy_helper.to_optional),
         "map": (onnx.MapProto, numpy_helper.to_dict),
     }
-    tensor = onnx.TensorProto, lambda proto: read_tensor(proto, path.parent)
+    tensor = onnx.TensorProto, lambda proto: read_lone_tensor(proto, path)
     message, convert = containers.get(kind.partition("(")[0], tensor)
     try:
         proto = message.FromString(path.read_bytes())

@@ -45,10 +45,7 @@ def model_files(model: Path) -> list[Path]:
 
 def weight_files(model: Path) -> list[PurePosixPath]:
     """The weights' files within the model's folder. What is wrong with a model is left for the loader to explain."""
-    from ..api.external import external_locations  # it imports onnx, which a cached model does without
+    from ..graph.files import external_locations  # it imports onnx, which a cached model does without
 
-    try:
-        places = map(PurePosixPath, external_locations(model))
-    except (OSError, ValueError):
-        return []
+    places = map(PurePosixPath, external_locations(model))
     return [place for place in places if place.parts and not place.is_absolute() and ".." not in place.parts]

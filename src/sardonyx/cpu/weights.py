@@ -7,6 +7,7 @@ from blake3 import blake3
 
 from ..plan.dtypes import F32
 from ..plan.memory import Buffer, constant
+from ..runtime.mapping import evict
 from ..runtime.pages import Heap
 
 
@@ -25,12 +26,14 @@ class Weights:
         dtype: np.dtype = F32,
     ) -> Buffer:
         """An array of `shape` that `fill` derives from `source`, given it zeroed. `form` names the derivation."""
-        key = tuple(map(_digest, [source] if isinstance(source, np.ndarray) else source)), form, tuple(shape)
+        sources = [source] if isinstance(source, np.ndarray) else source
+        key = tuple(map(_digest, sources)), form, tuple(shape)
         if key not in self._packed:
             array = self._heap.zeros(shape, dtype)
             fill(array)
             self._packed[key] = array
             self._own.add(id(array))
+        evict(*sources)
         return constant(self._packed[key])
 
     def plain(self, array: np.ndarray) -> np.ndarray:

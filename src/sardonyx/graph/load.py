@@ -1,23 +1,22 @@
 """From a file or bytes to a checked onnx-ir model. Like ONNX Runtime, it accepts more than `onnx.checker` does."""
 
-import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 import onnx
 import onnx_ir as ir
-from google.protobuf.message import DecodeError
-from onnx import AttributeProto, numpy_helper
+from onnx import AttributeProto
 
-from ..errors import Fail, InvalidArgument, InvalidGraph, InvalidProtobuf, NoSuchFile, printable
+from ..errors import InvalidGraph, printable
+from ..image import ModelImage
 from ..ports import Port
+from .files import Source, read_image
 from .functions import inline_functions
 from .gradients import attach_bodies
-from .limits import MAX_GRAPH_DEPTH, MAX_NODES, MAX_OPSET, within
+from .limits import MAX_GRAPH_DEPTH, MAX_NODES, within
 from .names import check_defined, decode_names, described
-from .tensors import array_of, check_extent, densify, dtype_of, read_tensor, tensor_of
+from .tensors import array_of, densify, dtype_of, read_tensor, tensor_of
 
 
 @dataclass(frozen=True)
@@ -30,11 +29,12 @@ class LoadedModel:
     outputs: tuple[Port, ...]
 
 
-def load(source: str | os.PathLike[str] | bytes) -> LoadedModel:
-    proto, folder = _parse(source)
-    _prepare(proto.graph, folder)
+def load(source: Source | ModelImage) -> LoadedModel:
+    skeleton, blocks, _ = source if isinstance(source, ModelImage) else read_image(source)
+    proto = onnx.ModelProto.FromString(skeleton.data)  # type: ignore[arg-type]
+    _prepare(proto.graph, blocks)
     for function in proto.functions:
-        _prepare(function, folder)
+        _prepare(function, blocks)
     inline_functions(proto)
     within(sum(len(graph.node) for graph in _graphs(proto.graph)), MAX_NODES, "the number of nodes")
     check_defined(proto.graph)
@@ -54,43 +54,11 @@ def load(source: str | os.PathLike[str] | bytes) -> LoadedModel:
             cause = cause.__cause__
         raise InvalidGraph(f"the graph is malformed: {printable(str(cause))}") from error
     for part in model.graphs():
-        _read_weights(part, folder)
+        _read_weights(part, blocks)
     attach_bodies(model.graph)
     # Before IR version 4 every initialiser had to be listed as an input, so being listed meant nothing.
     overridable = tuple(port for port in ports if port.name in defaults and proto.ir_version >= 4)
     return LoadedModel(model, tuple(port for port in ports if port.name not in defaults), overridable, outputs)
-
-
-def _parse(source: str | os.PathLike[str] | bytes) -> tuple[onnx.ModelProto, Path | None]:
-    path = None if isinstance(source, bytes) else Path(source)
-    subject = "the given bytes" if path is None else repr(str(path))
-    try:
-        proto = onnx.ModelProto.FromString(source if path is None else _contents(path))  # type: ignore[arg-type]
-    except IsADirectoryError as error:
-        raise InvalidProtobuf(f"cannot load a model from {subject}: it is a folder") from error
-    except OSError as error:
-        raise NoSuchFile(f"cannot load a model from {subject}: {error.strerror}") from error
-    except DecodeError as error:
-        raise InvalidProtobuf(f"cannot load a model from {subject}: {_diagnosis(path)}") from error
-    if not proto.HasField("graph"):
-        raise InvalidArgument(f"cannot load a model from {subject}: it holds no graph")
-    if not proto.opset_import:
-        raise Fail(f"cannot load a model from {subject}: it names no opset, so it may be cut short")
-    for entry in (*proto.opset_import, *(entry for function in proto.functions for entry in function.opset_import)):
-        if not 0 <= entry.version <= MAX_OPSET or isinstance(entry.domain, bytes):
-            raise Fail(f"cannot load a model from {subject}: there is no opset {entry.version} of {entry.domain!r}")
-    return proto, path and path.parent
-
-
-def _contents(path: Path) -> bytes | memoryview:
-    """NumPy's memory lies on huge pages, which fill several times faster, but it cannot read a pipe."""
-    return np.fromfile(path, np.uint8).data if path.is_file() else path.read_bytes()
-
-
-def _diagnosis(path: Path | None) -> str:
-    if path and path.stat().st_size < 1024 and path.read_bytes().startswith(b"version https://git-lfs"):
-        return "it is a Git LFS pointer, so run `git lfs pull`"
-    return "it is not an ONNX file, or it is damaged or cut short"
 
 
 def _graphs(body: onnx.GraphProto | onnx.FunctionProto, depth: int = 0) -> Iterator[onnx.GraphProto]:
@@ -103,21 +71,17 @@ def _graphs(body: onnx.GraphProto | onnx.FunctionProto, depth: int = 0) -> Itera
                 yield from _graphs(attribute.g, depth + 1)
 
 
-def _prepare(body: onnx.GraphProto | onnx.FunctionProto, folder: Path | None) -> None:
-    """Rewrite what onnx-ir cannot hold: sparse tensors, names that are not text, and external data in attributes."""
+def _prepare(body: onnx.GraphProto | onnx.FunctionProto, blocks: Sequence[np.ndarray]) -> None:
+    """Rewrite what onnx-ir cannot hold: sparse tensors, and names that are not text."""
     for part in (body, *_graphs(body)):
         if isinstance(part, onnx.GraphProto):
-            part.initializer.extend(densify(sparse, folder) for sparse in part.sparse_initializer)
+            part.initializer.extend(densify(sparse, blocks) for sparse in part.sparse_initializer)
             del part.sparse_initializer[:]
-            for tensor in part.initializer:
-                check_extent(tensor)  # onnx-ir would fail first, and not say why
         decode_names(part)
         for attribute in (attribute for node in part.node for attribute in node.attribute):
             if attribute.type == AttributeProto.SPARSE_TENSOR and not attribute.ref_attr_name:
                 name = attribute.name.removeprefix("sparse_")
-                attribute.CopyFrom(onnx.helper.make_attribute(name, densify(attribute.sparse_tensor, folder)))
-            elif attribute.t.data_location == onnx.TensorProto.EXTERNAL:
-                attribute.t.CopyFrom(numpy_helper.from_array(read_tensor(attribute.t, folder)))
+                attribute.CopyFrom(onnx.helper.make_attribute(name, densify(attribute.sparse_tensor, blocks)))
 
 
 def _clear_types(graph: onnx.GraphProto) -> None:
@@ -127,17 +91,20 @@ def _clear_types(graph: onnx.GraphProto) -> None:
             value.ClearField("type")
 
 
-def _read_weights(graph: ir.Graph, folder: Path | None) -> None:
-    """onnx-ir would copy an inline tensor at each use, and refuse the links in a Hugging Face cache."""
-    for name, value in graph.initializers.items():
-        tensor = value.const_value
+def _read_weights(graph: ir.Graph, blocks: Sequence[np.ndarray]) -> None:
+    """onnx-ir would copy an inline tensor at each use, and look for an external one in a file."""
+
+    def read(tensor: ir.TensorProtocol | None, name: str | None) -> ir.TensorProtocol:
         assert tensor is not None
-        array = (
-            read_tensor(ir.serde.serialize_tensor(tensor), folder)
-            if isinstance(tensor, ir.ExternalTensor)
-            else array_of(tensor)
-        )
-        value.const_value = tensor_of(array, name)
+        is_block = isinstance(tensor, ir.ExternalTensor)
+        return tensor_of(read_tensor(ir.serde.serialize_tensor(tensor), blocks) if is_block else array_of(tensor), name)
+
+    for name, value in graph.initializers.items():
+        value.const_value = read(value.const_value, name)
+    for node in graph:
+        for name, attribute in list(node.attributes.items()):
+            if isinstance(attribute.value, ir.ExternalTensor):
+                node.attributes[name] = ir.AttrTensor(name, read(attribute.value, attribute.value.name))
 
 
 def describe(node: ir.Node) -> str:

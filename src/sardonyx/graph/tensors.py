@@ -1,19 +1,15 @@
-"""The contents of a model's tensors, inline or in files beside it."""
+"""The contents of a model's tensors, in its protobuf or in the blocks of its image."""
 
 import math
-import os
-import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 
 import numpy as np
 import onnx
 import onnx_ir as ir
 from onnx import TensorProto, numpy_helper
 
-from ..containment import contained_path
-from ..errors import Fail, InvalidGraph, NoSuchFile
+from ..errors import InvalidGraph
 from ..runtime.resources import require_memory
 from .limits import MAX_EXPANDED_BYTES, within
 
@@ -59,62 +55,29 @@ def weight_bytes(model: ir.Model) -> int:
     return sum(tensor.nbytes for tensor in weights if tensor is not None)
 
 
-def read_tensor(proto: TensorProto, folder: Path | None = None) -> np.ndarray:
-    """Large external data is mapped, not read."""
+def stored_bytes(proto: TensorProto) -> int:
+    """How long its raw or external data must be."""
+    with _fitting(proto.name, proto.dims):
+        dtype_of(proto.data_type)
+        return -(-math.prod(proto.dims) * ir.DataType(proto.data_type).bitwidth // 8)
+
+
+def read_tensor(proto: TensorProto, blocks: Sequence[np.ndarray] = ()) -> np.ndarray:
+    """External data is a view of one of the `blocks` of the model's image."""
     dtype = dtype_of(proto.data_type)
     with _fitting(proto.name, proto.dims):
         if proto.data_location != TensorProto.EXTERNAL:
             return numpy_helper.to_array(proto)
-        bits = ir.DataType(proto.data_type).bitwidth
-        data = _external_bytes(proto, folder, -(-math.prod(proto.dims) * bits // 8))
-        if bits >= 8:
+        if not blocks:
+            raise InvalidGraph(f"the tensor {proto.name!r} cannot have external data in this place")
+        data = blocks[int(proto.external_data[0].value)]
+        if ir.DataType(proto.data_type).bitwidth >= 8:
             return data.view(dtype).reshape(proto.dims)
         return numpy_helper.to_array(TensorProto(data_type=proto.data_type, dims=proto.dims, raw_data=data.tobytes()))
 
 
-def check_extent(proto: TensorProto) -> None:
-    for entry in proto.external_data:
-        if entry.key in ("offset", "length") and not (entry.value.isascii() and entry.value.isdigit()):
-            raise Fail(f"the external data of the tensor {proto.name!r} cannot have the {entry.key} {entry.value!r}")
-
-
-def _external_bytes(proto: TensorProto, folder: Path | None, size: int) -> np.ndarray:
-    entries = {entry.key: entry.value for entry in proto.external_data}
-    location = os.fsdecode(entries.get("location", ""))
-    subject = f"the external data {location!r} of the tensor {proto.name!r}"
-    if folder is None:
-        raise Fail(f"{subject} cannot be found: give the model as a path")
-    path = contained_path(folder, location)
-    if path is None:
-        raise Fail(f"{subject} lies outside the model's folder")
-    check_extent(proto)
-    offset, length = int(entries.get("offset", 0)), int(entries.get("length", size))
-    try:
-        if not path.is_file():
-            raise NoSuchFile(f"{subject} does not exist")
-        if length != size or offset + size > path.stat().st_size:
-            raise Fail(
-                f"{subject} needs {size} bytes at offset {offset}, which disagrees with its length or its file's size"
-            )
-        if size < 1 << 16:
-            return np.fromfile(path, np.uint8, size, offset=offset)
-        return np.asarray(_mapped(path)[offset : offset + size])
-    except OSError as error:
-        raise Fail(f"{subject} cannot be read: {error.strerror}") from error
-
-
-_mappings: weakref.WeakValueDictionary[tuple[int, ...], np.memmap] = weakref.WeakValueDictionary()
-
-
-def _mapped(path: Path) -> np.memmap:
-    status = path.stat()
-    key = status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns
-    mapping = _mappings.get(key)
-    return _mappings.setdefault(key, np.memmap(path, np.uint8, "r")) if mapping is None else mapping
-
-
-def densify(sparse: onnx.SparseTensorProto, folder: Path | None) -> TensorProto:
-    values, places = read_tensor(sparse.values, folder), read_tensor(sparse.indices, folder)
+def densify(sparse: onnx.SparseTensorProto, blocks: Sequence[np.ndarray]) -> TensorProto:
+    values, places = read_tensor(sparse.values, blocks), read_tensor(sparse.indices, blocks)
     size = math.prod(sparse.dims) * values.itemsize
     within(size, MAX_EXPANDED_BYTES, f"the number of bytes in the sparse tensor {sparse.values.name!r}")
     require_memory(3 * size)  # the array, and protobuf's copies

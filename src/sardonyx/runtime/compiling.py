@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from .locks import Lock
 
-_YOUNG_OBJECTS = 1_000_000  # most of what a compiler makes lives to its end, so collecting sooner is waste
+_YOUNG_OBJECTS = 20_000  # much of what a compiler makes lives to its end, but collecting later raises the peak
 _SWITCH_SECONDS = 1e-4  # LLVM's thread needs the GIL a dozen times for each function, and waits this long each time
 
 _lock = Lock()

@@ -37,23 +37,38 @@ class Mismatch(Exception):
     """The run is outside what the program was compiled for."""
 
 
+class _Workspace:
+    """The arena and the scratch of one launch. `addresses` is a new object whenever either has moved."""
+
+    def __init__(self) -> None:
+        self.arena = self._scratch = pages.allocate(0)
+        self.addresses = self.arena.ctypes.data, self._scratch.ctypes.data
+
+    def fit(self, arena_bytes: int, scratch_bytes: int) -> None:
+        if len(self.arena) < arena_bytes or len(self._scratch) < scratch_bytes:
+            self.arena = self.arena if len(self.arena) >= arena_bytes else pages.allocate(arena_bytes)
+            self._scratch = self._scratch if len(self._scratch) >= scratch_bytes else pages.allocate(scratch_bytes)
+            self.addresses = self.arena.ctypes.data, self._scratch.ctypes.data
+
+
 class IdleMemory:
-    """The working memory that one session's stretches keep between runs."""
+    """The working memory that one session keeps between launches. All its stretches and variants share it."""
 
     def __init__(self) -> None:
         self._lock = Lock()
-        self._holders: weakref.WeakSet[_Code] = weakref.WeakSet()
+        self._users: weakref.WeakSet[_Code] = weakref.WeakSet()
+        self.workspaces: list[_Workspace] = []
+        self.outputs = OutputMemory()
 
-    def add(self, holder: _Code) -> None:
+    def add(self, user: _Code) -> None:
         with self._lock:
-            self._holders.add(holder)
+            self._users.add(user)
+            self.outputs.serve(sum(len(code.stretch.outputs) for code in self._users))
 
     def release(self) -> None:
-        with self._lock:
-            for holder in self._holders:
-                holder.outputs.idle.clear()
-                if any(len(context.arena) >= _WORTH_RELEASING for context in holder.idle):
-                    holder.idle.clear()
+        self.outputs.idle.clear()
+        if any(len(workspace.arena) >= _WORTH_RELEASING for workspace in self.workspaces):
+            self.workspaces.clear()
 
 
 @dataclass(frozen=True)
@@ -86,7 +101,6 @@ class _Code:
         self.pool = shared_pool(stretch.scheduler)
         self.table = stretch.table.copy()
         self.idle: list[_Context] = []
-        self.outputs = OutputMemory(len(stretch.outputs))
         self._library = Library(stretch.code.values(), stretch.code) if stretch.code else None
         self._sizer: Any = None
         if self._library:
@@ -105,17 +119,16 @@ class _Code:
 
 
 class _Context:
-    """The memory that one run owns. It is kept for the next."""
+    """The records that one launch of a stretch owns. They are kept for the next."""
 
     def __init__(self, stretch: Stretch, settings: Settings, pool: int) -> None:
         arrays = len(stretch.inputs) + len(stretch.outputs)
         row = -(-len(stretch.steps) // 16) * 16
         self.words = pages.allocate(8 * (Context.BASES + 1 + arrays + len(stretch.constants))).view(np.int64)
         self._counters = pages.allocate(8 * row * (settings.threads + 1))
-        self._scratch = pages.allocate(0)
-        self.arena = pages.allocate(0)
         self.address = self.words.ctypes.data
         self.table: np.ndarray | None = None
+        self.addresses = 0, 0
         self.words[Context.BASES + 1 + arrays :] = [constant.ctypes.data for constant in stretch.constants]
         for word, value in {
             Context.STEPS: len(stretch.steps),
@@ -128,15 +141,11 @@ class _Context:
         }.items():
             self.words[word] = value
 
-    def fit(self, table: np.ndarray, threads: int, arena_bytes: int, scratch_bytes: int) -> None:
-        if len(self._scratch) < threads * scratch_bytes:
-            self._scratch = pages.allocate(threads * scratch_bytes)
-        self.words[Context.SCRATCH], self.words[Context.SCRATCH_BYTES] = self._scratch.ctypes.data, scratch_bytes
-        if len(self.arena) < arena_bytes:
-            self.arena = pages.allocate(arena_bytes)
-            self.words[Context.BASES] = self.arena.ctypes.data
+    def fit(self, table: np.ndarray, threads: int, addresses: tuple[int, int], scratch_bytes: int) -> None:
+        self.words[Context.BASES], self.words[Context.SCRATCH] = addresses
+        self.words[Context.SCRATCH_BYTES] = scratch_bytes
         self.words[Context.TABLE], self.words[Context.THREADS] = table.ctypes.data, threads
-        self.table = table
+        self.table, self.addresses = table, addresses
 
 
 class Launch:
@@ -151,12 +160,15 @@ class Launch:
         # More threads than processors could only wait for each other.
         most = min(code.settings.threads, resources.processors(), int(self._tasks.max(initial=1)))
         self._threads = most if most > 1 and self._is_worth_sharing() else 1
+        self._memory = memory = code.settings.memory
         self._outputs = []
         output_bytes = 0
         for output in stretch.outputs:
             shape = tuple(map(self._number, output.shape))
             size = math.prod(shape) * output.dtype.itemsize
-            self._outputs.append((shape, output.dtype, code.outputs.new_array if size >= SMALLEST else pages.new_array))
+            self._outputs.append(
+                (shape, output.dtype, memory.outputs.new_array if size >= SMALLEST else pages.new_array)
+            )
             output_bytes += size
         self._arena_bytes, self._scratch_bytes = self._number(stretch.arena_bytes), self._number(stretch.scratch_bytes)
         self._bytes = output_bytes + self._arena_bytes + self._threads * self._scratch_bytes
@@ -174,8 +186,8 @@ class Launch:
 
     def _require_memory(self, into: Sequence[np.ndarray | None] | None) -> None:
         """Blocks that each fit may not fit together."""
-        code = self._code
-        held = [*(context.arena for context in code.idle[-1:]), *code.outputs.idle.copy(), *(into or ())]
+        memory = self._memory
+        held = [*(workspace.arena for workspace in memory.workspaces[-1:]), *memory.outputs.idle.copy(), *(into or ())]
         resources.require_memory(self._bytes, sum(array.nbytes for array in held if array is not None))
 
     def _number(self, number: Number) -> int:
@@ -204,8 +216,14 @@ class Launch:
             context = code.idle.pop()
         except IndexError:
             context = _Context(code.stretch, code.settings, pool.address)
-        if context.table is not self._table:
-            context.fit(self._table, self._threads, self._arena_bytes, self._scratch_bytes)
+        workspaces = self._memory.workspaces
+        try:
+            workspace = workspaces.pop()
+        except IndexError:
+            workspace = _Workspace()
+        if context.table is not self._table or context.addresses is not workspace.addresses:
+            workspace.fit(self._arena_bytes, self._threads * self._scratch_bytes)
+            context.fit(self._table, self._threads, workspace.addresses, self._scratch_bytes)
         flag = _current_cancellation()
         if flag is None and profile is None:
             stop = pool.launch(context.address, (*arrays, *outputs))
@@ -217,6 +235,7 @@ class Launch:
         if stop == INTERRUPTED:
             cancellation.raise_from_handler(context.words)
         code.idle.append(context)
+        workspaces.append(workspace)
         if stop:
             raise cancellation.cancelled() if stop == CANCELLED else InvalidArgument(code.stretch.failures[stop - 1])
         return outputs

@@ -14,27 +14,32 @@ SMALLEST = 128 << 10  # bytes; the system's allocator reuses smaller blocks well
 
 
 class OutputMemory:
-    """It keeps no more idle blocks than two runs need."""
+    """Shared by a session's stretches, since what passes between them are outputs too."""
 
-    def __init__(self, outputs: int) -> None:
+    def __init__(self, outputs: int = 0) -> None:
+        self.serve(outputs)
+
+    def serve(self, outputs: int) -> None:
+        """Keep no more idle blocks than two runs need."""
         self.idle: collections.deque[np.ndarray] = collections.deque(maxlen=2 * outputs)
 
     def new_array(self, shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
         size = math.prod(shape) * dtype.itemsize
         block = self._reuse(size)
         # Some room to spare serves the next steps of an output that grows, as a decoder's cache does.
-        block = pages.allocate(size + size // 8) if block is None else block
+        block = pages.allocate_exactly(size + size // 8) if block is None else block
         return np.asarray(_Lease(block, size, self.idle)).view(dtype).reshape(shape)
 
     def _reuse(self, size: int) -> np.ndarray | None:
-        for _ in range(len(self.idle)):
+        idle = self.idle
+        for _ in range(len(idle)):
             try:
-                block = self.idle.pop()
+                block = idle.pop()
             except IndexError:  # another thread took the last
                 break
-            if size <= len(block) <= 2 * size:
+            if size <= len(block) <= size + size // 2:
                 return block
-            self.idle.appendleft(block)
+            idle.appendleft(block)
         return None
 
 

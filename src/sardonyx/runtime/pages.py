@@ -1,6 +1,7 @@
 """Aligned memory, on huge pages where it is large."""
 
 import contextlib
+import ctypes
 import math
 import mmap
 from collections.abc import Sequence
@@ -16,26 +17,35 @@ CACHE_LINE = 64
 new_array = np.empty  # for outputs, which the caller keeps
 
 
-def on_huge_pages(region: mmap.mmap) -> np.ndarray:
-    """The region's bytes."""
-    with contextlib.suppress(AttributeError, OSError):  # only some systems have huge pages
-        region.madvise(mmap.MADV_HUGEPAGE)
-    return np.frombuffer(region, np.uint8)
+def _aligned(raw: np.ndarray, size: int, alignment: int) -> np.ndarray:
+    start = -raw.ctypes.data % alignment
+    return raw[start : start + size]
+
+
+def allocate_exactly(size: int) -> np.ndarray:
+    """`size` bytes that start on a cache line, and are not rounded up to a huge page."""
+    require_memory(size)
+    return _aligned(np.empty(size + CACHE_LINE, np.uint8), size, CACHE_LINE)
 
 
 def allocate(size: int) -> np.ndarray:
     """`size` zero bytes that start on a cache line."""
     if size < HUGE_PAGE // 4:
-        raw, alignment = np.zeros(size + CACHE_LINE, np.uint8), CACHE_LINE
-    else:
-        require_memory(size)
-        try:
-            region = mmap.mmap(-1, size + 2 * HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-        except OSError as error:
-            raise RuntimeException(f"cannot allocate {size} bytes: {error.strerror}") from error
-        raw, alignment = on_huge_pages(region), HUGE_PAGE
-    start = -raw.ctypes.data % alignment
-    return raw[start : start + size]
+        return _aligned(np.zeros(size + CACHE_LINE, np.uint8), size, CACHE_LINE)
+    require_memory(size)
+    try:
+        region = mmap.mmap(-1, size + 2 * HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    except OSError as error:
+        raise RuntimeException(f"cannot allocate {size} bytes: {error.strerror}") from error
+    with contextlib.suppress(AttributeError, OSError):  # only some systems have huge pages
+        region.madvise(mmap.MADV_HUGEPAGE)
+    return _aligned(np.frombuffer(region, np.uint8), size, HUGE_PAGE)
+
+
+def trim() -> None:
+    """Give the system what has been freed. glibc would keep it for later, and other C libraries do not."""
+    with contextlib.suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 class Heap:

@@ -1,0 +1,117 @@
+"""Bytes that are on disk until they are touched, in files that nobody else changes.
+
+A model's own files are never mapped. Overwriting one would change a session's weights, and cutting it short would end
+the process with SIGBUS.
+"""
+
+import contextlib
+import ctypes
+import errno
+import itertools
+import mmap
+import os
+import tempfile
+import weakref
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+import numpy as np
+
+from .pages import CACHE_LINE, HUGE_PAGE
+from .resources import require_memory
+
+_WORTH_SPILLING = 4 << 20  # bytes
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_ssize_t
+_libc.mmap.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long
+
+
+class _Mapping:
+    """Before Python 3.13, an `mmap.mmap` always keeps a descriptor open."""
+
+    def __init__(self, descriptor: int, size: int) -> None:
+        address = _libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, 0)
+        if address == -1:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        self.span = ctypes.c_void_p(address), ctypes.c_size_t(size)
+        self.__array_interface__ = {"data": (address, True), "shape": (size,), "typestr": "|u1", "version": 3}
+        weakref.finalize(self, _libc.munmap, *self.span).atexit = False
+        _libc.madvise(*self.span, mmap.MADV_HUGEPAGE)
+
+
+def mapped(file: IO[bytes]) -> np.ndarray:
+    """The file's bytes, which outlast its descriptor and its name."""
+    size = os.fstat(file.fileno()).st_size
+    return np.asarray(_Mapping(file.fileno(), size)) if size else np.empty(0, np.uint8)
+
+
+def mapping_of(array: Any) -> _Mapping | None:
+    while array is not None and not isinstance(array, _Mapping):
+        array = getattr(array, "base", None)
+    return array
+
+
+def evict(*arrays: np.ndarray) -> None:
+    """Give back the pages of each file that one of the arrays lies in. They return when they are next read."""
+    for mapping in set(map(mapping_of, arrays)):
+        if mapping:
+            _libc.madvise(*mapping.span, mmap.MADV_DONTNEED)
+
+
+class Span(NamedTuple):
+    """Bytes of a file that others may change."""
+
+    path: Path
+    offset: int
+    nbytes: int
+
+
+def copied(parts: Sequence[np.ndarray | Span], beside: Path | None = None) -> list[np.ndarray]:
+    """Private copies of these bytes: `spilled` if they can be, and else in memory."""
+    return spilled(parts, beside) or [_read(x) if isinstance(x, Span) else x.copy() for x in parts]
+
+
+def spilled(parts: Sequence[np.ndarray | Span], beside: Path | None) -> list[np.ndarray]:
+    """Copies of these bytes, in a file that has no name and ends with them.
+
+    It lies on the file system of the model that it is `beside`, whose owner trusts that with the weights, or else in
+    the temporary folder. There are none if the bytes are few, if no disk has room, or if the model is in memory.
+    """
+    *starts, end = itertools.accumulate((part.nbytes + -part.nbytes % CACHE_LINE for part in parts), initial=0)
+    if beside and end >= _WORTH_SPILLING and (real := beside.resolve()).exists():
+        for find_folder in lambda: real.parent, tempfile.gettempdir:
+            flags = os.O_TMPFILE | os.O_EXCL | os.O_RDWR
+            with contextlib.suppress(OSError), os.fdopen(os.open(find_folder(), flags, 0o600), "wb") as file:
+                for start, part in zip(starts, parts, strict=True):
+                    file.seek(start)
+                    _send(part, file) if isinstance(part, Span) else file.write(part.data)
+                file.truncate(end)
+                whole = mapped(file)
+                return [whole[start : start + part.nbytes] for start, part in zip(starts, parts, strict=True)]
+    return []
+
+
+@contextlib.contextmanager
+def _opened(span: Span) -> Iterator[IO[bytes]]:
+    with span.path.open("rb") as file:
+        yield file
+        if os.fstat(file.fileno()).st_size < span.offset + span.nbytes:
+            raise OSError(errno.EIO, "it was cut short meanwhile", str(span.path))
+
+
+def _read(span: Span) -> np.ndarray:
+    with _opened(span) as file:
+        require_memory(span.nbytes)
+        return np.fromfile(file, np.uint8, span.nbytes, offset=span.offset)
+
+
+def _send(span: Span, target: IO[bytes]) -> None:
+    """Piece by piece, since a table may be larger than memory. A sparse file's holes stay holes."""
+    with _opened(span) as file:
+        for start in range(span.offset, end := span.offset + span.nbytes, HUGE_PAGE):
+            size, hole = min(HUGE_PAGE, end - start), 0
+            with contextlib.suppress(OSError):  # no data follows
+                hole = os.lseek(file.fileno(), start, os.SEEK_DATA) - start
+            target.seek(size, os.SEEK_CUR) if hole >= size else target.write(os.pread(file.fileno(), size, start))
