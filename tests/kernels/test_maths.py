@@ -29,7 +29,16 @@ def test_units_in_the_last_place_over_the_whole_range(rng, name):
         rounded = expected.astype(np.float32)
     finite = np.isfinite(rounded)
     np.testing.assert_array_equal(y[~finite], rounded[~finite])
-    # Sigmoid and Mish reach zero a little early, where their exponential leaves the range of float32.
-    floor = {"Sigmoid": 1e-38, "Mish": 2e-36}.get(name, 0)
+    floor = 1e-43 if name == "Mish" else 0  # x times a denormal
     error = np.maximum(np.abs(y[finite] - expected[finite]) - floor, 0) / np.spacing(np.abs(rounded[finite]))
     assert error.max() <= units, x[finite][error.argmax()]
+
+
+@pytest.mark.usefixtures("target")
+def test_probabilities_reach_the_denormals():
+    gaps = np.append(np.linspace(80, 110, 3000, dtype=np.float32), np.float32([1e4, 3e38, np.inf]))
+    expected = np.exp(-gaps.astype(np.float64))
+    [softmax] = run([node("Softmax", "x")], {"x": np.stack([np.zeros_like(gaps), -gaps], 1)})
+    for y in softmax[:, 1], run([node("Sigmoid", "x")], {"x": -gaps})[0]:
+        np.testing.assert_allclose(y.astype(np.float64), expected, rtol=1e-6, atol=2.0**-149)
+        assert not y[-3:].any()

@@ -94,6 +94,8 @@ class Elements:
             case "cast" if x.dtype == I32 and x.operands[0].op == "round" and x.operands[0].dtype == F32:
                 return self._value(x.operands[0].operands[0]).nearest()
             case "div" if x.dtype == F32 and (inner := _one_plus(x.operands[1], "exp")) is not None:
+                if x.operands[0].op == "const" and x.operands[0].detail == 1:
+                    return maths.inverse_of_one_plus_exp(self._value(inner))
                 return self._value(x.operands[0]) / maths.one_plus_exp(self._value(inner))
             case "add" if x.dtype == F32 and (inner := _one_plus(x, "erf")) is not None:  # GELU, written out
                 return maths.apply("normal_cdf", self._value(_times_root_two(inner))) * 2

@@ -19,6 +19,7 @@ _INSTRUCTIONS = {"sqrt", "floor", "ceil", "round"}
 _LN2 = math.log(2)
 _LN2_REST = 2.3190468138462996e-17  # what float64 leaves of it
 _SATURATED = 40  # beyond this, exp(-x) is lost beside 1
+_DENORMAL_OCTAVES = 24  # of float32, with the one that rounds up into them
 
 
 class _Layout(NamedTuple):
@@ -104,11 +105,11 @@ def _bits_of(number: float, dtype: np.dtype) -> int:
     return int(np.array(number, dtype).view(_LAYOUTS[dtype].integer))
 
 
-def _reduced(x: Value) -> tuple[Value, Value]:
-    """A small `r`, and `n`, such that x is r + n ln 2. `n` has the exponent's bias added, and junk in its high bits."""
+def _reduced(x: Value, lift: int = 0) -> tuple[Value, Value]:
+    """A small `r`, and `n`, such that x is r + n ln 2. `n` has `lift` and the bias added, and junk in its high bits."""
     layout = _LAYOUTS[x.dtype]
-    rounded = x.fma(1 / _LN2, layout.rounder)
-    n = rounded - layout.rounder
+    rounded = x.fma(1 / _LN2, layout.rounder + lift)
+    n = rounded - (layout.rounder + lift)
     return n.fma(-layout.ln2_low, n.fma(-layout.ln2_high, x)), rounded.bitcast(layout.integer)
 
 
@@ -134,23 +135,32 @@ def _exp(x: Value, halvings: int = 0) -> Value:
     return q.fma(scale, scale) * _power_of_two(doubly_biased - half)
 
 
-def _quick_exp_parts(x: Value, factor: float = 1) -> tuple[Value, Value]:
-    """`factor * (1 + q)` and `n`, in fewer steps and a little less exactly. For float32."""
-    r, n = _reduced(x)
+def _quick_exp_parts(x: Value, factor: float, lift: int) -> tuple[Value, Value]:
+    """`factor * (1 + q)` and `n + lift`, in fewer steps and a little less exactly. For float32."""
+    r, n = _reduced(x, lift)
     return _polynomial(r, [factor * c / _LN2 ** (5 - k) for k, c in enumerate([*_coefficients("exp2"), 1])]), n
 
 
 def _decay(x: Value) -> Value:
     if x.dtype == F64:
         return _exp(x)
-    mantissa, n = _quick_exp_parts(x.max(-88))
+    # Both factors are normal where their product is not, and at the bound the power of two is exactly 0.
+    least = -(_LAYOUTS[F32].bias + _DENORMAL_OCTAVES) * _LN2
+    mantissa, n = _quick_exp_parts(x.max(least), 2.0**-_DENORMAL_OCTAVES, _DENORMAL_OCTAVES)
     return mantissa * _power_of_two(n)
 
 
 def one_plus_exp(x: Value) -> Value:
     """For float32. Beside the 1, denormals do not matter."""
-    doubled, n = _quick_exp_parts(x.max(-80).min(89), 2)
-    return doubled.fma(_power_of_two(n - 1), 1)
+    doubled, n = _quick_exp_parts(x.max(-80).min(89), 2, -1)
+    return doubled.fma(_power_of_two(n), 1)
+
+
+def inverse_of_one_plus_exp(x: Value) -> Value:
+    """For float32. Both sides of the fraction are scaled down, so that it overflows only once the result is 0."""
+    unit, greatest = 2.0**-_DENORMAL_OCTAVES, (_LAYOUTS[F32].bias + 1 + _DENORMAL_OCTAVES) * _LN2
+    mantissa, n = _quick_exp_parts(x.max(-_SATURATED).min(greatest), 1, -_DENORMAL_OCTAVES)
+    return unit / mantissa.fma(_power_of_two(n), unit)
 
 
 def _moderate_expm1(x: Value) -> Value:

@@ -34,6 +34,10 @@ class Target:
         return feature in self.features
 
     @property
+    def converts_float16(self) -> bool:
+        return self.architecture != "x86_64" or self.has("f16c")
+
+    @property
     def triple(self) -> str:
         return (
             llvm.get_process_triple()

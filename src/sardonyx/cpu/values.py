@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from .builder import Function, Scope
 
 POINTER = np.dtype("V8")
+_FLOAT16_REBIAS = (127 - 15) << 23
 _NAMED_TYPES = {F32: "float", F64: "double", BOOL: "i1", POINTER: "ptr"}
 
 
@@ -208,6 +209,8 @@ class Value(Operators):
     def _widen(self) -> Value:
         if self.dtype == BF16:
             return (self.bitcast(U16).cast(U32) << 16).bitcast(F32)
+        if not self.function.target.converts_float16:
+            return _float16_from_bits(self.bitcast(U16).cast(I32))
         half = self._make(f"bitcast {self} to {self._half_type()}")
         return half._make(f"fpext {self._half_type()} {half.name} to {type_name(F32, self.width)}", dtype=F32)
 
@@ -216,6 +219,8 @@ class Value(Operators):
             bits = self.bitcast(U32)
             rounded = self.is_nan().choose(bits | 0x400000, bits + 0x7FFF + ((bits >> 16) & 1))
             return (rounded >> 16).cast(U16).bitcast(BF16)
+        if not self.function.target.converts_float16:
+            return _float16_bits(self).cast(U16).bitcast(F16)
         half = self._make(f"fptrunc {self} to {self._half_type()}")
         return half._make(f"bitcast {self._half_type()} {half.name} to {type_name(F16, self.width)}", dtype=F16)
 
@@ -270,6 +275,23 @@ class Value(Operators):
             if self.width == 1
             else self.function.call(f"llvm.vector.reduce.or.v{self.width}i1", BOOL, 1, self, pure=True)
         )
+
+
+def _float16_from_bits(bits: Value) -> Value:
+    """Where the processor has no instruction, LLVM would call a compiler's library that the process may lack."""
+    size = bits & 0x7FFF
+    normal = (size << 13) + _FLOAT16_REBIAS
+    normal = (size < 0x7C00).choose(normal, normal + _FLOAT16_REBIAS)
+    denormal = (size.cast(F32) * 2.0**-24).bitcast(I32)
+    return ((size < 0x400).choose(denormal, normal) | ((bits ^ size) << 16)).bitcast(F32)
+
+
+def _float16_bits(x: Value) -> Value:
+    size = abs(x).bitcast(I32)
+    normal = ((size - _FLOAT16_REBIAS + 0xFFF + ((size >> 13) & 1)) >> 13).min(0x7C00)
+    denormal = (abs(x) + 0.5).bitcast(I32) & 0x7FF  # the last place of a half is that of float16's denormals
+    code = x.is_nan().choose(0x7E00, (abs(x) < 2.0**-14).choose(denormal, normal))
+    return code | ((x.bitcast(I32) >> 16) & 0x8000)
 
 
 def gather_lanes(scalars: Sequence[Value]) -> Value:

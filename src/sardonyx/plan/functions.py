@@ -43,7 +43,7 @@ FLOAT_FUNCTIONS: dict[str, Callable[..., Any]] = {
     "round": np.rint,
     "pow": np.power,
     "exp": np.exp,
-    "decay": np.exp,  # of a value that is not positive, where a result too small to be normal may be 0
+    "decay": np.exp,  # of a value that is not positive, which takes fewer steps
     "log": np.log,
     "log1p": np.log1p,
     "expm1": np.expm1,
