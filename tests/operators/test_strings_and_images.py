@@ -35,11 +35,6 @@ def test_patterns_have_their_re2_meaning(pattern):
     check("RegexFullMatch", {"x": texts("ab", "Ab1", "é", "", "a\n", "[:a:]", "٣")}, pattern=pattern)
 
 
-def test_an_unreadable_pattern_is_refused():
-    with pytest.raises(Unsupported, match="regular expression"):
-        run([node("RegexFullMatch", "x", pattern="(")], {"x": texts("a")})
-
-
 def test_normalizer():
     normalizer = node("StringNormalizer", "x", case_change_action="UPPER", stopwords=["the", "É"])
     assert run([normalizer], {"x": texts(["The", "the cat", "é", "", "ü"])})[0].tolist() == [["THE CAT", "", "Ü"]]

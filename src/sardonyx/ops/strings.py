@@ -1,39 +1,21 @@
 """Operators on strings, which are `str` objects in NumPy arrays."""
 
-import functools
 import itertools
-import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from ..errors import Unsupported
 from ..plan.dtypes import BOOL, F32, I64, STRING
 from ..plan.expr import require
 from ..runtime.resources import require_memory
+from . import patterns
 from .lookup import look_up, lookup_table, positions_table
 from .registry import op
 from .tracer import Tracer
 
 _CASE_CHANGES: dict[str, Callable[[str], str]] = {"NONE": str, "LOWER": str.lower, "UPPER": str.upper}
-_POSIX_CLASSES = {
-    "alnum": "0-9A-Za-z",
-    "alpha": "A-Za-z",
-    "ascii": r"\x00-\x7f",
-    "blank": r"\t ",
-    "cntrl": r"\x00-\x1f\x7f",
-    "digit": "0-9",
-    "graph": "!-~",
-    "lower": "a-z",
-    "print": " -~",
-    "punct": r"!-/:-@\[-`{-~",
-    "space": r"\s",
-    "upper": "A-Z",
-    "word": r"\w",
-    "xdigit": "0-9A-Fa-f",
-}
 
 
 def _texts(x: np.ndarray) -> list[str]:
@@ -47,23 +29,6 @@ def _padded(rows: Sequence[list[str]], shape: Sequence[int], filler: str) -> tup
     table = np.full((*shape, lengths.max(initial=0)), filler, STRING)
     table[np.arange(table.shape[-1]) < lengths[..., None]] = np.fromiter(itertools.chain.from_iterable(rows), STRING)
     return table, lengths
-
-
-@functools.lru_cache(maxsize=256)
-def _regex(pattern: str) -> re.Pattern[str]:
-    """A pattern in RE2's syntax, whose classes such as `\\w` cover ASCII only."""
-
-    def translated(match: re.Match[str]) -> str:
-        if match["posix"] is None:
-            return r"\Z" if match[0] == r"\z" else match[0]
-        if match["posix"] not in _POSIX_CLASSES:
-            raise re.error(f"unknown class {match[0]}")
-        return _POSIX_CLASSES[match["posix"]]
-
-    try:
-        return re.compile(re.sub(r"\\.|\[:(?P<posix>\^?\w+):\]", translated, pattern), re.ASCII)
-    except (re.error, ValueError) as error:
-        raise Unsupported(f"the regular expression {pattern!r} is invalid or not supported: {error}") from error
 
 
 @op("StringConcat", host=True)
@@ -81,7 +46,7 @@ def string_split(x: np.ndarray, *, delimiter: str = "", maxsplit: int = -1) -> t
 
 @op("RegexFullMatch", host=True)
 def regex_full_match(x: np.ndarray, *, pattern: str) -> np.ndarray:
-    return np.fromiter(map(bool, map(_regex(pattern).fullmatch, _texts(x))), BOOL).reshape(x.shape)
+    return np.fromiter(map(patterns.compiled(pattern).matches, _texts(x)), BOOL).reshape(x.shape)
 
 
 @op("StringNormalizer", host=True)
@@ -107,19 +72,31 @@ def tokenizer(
     x: np.ndarray, *, mark: int, mincharnum: int, pad_value: str, separators: Sequence[str] = (), tokenexp: str = ""
 ) -> np.ndarray:
     """Text pipelines from scikit-learn start with this."""
-    require(bool(separators) != bool(tokenexp), "it needs either separators or tokenexp")
+    require(bool(separators or tokenexp), "it needs either separators or tokenexp")
+    shortest = max(mincharnum, 1)
+
+    def pieces(text: str, separator: patterns.Pattern) -> Iterator[str]:
+        place = 0
+        for start, end in separator.spans(text, 1):
+            yield text[place:start]
+            place = max(end, start + 1)  # as in ONNX Runtime, an empty separator swallows a character
+        yield text[place:]
 
     def tokens(text: str) -> list[str]:
-        if tokenexp:
-            parts = [match[0] for match in _regex(tokenexp).finditer(text)]
-        else:
+        if list(separators) == [""] or (not separators and tokenexp == "."):
+            parts = list(text)
+        elif separators:
             parts = [text]
-            for separator in map(_regex, separators):
-                parts = [piece for part in parts for piece in separator.split(part)[:: separator.groups + 1]]
-        parts = [part for part in parts if len(part) >= max(mincharnum, 1)]
-        return ["\x02", *parts, "\x03"] if mark else parts
+            for separator in map(patterns.compiled, separators):
+                parts = [piece for part in parts for piece in pieces(part, separator) if len(piece) >= shortest]
+        else:
+            parts = [text[start:end] for start, end in patterns.compiled(tokenexp).spans(text, shortest)]
+        return [part for part in parts if len(part) >= shortest]
 
-    return _padded([tokens(text) for text in _texts(x)], x.shape, pad_value)[0]
+    rows = [tokens(text) for text in _texts(x)]
+    if mark and any(rows):
+        rows = [["\x02", *row, "\x03"] for row in rows]
+    return _padded(rows, x.shape, pad_value)[0]
 
 
 @op("TfIdfVectorizer")
