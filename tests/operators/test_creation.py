@@ -1,4 +1,5 @@
 import numpy as np
+import onnx
 import pytest
 from onnx import TensorProto
 from support import labels, make_model, node, normal, run, session
@@ -72,6 +73,36 @@ def test_a_seeded_node_continues_between_runs_and_repeats_between_sessions():
     assert len({y.tobytes() for y in first}) == 3
     assert first[0].dtype == np.float32
     np.testing.assert_allclose([np.mean(first), np.std(first)], [2, 3], atol=0.06)
+
+
+@pytest.mark.parametrize("seed", [{"seed": 1.0}, {}])
+def test_what_is_drawn_does_not_depend_on_what_is_compiled(seed):
+    """The guard that fails when `b` starts to broadcast comes after the draw."""
+    x = np.zeros((2, 4), np.float32)
+    model = make_model([node("RandomNormalLike", "x", "r", **seed), node("Add", "r b")], {"x": x, "b": x}, free=[0])
+
+    def draws(*rows):
+        sardonyx.set_seed(3)
+        running = session(model)
+        return [running.run(None, {"x": x, "b": x[:count]})[0].tobytes() for count in rows]
+
+    assert draws(2, 1, 2, 1) == draws(2, 2, 2, 2)
+    assert len(set(draws(2, 1, 2, 1))) == 4
+
+
+def test_a_stream_in_a_subgraph_outlasts_the_variants_of_its_model():
+    branch = "t () => (a) { a = RandomUniform<shape = [4], seed = 1.0>() }"
+    text = (
+        f"g (bool c, float[N] b) => (y) {{ r = If(c) <then_branch = {branch}, else_branch = {branch}> y = Add(r, b) }}"
+    )
+    running = session(onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 21]> {text}'))
+    feeds = [{"c": np.array(True), "b": np.zeros(size, np.float32)} for size in (4, 1, 4, 1)]
+    assert len({running.run(None, feed)[0].tobytes() for feed in feeds}) == 4
+
+
+def test_old_dropout_is_for_inference_whatever_its_flag_says(rng):
+    x = normal(rng, 50)
+    np.testing.assert_array_equal(run([node("Dropout", "x", is_test=0)], {"x": x}, opset=6)[0], x)
 
 
 def test_set_seed_governs_the_others():

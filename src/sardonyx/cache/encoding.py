@@ -15,7 +15,7 @@ from ..maps import TypedMap
 from ..ports import Port
 from ..runtime import program
 from ..runtime.mapping import evict
-from ..runtime.streams import Stream
+from ..runtime.randomness import Stream
 
 _PIECE = 16 << 20  # bytes
 

@@ -9,6 +9,7 @@ import numpy as np
 from ..runtime.interpreter import LoadedProgram
 from ..runtime.locks import Lock
 from ..runtime.native import REMEMBERED_SHAPES, Launch, Mismatch, Timing
+from ..runtime.randomness import Attempt
 
 type Traced = tuple[LoadedProgram, list[Any] | None]  # with its outputs, if it was run
 type Trace = Callable[[Sequence[Any] | None, list[Timing] | None], Traced | None]
@@ -50,7 +51,8 @@ class Executable:
                 try:
                     launch = variant.prepare(inputs)
                     if launch is None:
-                        return variant.run(inputs, profile, into)
+                        with Attempt(Mismatch):
+                            return variant.run(inputs, profile, into)
                     self._remember(key, launch)
                     break
                 except Mismatch:

@@ -12,8 +12,9 @@ from ..plan.expr import Expr, check, require, select
 from ..plan.index import Index, hint
 from ..plan.tensor import Constant, Tensor, elementwise, from_sizes
 from ..plan.views import full, reshape
+from ..runtime.randomness import Stream
 from ..runtime.resources import require_memory
-from ..runtime.streams import Stream, draw, draw_classes, shape_of
+from ..runtime.streams import draw, draw_classes, shape_of
 from .casts import convert
 from .registry import op
 from .tracer import Tracer
@@ -134,7 +135,7 @@ def dropout_with_float_mask(x: Tensor, *, ratio: float = 0.5) -> tuple[Tensor, T
     return x, full(x.shape, 0, x.dtype)
 
 
-@op("Dropout", random=True)
-def dropout_by_attributes(x: Tensor, *, is_test: int = 0, ratio: float = 0.5, tracer: Tracer) -> tuple[Tensor, Tensor]:
-    y, kept = dropout(x, Constant(ratio), Constant(not is_test), tracer=tracer)
-    return y, kept.cast(x.dtype)
+@op("Dropout")
+def dropout_by_attributes(x: Tensor, *, is_test: int = 0, ratio: float = 0.5) -> tuple[Tensor, Tensor]:
+    """Exporters left `is_test` unset in models for inference, and ONNX Runtime passes the input on regardless."""
+    return x, full(x.shape, 1, x.dtype)

@@ -4,6 +4,7 @@ import functools
 import pkgutil
 import time
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from . import cancellation
 from .abi import HOST_KINDS, LARGEST_SIZE
 from .native import Launch, Mismatch, NativeStretch, Settings, Timing
 from .program import DeviceStretch, Drop, Expect, HostCall, Match, Program, Put, Ref, Step, Stretch
+from .randomness import Stream
 from .resources import require_memory
 
 type Action = Callable[[dict[int, Any], list[int], list[Timing] | None], None]
@@ -66,6 +68,9 @@ def _is_one_stretch(program: Program) -> bool:
 def load_step(step: Step, settings: Settings) -> Action:
     if isinstance(step, Stretch | DeviceStretch):
         return NativeStretch(step, settings)
+    if isinstance(step, HostCall) and isinstance(stream := step.attributes.get("stream"), Stream):
+        shared = settings.streams.setdefault((step.origin, repr(stream.seed)), stream)
+        step = replace(step, attributes={**step.attributes, "stream": shared})
     return functools.partial(_ACTIONS[type(step)], step)
 
 

@@ -77,6 +77,7 @@ class Settings:
     flush_denormals: bool = False
     spinning: bool = True
     memory: IdleMemory = field(default_factory=IdleMemory, compare=False)
+    streams: dict[Any, Any] = field(default_factory=dict, compare=False)  # each random node's, for all variants
     device: Any = field(default=None, compare=False)  # a cuda.launch.Provider, if the session uses a GPU
 
 

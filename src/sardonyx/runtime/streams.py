@@ -1,26 +1,9 @@
 """The host functions that draw a random operator's numbers."""
 
-from typing import Any, override
-
 import numpy as np
 
 from ..errors import InvalidArgument
-from . import randomness
-
-
-class Stream:
-    """One node's numbers. With a seed, each run continues the stream, and each session starts it again."""
-
-    def __init__(self, seed: float | None) -> None:
-        self._seed = seed
-        self._own = None if seed is None else np.random.RandomState(int(np.nan_to_num(seed)) % 2**32)
-
-    @override
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Stream, (self._seed,)  # a saved program starts from the beginning
-
-    def generator(self) -> np.random.RandomState | np.random.Generator:
-        return self._own or randomness.generator()
+from .randomness import Stream
 
 
 def draw(shape: np.ndarray, *, kind: str, stream: Stream) -> np.ndarray:
