@@ -6,7 +6,7 @@ import pytest
 from onnx import helper, numpy_helper
 from support import assert_close, make_model, node, normal, run, session
 
-from sardonyx.errors import InvalidGraph, Unsupported
+from sardonyx.errors import InvalidGraph
 
 HEADER = '<ir_version: 10, opset_import: ["": 21, "local": 1]>'
 LOCAL = '<domain: "local", opset_import: ["": 21, "local": 1]>'
@@ -89,15 +89,20 @@ def test_a_function_returns_its_input_and_one_value_twice():
     assert np.ravel(outputs).tolist() == [1, -1, -1]
 
 
-def test_a_function_of_another_opset_runs_only_where_that_means_the_same():
-    def model(op_type):
-        graph = "g (float[1] x) => (float[1] y) { y = local.F(x) }"
-        function = f'<domain: "local", opset_import: ["": 13]> F (x) => (y) {{ y = {op_type}(x) }}'
-        return onnx.parser.parse_model(f"{HEADER} {graph} {function}")
+@pytest.mark.parametrize("optimize", [True, False])
+def test_a_function_keeps_its_own_opset(optimize, rng):
+    graph = "g (float[2, 3, 4] x) => (float[] y) { a = local.F(x) b = local.F(a) y = Softmax(b) }"
+    body = "{ p = Softmax(x) m = ReduceMax<axes = [0]>(p) c = Cast<to = 1>(m) y = Add(p, c) }"
+    model = onnx.parser.parse_model(f'{HEADER} {graph} <domain: "local", opset_import: ["": 11]> F (x) => (y) {body}')
 
-    assert session(model("Neg")).run(None, {"x": np.ones(1, np.float32)})[0].tolist() == [-1]
-    with pytest.raises(Unsupported, match="ReduceMax of opset 13"):
-        session(model("ReduceMax"))
+    def softmax(x, axes):
+        return np.exp(x) / np.exp(x).sum(axes, keepdims=True)
+
+    def function(x):
+        return softmax(x, (1, 2)) + softmax(x, (1, 2)).max(0)
+
+    x = normal(rng, 2, 3, 4)
+    assert_close(session(model, optimize=optimize).run(None, {"x": x})[0], softmax(function(function(x)), 2))
 
 
 def test_a_recursive_function_is_refused():

@@ -198,3 +198,10 @@ def test_concat_of_many_parts_that_each_have_a_free_size(rng):
     running = session(make_model([node("Concat", " ".join(names), axis=1)], feeds[0], free=(1,)))
     for feed in feeds:
         assert_same(running.run(None, feed)[0], np.concatenate(list(feed.values()), 1))
+
+
+@pytest.mark.parametrize("end", [2**31 - 2, 2**31 - 1, 2**63 - 2, 2**63 - 1, -(2**63)])
+@pytest.mark.parametrize("fed", [False, True])
+def test_a_backward_slice_to_an_extreme_end(end, fed):
+    arguments = np.arange(7), [-2], np.int64([end]) if fed else [end], [0], [-2]
+    assert_same(Operator("Slice", opset=13)(*arguments), Operator("Slice", opset=13).oracle(*arguments))

@@ -83,7 +83,7 @@ def test_a_convolution_must_fit(rng):
 def test_a_window_of_padding_alone():
     window, inputs = {"kernel_shape": [2], "dilations": [2], "pads": [1, 1]}, {"x": np.float32([[[5]]])}
     nodes = [node("AveragePool", "x", **window), node("MaxPool", "x", "top place", **window)]
-    assert [y.item() for y in run(nodes, inputs, outputs=("y", "top", "place"))] == [0, -np.inf, -1]
+    assert [y.item() for y in run(nodes, inputs, outputs=("y", "top", "place"))] == [0, np.finfo("f").min, -1]
 
 
 @pytest.mark.parametrize("storage_order", [0, 1])

@@ -8,20 +8,22 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 import onnx
+import onnx_ir as ir
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, helper
 
-from ..errors import InvalidGraph, Unsupported
-from .limits import MAX_CALL_DEPTH, MAX_EXPANDED_BYTES, MAX_GRAPH_DEPTH, MAX_NODES, within
+from ..errors import InvalidGraph
+from .limits import MAX_CALL_DEPTH, MAX_EXPANDED_BYTES, MAX_GRAPH_DEPTH, MAX_NODES, MAX_OPSET, within
 from .names import defined_names
 
 _Key = tuple[str, str, str]
 
+_OPSET = "sardonyx.opset"  # the key of a node's metadata
 _NAME_IN_PREFIX = 64  # characters
 
 
 def inline_functions(model: onnx.ModelProto) -> None:
     functions = {(function.domain, function.name, function.overload): function for function in model.functions}
-    serials, spent = itertools.count(), _Size()
+    serials, spent, imported = itertools.count(), _Size(), set[int]()
 
     def expanded(nodes: Iterable[NodeProto], depth: int, nesting: int) -> Iterator[NodeProto]:
         for node in nodes:
@@ -33,7 +35,9 @@ def inline_functions(model: onnx.ModelProto) -> None:
                 yield node
                 continue
             _check_depth(function, depth)
-            _import_opsets(function, model)
+            if id(function) not in imported:
+                imported.add(id(function))
+                _import_opsets(function, model)
             body = _instance(function, node, f"{function.name[:_NAME_IN_PREFIX]}#{next(serials)}/")
             # Attributes that are passed on can make more than was foreseen.
             spent.add(len(body), sum(part.ByteSize() for part in body))
@@ -85,7 +89,7 @@ def _check_depth(function: FunctionProto, depth: int) -> None:
 
 
 def _import_opsets(function: FunctionProto, model: onnx.ModelProto) -> None:
-    """The body will run at the model's opsets, so each of its operators must mean the same there."""
+    """An operator that has changed between the function's opset and the model's is marked to keep the function's."""
 
     def version(node: NodeProto, opset: int) -> int | None:
         known = onnx.defs.has(node.op_type, opset, node.domain)
@@ -99,10 +103,13 @@ def _import_opsets(function: FunctionProto, model: onnx.ModelProto) -> None:
         elif opsets[domain] != entry.version:
             for node in _all_nodes(function):
                 if node.domain == domain and version(node, entry.version) != version(node, opsets[domain]):
-                    raise Unsupported(
-                        f"the function {function.name!r} uses {node.op_type} of opset {entry.version}, "
-                        f"which differs from that of the model's opset {opsets[domain]}"
-                    )
+                    node.metadata_props.add(key=_OPSET, value=str(entry.version))
+
+
+def opset_of(node: ir.Node, opsets: Mapping[str, int]) -> int:
+    """The version of its domain that a node means: the model's, unless it came from a function of another."""
+    own = node.metadata_props.get(_OPSET, "")
+    return min(int(own), MAX_OPSET) if own.isdecimal() and len(own) < 20 else opsets.get(node.domain, 1)
 
 
 def _canonical(domain: str) -> str:

@@ -22,7 +22,7 @@ def leaky_relu(x: Tensor, *, alpha: float = 0.01) -> Tensor:
     return elementwise(lambda v: select(v < 0, v * alpha, v), x)
 
 
-@op("ThresholdedRelu")
+@op("ThresholdedRelu", stepwise=True)
 def thresholded_relu(x: Tensor, *, alpha: float = 1) -> Tensor:
     return elementwise(lambda v: select(v > alpha, v, 0), x)
 
@@ -59,7 +59,7 @@ def celu(x: Tensor, *, alpha: float = 1) -> Tensor:
     return elementwise(lambda v: select(v < 0, (v if alpha == 1 else v / alpha).apply("expm1") * alpha, v), x)
 
 
-@op("Shrink")
+@op("Shrink", stepwise=True)
 def shrink(x: Tensor, *, bias: float = 0, lambd: float = 0.5) -> Tensor:
     def shrunk(v: Expr) -> Expr:
         real = v if is_float(v.dtype) else v.cast(F64)
@@ -81,7 +81,7 @@ def hard_sigmoid(x: Tensor, *, alpha: float = 0.2, beta: float = 0.5) -> Tensor:
 
 @op("Swish")
 def swish(x: Tensor, *, alpha: float = 1) -> Tensor:
-    return elementwise(lambda v: v / (1 + (v * -alpha).apply("exp")), x)
+    return elementwise(lambda v: v * (1 / (1 + (v * -alpha).apply("exp"))), x)
 
 
 @op("HardSwish", widen=True)

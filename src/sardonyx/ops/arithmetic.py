@@ -9,26 +9,39 @@ from ..plan.dtypes import F32, F64, I32, computed_as, is_integer
 from ..plan.expr import Expr, check, const, require, select
 from ..plan.tensor import Tensor, elementwise
 from ..plan.views import reshape
+from .centring import centred
 from .registry import op
 
 
-def _unary(name: str, function: str) -> None:
-    op(name)(lambda x: x.apply(function))
+def _unary(name: str, function: str, stepwise: bool = False) -> None:
+    op(name, stepwise=stepwise)(lambda x: x.apply(function))
 
 
-for _name in ("Abs", "Neg", "Not", "Sqrt", "Floor", "Ceil", "Round", "Exp", "Log", "Sin", "Cos", "Tan", "Tanh"):
+for _name in ("Abs", "Neg", "Not", "Sqrt", "Exp", "Log", "Sin", "Cos", "Tan", "Tanh"):
     _unary(_name, _name.lower())
 for _name in ("Asin", "Acos", "Atan", "Sinh", "Cosh", "Asinh", "Acosh", "Atanh", "Log1p", "Expm1"):
     _unary(_name, _name.lower())
+for _name in ("Floor", "Ceil", "Round"):
+    _unary(_name, _name.lower(), stepwise=True)
 
 
-def _binary(name: str, function: Callable[[Expr, Expr], Expr]) -> None:
-    @op(name)
+def _binary(
+    name: str,
+    function: Callable[[Expr, Expr], Expr],
+    stepwise: bool = False,
+    special: Callable[[Tensor, Tensor], Tensor | None] = lambda a, b: None,
+) -> None:
+    """`special` gives the result for operands that have a better way to it than `function`."""
+
+    @op(name, since=7, stepwise=stepwise)
+    def broadcasting(a: Tensor, b: Tensor) -> Tensor:
+        result = special(a, b)
+        return elementwise(function, a, b) if result is None else result
+
+    @op(name, stepwise=stepwise)
     def before_opset_7(a: Tensor, b: Tensor, *, broadcast: int = 0, axis: int | None = None) -> Tensor:
         trailing = 0 if axis is None or not broadcast else a.rank - b.rank - axis % max(a.rank, 1)
-        return elementwise(function, a, reshape(b, b.shape + (1,) * trailing))
-
-    op(name, since=7)(lambda a, b: elementwise(function, a, b))
+        return broadcasting(a, reshape(b, b.shape + (1,) * trailing))
 
 
 def nonzero(divisor: Expr) -> Expr:
@@ -77,15 +90,15 @@ def _power(base: Expr, exponent: Expr) -> Expr:
 
 
 _binary("Add", lambda a, b: a + b)
-_binary("Sub", lambda a, b: a - b)
+_binary("Sub", lambda a, b: a - b, special=centred)
 _binary("Mul", lambda a, b: a * b)
 _binary("Div", lambda a, b: a / nonzero(b))
 _binary("Pow", _power)
-_binary("Equal", Expr.equals)
-_binary("Less", lambda a, b: a < b)
-_binary("LessOrEqual", lambda a, b: a <= b)
-_binary("Greater", lambda a, b: a > b)
-_binary("GreaterOrEqual", lambda a, b: a >= b)
+_binary("Equal", Expr.equals, stepwise=True)
+_binary("Less", lambda a, b: a < b, stepwise=True)
+_binary("LessOrEqual", lambda a, b: a <= b, stepwise=True)
+_binary("Greater", lambda a, b: a > b, stepwise=True)
+_binary("GreaterOrEqual", lambda a, b: a >= b, stepwise=True)
 _binary("And", lambda a, b: a & b)
 _binary("Or", lambda a, b: a | b)
 _binary("Xor", lambda a, b: a ^ b)
@@ -108,23 +121,23 @@ def _floored_remainder(a: Expr, b: Expr) -> Expr:
     return select(rest.equals(0), zero, select((rest < 0) ^ (b < 0), rest + b, rest))
 
 
-@op("Mod")
+@op("Mod", stepwise=True)
 def mod(a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor:
     require(fmod in (0, 1), f"fmod must be 0 or 1, not {fmod}")
     return elementwise((lambda u, v: u.apply("rem", nonzero(v))) if fmod else _floored_remainder, a, b)
 
 
-@op("Sign")
+@op("Sign", stepwise=True)
 def sign(x: Tensor) -> Tensor:
     return elementwise(lambda v: select(v.is_nan(), v, (v > 0).cast(v.dtype) - (v < 0).cast(v.dtype)), x)
 
 
-@op("IsNaN")
+@op("IsNaN", stepwise=True)
 def is_nan(x: Tensor) -> Tensor:
     return elementwise(lambda v: widened(v).is_nan(), x)
 
 
-@op("IsInf")
+@op("IsInf", stepwise=True)
 def is_inf(x: Tensor, *, detect_negative: int = 1, detect_positive: int = 1) -> Tensor:
     def test(v: Expr) -> Expr:
         v = widened(v)

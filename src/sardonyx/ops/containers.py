@@ -82,7 +82,9 @@ def split_to_sequence(x: np.ndarray, split: np.ndarray | None = None, *, axis: i
         require(fits, f"cannot split axis {axis} of {list(x.shape)} into parts of sizes {split.tolist()}")
         ends = np.cumsum(split).tolist()
     parts = np.split(x, ends, axis)[:-1]
-    return [for_native_code(part.squeeze(axis) if split is None and not keepdims else part) for part in parts]
+    # The standard ignores keepdims beside a split, but PyTorch exported `unbind` with a split of 1.
+    drops_axis = not keepdims and (split is None or (split.ndim == 0 and split == 1))
+    return [for_native_code(part.squeeze(axis) if drops_axis else part) for part in parts]
 
 
 @op("ConcatFromSequence", host=True)

@@ -221,6 +221,8 @@ def _slice(
     require(0 not in steps, "a step cannot be 0")
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
         size = x.shape[axis]
+        if step < 0 and any(guards.equal(end, largest) for largest in (2**31 - 1, 2**63 - 1)):
+            end = -size - 1  # opset 10 advises INT_MAX for "to the end", and ONNX Runtime obeys in either direction
         start, end = (place + size if guards.less(place, 0) else place for place in (start, end))
         if step > 0:
             start, end = guards.clamp(start, 0, size), guards.clamp(end, 0, size)

@@ -9,10 +9,11 @@ from ..errors import InvalidGraph
 from ..plan import guards
 from ..plan.dtypes import F32, F64, is_float
 from ..plan.expr import Expr, require, select
-from ..plan.index import Index, product
+from ..plan.index import Index
 from ..plan.reductions import reduce_axes
 from ..plan.tensor import Tensor, elementwise, reduce, stretchable, tabulate
 from ..plan.views import axes_of, axis_of, padded_at, replaced, reshape
+from .centring import Centre, centre_of, mean_of, pivot_of
 from .registry import op
 
 
@@ -30,21 +31,10 @@ def _stash(stash_type: int) -> np.dtype:
     raise InvalidGraph(f"stash_type {stash_type} is not a floating-point type")
 
 
-def _mean(x: Tensor, axes: Sequence[int]) -> Tensor:
-    return reduce_axes(x, "add", axes) / product(x.shape[axis] for axis in axes)
-
-
-def _long_mean(x: Tensor, axes: Sequence[int]) -> Tensor:
-    """Summed as distances from the first element: over a whole image, a plain sum would round the spread away."""
-    if any(guards.equal(x.shape[axis], 0) for axis in axes):
-        return _mean(x, axes)
-    first = tabulate((1 if axis in axes else size for axis, size in enumerate(x.shape)), lambda *i: x[i])
-    return first + _mean(x - first, axes)
-
-
-def _variance(x: Tensor, mean: Tensor, axes: Sequence[int]) -> Tensor:
-    distance = x - mean
-    return _mean(distance * distance, axes)
+def _moments(x: Tensor, axes: Sequence[int]) -> tuple[Centre, Tensor]:
+    """The mean and the variance."""
+    centre = centre_of(x, axes)
+    return centre, centre.variance(x, lambda squares: mean_of(squares, axes))
 
 
 def _inverse_deviation(variance: Tensor, epsilon: float) -> Tensor:
@@ -62,10 +52,11 @@ def layer_normalization(
     """The result, the mean and the inverse standard deviation."""
     stash, axes = _stash(stash_type), range(axis_of(axis, x.rank), x.rank)
     wide = _widened(x, stash)
-    mean = _mean(wide, axes)
-    inverse = _inverse_deviation(_variance(wide, mean, axes), epsilon)
-    y = (wide - mean) * inverse * _fitted(scale, wide)
-    return (y if bias is None else y + _fitted(bias, wide)).cast(x.dtype), mean.cast(stash), inverse.cast(stash)
+    centre, variance = _moments(wide, axes)
+    inverse = _inverse_deviation(variance, epsilon)
+    y = centre.distances(wide) * inverse * _fitted(scale, wide)
+    y = y if bias is None else y + _fitted(bias, wide)
+    return y.cast(x.dtype), centre.mean().cast(stash), inverse.cast(stash)
 
 
 @op("LayerNormalization")
@@ -92,7 +83,7 @@ def simplified_layer_normalization(
     """The result, in the type of `scale`, and the inverse of the root mean square."""
     stash = _stash(stash_type)
     wide = _widened(x, stash)
-    inverse = _inverse_deviation(_mean(wide * wide, range(axis_of(axis, x.rank), x.rank)), epsilon)
+    inverse = _inverse_deviation(mean_of(wide * wide, range(axis_of(axis, x.rank), x.rank)), epsilon)
     return (wide * inverse * _fitted(scale, wide)).cast(scale.dtype), inverse.cast(stash)
 
 
@@ -113,8 +104,9 @@ def per_channel(parameter: Tensor, x: Tensor) -> Tensor:
     return reshape(parameter.cast(x.dtype), (*channels, *(1,) * (x.rank - 2)))
 
 
-def _standardized(x: Tensor, mean: Tensor, variance: Tensor, scale: Tensor, bias: Tensor, epsilon: float) -> Tensor:
-    return (x - mean) * (per_channel(scale, x) / (variance + epsilon).apply("sqrt")) + per_channel(bias, x)
+def _standardized(distances: Tensor, variance: Tensor, scale: Tensor, bias: Tensor, epsilon: float) -> Tensor:
+    gain = per_channel(scale, distances) / (variance + epsilon).apply("sqrt")
+    return distances * gain + per_channel(bias, distances)
 
 
 @op("InstanceNormalization", widen=True)
@@ -124,8 +116,8 @@ def instance_normalization(x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: f
         groups = guards.fixed(x.shape[1])
         scale, bias = (reshape(per_channel(parameter, x), [groups]) for parameter in (scale, bias))
         return reshape(group_normalization_18(image, scale, bias, num_groups=groups, epsilon=epsilon), x.shape)
-    mean = _long_mean(x, range(2, x.rank))
-    return _standardized(x, mean, _variance(x, mean, range(2, x.rank)), scale, bias, epsilon)
+    centre, variance = _moments(x, range(2, x.rank))
+    return _standardized(centre.distances(x), variance, scale, bias, epsilon)
 
 
 def _grouped_from(x: Tensor) -> Tensor | None:
@@ -152,15 +144,19 @@ def group_normalization(
 ) -> Tensor:
     size, space = _group_size(x, num_groups), range(2, x.rank)
 
-    # Each channel is summed first, which suits either layout.
-    def over_group(means: Tensor) -> Tensor:
+    def over_group(parts: Tensor, combine: str) -> Tensor:
         """As a reduction it is stored for each channel, so that the image is read without regard to groups."""
-        sums = reduce(means.shape, [size], "add", lambda i, j: means[i[0], i[1] // size * size + j[0], *i[2:]])
-        return sums / size
+        return reduce(parts.shape, [size], combine, lambda i, j: parts[i[0], i[1] // size * size + j[0], *i[2:]])
+
+    def average(terms: Tensor) -> Tensor:
+        """Each channel is summed first, which suits either layout."""
+        return over_group(mean_of(terms, space), "add") / size
 
     wide = _widened(x, _stash(stash_type))
-    mean = over_group(_long_mean(wide, space))
-    return _standardized(wide, mean, over_group(_variance(wide, mean, space)), scale, bias, epsilon).cast(x.dtype)
+    pivots = pivot_of(wide, space)
+    pivot = over_group(pivots, "min").max(over_group(pivots, "max").min(0))
+    centre = Centre(pivot, average(wide - pivot))
+    return _standardized(centre.distances(wide), centre.variance(wide, average), scale, bias, epsilon).cast(x.dtype)
 
 
 @op("GroupNormalization", since=18)
@@ -191,13 +187,12 @@ def batch_normalization(
     wide = _widened(x)
     running = per_channel(mean, wide), per_channel(variance, wide)
     if not training_mode:
-        return (_standardized(wide, *running, scale, bias, epsilon).cast(x.dtype),)
-    axes = [0, *range(2, x.rank)]
-    centre = _long_mean(wide, axes)
-    current = centre, _variance(wide, centre, axes)
+        return (_standardized(wide - running[0], running[1], scale, bias, epsilon).cast(x.dtype),)
+    centre, spread = _moments(wide, [0, *range(2, x.rank)])
+    current = centre.mean(), spread
     updated = [old * momentum + new * (1 - momentum) for old, new in zip(running, current, strict=True)]
     statistics = (reshape(statistic, mean.shape).cast(mean.dtype) for statistic in (*updated, *current))
-    return _standardized(wide, *current, scale, bias, epsilon).cast(x.dtype), *statistics
+    return _standardized(centre.distances(wide), spread, scale, bias, epsilon).cast(x.dtype), *statistics
 
 
 @op("BatchNormalization")
@@ -230,15 +225,14 @@ def batch_normalization_1(
 
 @op("MeanVarianceNormalization", since=9, widen=True)
 def mean_variance_normalization(x: Tensor, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9) -> Tensor:
-    axes = axes_of(axes or range(x.rank), x.rank)
-    mean = _long_mean(x, axes)
-    return (x - mean) * (1 / (_variance(x, mean, axes).apply("sqrt") + epsilon))
+    centre, variance = _moments(x, axes_of(axes or range(x.rank), x.rank))
+    return centre.distances(x) * (1 / (variance.apply("sqrt") + epsilon))
 
 
 @op("MeanVarianceNormalization", widen=True)
 def mean_variance_normalization_1(x: Tensor, *, across_channels: int = 0, normalize_variance: int = 1) -> Tensor:
     axes = [axis for axis in range(x.rank) if across_channels or axis != 1]
-    return mean_variance_normalization(x, axes=axes) if normalize_variance else x - _long_mean(x, axes)
+    return mean_variance_normalization(x, axes=axes) if normalize_variance else centre_of(x, axes).distances(x)
 
 
 @op("LpNormalization", widen=True)

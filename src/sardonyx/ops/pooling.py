@@ -3,16 +3,19 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+import ml_dtypes
+
 from ..plan import guards
 from ..plan.codes import coded
 from ..plan.contraction import Window, pool
-from ..plan.dtypes import I32
+from ..plan.dtypes import I32, is_float
 from ..plan.expr import Expr, as_index, branch, check, from_index, require, select, within
 from ..plan.index import Index, ceil_div, dense_strides, flatten, maximum, minimum, product, unflatten
 from ..plan.reductions import reduce_axes
 from ..plan.tensor import Tensor, reduce, tabulate
 from ..plan.updates import update
 from ..plan.views import full, reshape
+from .centring import remembered_mean
 from .indexing import locate
 from .quantization import keeps_order
 from .registry import op
@@ -35,8 +38,19 @@ def max_pool(
     window, _ = sliding_window(x.shape[2:], kernel_shape, auto_pad, pads, strides, dilations, ceil_mode, pooling=True)
     if outputs == 1 and (known := coded(x)) is not None and keeps_order(known):
         return replace(known, codes=pool(known.codes, "max", window)).real()
-    y = pool(x, "max", window)
-    return (y, _places_of(y, x, window, storage_order)) if outputs > 1 else y
+    largest = pool(x, "max", window)
+    y = _finite_on_padding(largest, x, window)
+    return (y, _places_of(largest, x, window, storage_order)) if outputs > 1 else y
+
+
+def _finite_on_padding(largest: Tensor, x: Tensor, window: Window) -> Tensor:
+    """A dilated window may straddle the whole image. ONNX Runtime then gives the least finite number."""
+    space = x.shape[2:]
+    straddles = any(d > 1 and guards.less(size, d) for size, d in zip(space, window.dilations, strict=True))
+    if not straddles or not is_float(x.dtype):
+        return largest
+    limits, least = [(0, size) for size in space], float(ml_dtypes.finfo(x.dtype).min)
+    return tabulate(largest.shape, lambda *i: select(_taps_within(window, i[2:], limits) > 0, largest[i], least))
 
 
 def _places_of(largest: Tensor, x: Tensor, window: Window, column_major: int) -> Tensor:
@@ -151,7 +165,7 @@ def global_lp_pool(x: Tensor, *, p: float = 2) -> Tensor:
 
 @op("GlobalAveragePool", widen=True)
 def global_average_pool(x: Tensor) -> Tensor:
-    return reduce_axes(x, "add", range(2, x.rank)) / product(x.shape[2:])
+    return remembered_mean(x, range(2, x.rank))
 
 
 @op("GlobalMaxPool")

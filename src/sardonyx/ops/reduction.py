@@ -9,7 +9,7 @@ from ..plan.index import product
 from ..plan.reductions import reduce_axes
 from ..plan.tensor import Tensor, elementwise
 from ..plan.views import axis_of, reshape
-from .arithmetic import nonzero
+from .centring import remembered_mean
 from .movement import integers
 from .registry import op
 
@@ -50,10 +50,12 @@ _reduction("ReduceProd")(_combining("mul"))
 
 @_reduction("ReduceMean")
 def reduce_mean(x: Tensor, axes: Sequence[int], keep: bool) -> Tensor:
-    count = from_index(product(x.shape[axis] for axis in axes))
+    if not is_integer(x.dtype):
+        return remembered_mean(x, axes, keep) if axes else x
+    count = from_index(product(x.shape[axis] for axis in axes)).max(1)
     # The mean of narrow integers fits their type even where their sum does not.
-    totals = reduce_sum(x.cast(I64) if is_integer(x.dtype) and x.dtype.itemsize < 8 else x, axes, keep)
-    return elementwise(lambda total: total / nonzero(count.cast(total.dtype)), totals).cast(x.dtype)
+    totals = reduce_sum(x.cast(I64) if x.dtype.itemsize < 8 else x, axes, keep)
+    return elementwise(lambda total: total / count.cast(total.dtype), totals).cast(x.dtype)
 
 
 @_reduction("ReduceL1")

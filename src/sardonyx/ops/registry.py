@@ -16,6 +16,7 @@ import onnx
 import onnx_ir as ir
 
 from ..errors import Error, Fail, InvalidGraph, Unsupported
+from ..graph.functions import opset_of
 from ..graph.load import describe
 from ..graph.tensors import array_of
 from ..plan.dtypes import HALVES
@@ -41,6 +42,7 @@ class Operator:
     widen: bool = False
     random: bool = False
     pack: Callable[..., Any] | None = None
+    stepwise: bool = False
 
     @functools.cached_property
     def signature(self) -> inspect.Signature:
@@ -67,18 +69,26 @@ OPERATORS: dict[tuple[str, str], dict[int, Operator]] = defaultdict(dict)
 
 
 def op[Definition: Callable[..., Any]](
-    name: str, since: int = 1, *, domain: str = "", host: bool = False, widen: bool = False, random: bool = False
+    name: str,
+    since: int = 1,
+    *,
+    domain: str = "",
+    host: bool = False,
+    widen: bool = False,
+    random: bool = False,
+    stepwise: bool = False,
 ) -> Callable[[Definition], Definition]:
     """Register a function as an operator's meaning, from opset `since` until its next definition.
 
     Inputs are positional and attributes are keywords. It maps tensors to a tensor or a tuple of them, or with `host`,
     NumPy arrays and Python containers to the same. With `widen`, 16-bit floats reach it as float32, and its float32
-    results are rounded back. A `random` one is never folded.
+    results are rounded back. A `random` one is never folded. A `stepwise` one has jumps, so its 16-bit inputs are
+    rounded even in the middle of a chain of arithmetic.
     """
 
     def register(function: Definition) -> Definition:
         assert since not in OPERATORS[domain, name], f"{name} is defined twice"
-        OPERATORS[domain, name][since] = Operator(domain, name, since, function, host, widen, random)
+        OPERATORS[domain, name][since] = Operator(domain, name, since, function, host, widen, random, stepwise=stepwise)
         return function
 
     return register
@@ -104,6 +114,8 @@ class Call:
 
     def lower(self, inputs: Sequence[Any], tracer: Tracer | None = None) -> list[Any]:
         half = None
+        if self.operator.stepwise:
+            inputs = [x.rounded() if isinstance(x, Tensor) else x for x in inputs]
         if self.operator.widen:
             half = next((x.dtype for x in inputs if isinstance(x, Tensor) and x.dtype in HALVES), None)
             inputs = [x.widened() if isinstance(x, Tensor) else x for x in inputs]
@@ -175,7 +187,7 @@ def evaluate_by_name(*inputs: Any, operator: tuple[str, str, int], attributes: M
 
 def bind(node: ir.Node, opsets: Mapping[str, int], custom: Sequence[CustomOperator] = ()) -> Call:
     """A node's operator, with its attributes checked. Of the `custom` ones, the last that fits wins."""
-    opset = opsets.get(node.domain, 1)
+    opset = opset_of(node, opsets)
     try:
         for candidate in reversed(custom):
             if call := candidate.bind(node, opset):

@@ -97,14 +97,17 @@ def _possible_epilogues(tensors: Sequence[Tensor]) -> set[Tensor]:
 
 
 def _deviations(tensors: Sequence[Tensor]) -> set[Tensor]:
-    """Single operations between a tensor and a reduction of it, such as `x - mean`, which are no dearer than a load."""
+    """An operation or two between a tensor and reductions of it, such as `x - mean`: no dearer than a load."""
     found: set[Tensor] = set()
     for tensor in tensors:
-        if type(tensor) is Map and tensor.body.op in ("add", "sub", "mul") and tensor.body.depth == 2:
-            x, summary = (operand.detail for operand in tensor.body.operands)
-            parts = [summary, *summary.sources] if isinstance(summary, Tensor) and len(tensor.sources) == 2 else []
-            if any(isinstance(part, Reduce) and not part.pattern and x in part.sources for part in parts):
-                found.add(tensor)
+        if type(tensor) is Map and len(tensor.loads) == tensor.body.depth in (2, 3):
+            x, *summaries = (node.detail for node in tensor.loads)
+            is_plain = all(node.op in ("add", "sub", "mul", "load") for node in walk(tensor.body))
+            if is_plain and summaries[-1].shape == summaries[0].shape:
+                parts = summaries[-1], *summaries[-1].sources
+                sums = (part for part in parts if isinstance(part, Reduce) and not part.pattern)
+                if any(x in (term, *term.sources) for part in sums for term in part.sources):
+                    found.add(tensor)
     return found
 
 

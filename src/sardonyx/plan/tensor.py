@@ -50,6 +50,7 @@ class Tensor(Operators):
     unrounded: Tensor | None = None  # the float32 result that this 16-bit one stands for
     unpadded: tuple[Tensor, Shape] | None = None  # what this is with zeros around it, and how many in front
     unreshaped: Tensor | None = None  # the same elements, in the shape that they had before
+    centring: Callable[[Tensor, Shape], Tensor | None] | None = None  # a tensor less this, if this is its mean
     coded: Coded | None = None  # the quantised codes that this stands for
     slot: int | None = None  # where a run keeps it, if it comes from outside the current native stretch
 
@@ -98,6 +99,10 @@ class Tensor(Operators):
         if self.dtype not in HALVES:
             return self
         return self.cast(F32) if self.unrounded is None else self.unrounded
+
+    def rounded(self) -> Tensor:
+        """The same elements, as the end of a chain: `widened` no longer reaches behind their rounding."""
+        return self if self.unrounded is None else tabulate(self.shape, lambda *i: self[i])
 
     def narrowed(self, half: np.dtype) -> Tensor:
         """The way back from `widened`."""
