@@ -248,6 +248,22 @@ def test_host_calls_and_seeded_streams_are_stored(path, loads):
     assert len(loads) == 1
 
 
+def test_a_hit_has_the_inferred_outputs_and_one_stream_for_all_variants(path, loads):
+    nodes = [node("RandomUniformLike", "x", "r", seed=3.0), node("Add", "r b")]
+    onnx.save(make_model(nodes, {"x": X, "b": X}, free=[0]), path)
+
+    def facts():
+        session = sardonyx.InferenceSession(path)
+        draws = [session.run(None, {"x": X, "b": 0 * X[:rows]})[0].tobytes() for rows in (8, 1, 8, 1)]
+        session.wait_for_cache()
+        return session.get_outputs()[0].type, session.get_outputs()[0].shape, draws
+
+    kind, shape, draws = facts()
+    assert (kind, shape, len(set(draws))) == ("tensor(float)", [None, 64], 4)
+    assert facts() == (kind, shape, draws)
+    assert len(loads) == 1
+
+
 def save_branches_in_a_loop(path):
     """Twice over: negate x if it has a positive element, else take its exponential."""
 

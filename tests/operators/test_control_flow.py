@@ -293,3 +293,28 @@ def test_an_empty_optional_has_no_element():
     model = parse("g (optional(float[2]) x) => (float[2] y) { y = OptionalGetElement(x) }")
     with pytest.raises(InvalidArgument, match="the optional is empty"):
         session(model).run(None, {"x": None})
+
+
+def test_no_trips_give_the_type_and_shape_that_the_body_would():
+    model = parse("""
+        g (float[3, 2] x, int64 n, bool c) => (rows, places) {
+            rows, places = Loop(n, c) <body = b (int64 i, bool go) => (bool on, row, place) {
+                on = Identity(go)
+                row = Transpose(x)
+                place = ArgMax<keepdims = 0>(x)
+            }>
+        }""")
+    x = np.ones((3, 2), np.float32)
+    check(model, {"x": x, "n": 0, "c": True}, {"x": x, "n": 2, "c": True}, {"x": x, "n": 2, "c": False})
+
+
+def test_a_scan_of_no_rows_does_too():
+    body = "b (row) => (place) { place = ArgMax<keepdims = 0>(row) }"
+    model = parse(f"g (float[N, 3, 2] x) => (y) {{ y = Scan<num_scan_inputs = 1, body = {body}>(x) }}")
+    assert_same(session(model).run(None, {"x": np.zeros((0, 3, 2), np.float32)}), [np.zeros((0, 2), np.int64)])
+
+
+@pytest.mark.parametrize("split", ["int64 s = {1}", "int64[2] s = {1, 1}"])
+def test_only_a_scalar_split_of_one_drops_its_axis(split, rng):
+    model = parse(f"g (float[2, 3] x) => (y) <{split}> {{ y = SplitToSequence<keepdims = 0>(x, s) }}")
+    check(model, {"x": normal(rng, 2, 3)})

@@ -32,24 +32,30 @@ def get_device() -> str:
 
 
 def choose_providers(
-    providers: Sequence[Any] | None, provider_options: Sequence[Any] | None
+    providers: Sequence[Any] | None, provider_options: Sequence[Any] | None, forgiving: bool = False
 ) -> dict[str, dict[str, str]]:
     """Those that a session will use, with their options. The CPU takes all that is left when its turn comes.
 
-    As in ONNX Runtime, one that is not available is passed over with a warning. But CUDA gives way only to a CPU
-    provider that was asked for.
+    As in ONNX Runtime, one that is not available is passed over with a warning, and so are malformed arguments if
+    `forgiving`. But CUDA gives way only to a CPU provider that was asked for, or to code written for ONNX Runtime.
     """
-    entries = _entries(providers, provider_options)
+    try:
+        entries = _entries(providers, provider_options)
+    except ValueError as error:
+        if not forgiving:
+            raise
+        warnings.warn(f"the session runs on the CPU, since {error}", stacklevel=3)
+        entries = {}
+    is_aliased = hasattr(sys.modules.get("onnxruntime"), "__sardonyx_version__")
     chosen: dict[str, dict[str, str]] = {}
     for position, (name, options) in enumerate(entries.items()):
         problem = None if name in get_all_providers() else f"there are only {get_all_providers()}"
         if name == CUDA_PROVIDER and CPU_PROVIDER not in list(entries)[:position]:
-            number = _device_number(options)
             try:
-                open_device(number)
+                open_device(number := _device_number(options))
                 chosen[name] = {"device_id": str(number)}
-            except EPFail as error:
-                if CPU_PROVIDER not in entries:
+            except (EPFail, InvalidArgument) as error:
+                if CPU_PROVIDER not in entries and not is_aliased:
                     raise error.at(f"{name} is not available") from None
                 problem = error.reason
         if problem:

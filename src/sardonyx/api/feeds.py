@@ -46,7 +46,7 @@ def checked(port: Port, value: Any) -> Any:
         return list(value) if "map(" in port.type else [_tensor(port, item) for item in value]
     array = _tensor(port, value)
     shape = port.shape
-    if shape is not None and array.shape != shape:
+    if shape and array.shape != shape:  # exporters declare scalars loosely, so ONNX Runtime lets them have any shape
         fits = len(shape) == array.ndim and all(
             not isinstance(a, int) or a == b for a, b in zip(shape, array.shape, strict=True)
         )
@@ -64,9 +64,11 @@ def _tensor(port: Port, value: Any) -> np.ndarray:
     if not value.dtype.isnative:
         value = value.astype(value.dtype.newbyteorder("="))
     if port.dtype is not None and value.dtype != port.dtype:
-        if (port.dtype.kind, value.dtype.kind) not in (("O", "U"), ("O", "S")):
+        if port.dtype.kind != "O" or value.dtype.kind not in "UST":
             raise InvalidArgument(
                 f"the input {port.name!r} is {port.type}, so it needs {port.dtype}, not {value.dtype}"
             )
         value = (np.char.decode(value) if value.dtype.kind == "S" else value).astype(object)
+    elif port.dtype is not None and port.dtype.kind == "O" and not set(map(type, value.flat)) <= {str}:
+        value = np.fromiter(map(str, value.flat), object).reshape(value.shape)  # such as the gaps of a pandas column
     return for_native_code(np.asarray(value))

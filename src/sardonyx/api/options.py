@@ -7,7 +7,7 @@ import operator
 import os
 from dataclasses import dataclass, field, fields
 from enum import IntEnum
-from typing import TYPE_CHECKING, Any, Self, override
+from typing import TYPE_CHECKING, Any, override
 
 import numpy as np
 
@@ -50,7 +50,9 @@ class _Checked:
     def __setattr__(self, name: str, value: Any) -> None:
         default = getattr(getattr(self, "__dataclass_fields__", {}).get(name), "default", None)
         try:
-            if isinstance(default, int):
+            if isinstance(default, bool) and isinstance(value, float | np.floating | np.bool_ | None):
+                value = bool(value)
+            elif isinstance(default, int):
                 value = type(default)(value if isinstance(value, np.bool_) else operator.index(value))
             elif isinstance(default, str):
                 value = os.fsdecode(value)
@@ -75,7 +77,7 @@ def _entry(config: dict[str, str], key: str) -> str:
     return config[key]
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, weakref_slot=True, eq=False)
 class SessionOptions(_Checked):
     """A session takes a copy: later changes do not reach it."""
 
@@ -134,11 +136,12 @@ class SessionOptions(_Checked):
     def register_custom_ops_library(self, library: str) -> None:
         raise Unsupported(f"native operator libraries such as {library!r} cannot be used: see register_custom_operator")
 
-    def copy(self) -> Self:
-        return type(self)(*(copy.copy(getattr(self, option.name)) for option in fields(self)))
+    def copy(self) -> SessionOptions:
+        """Of the options alone: a subclass may have any constructor."""
+        return SessionOptions(*(copy.copy(getattr(self, option.name)) for option in fields(SessionOptions)))
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, weakref_slot=True, eq=False)
 class RunOptions(_Checked):
     logid: str = ""
     log_severity_level: int = -1

@@ -26,6 +26,7 @@ from ..runtime.compiling import compiling
 from ..runtime.mapping import evict, mapping_of, spilled
 from ..runtime.native import Settings
 from .environment import VERBOSE, log
+from .inference import complete_outputs
 from .models import open_model, save, transform
 from .options import ExecutionMode, GraphOptimizationLevel, SessionOptions
 
@@ -59,6 +60,7 @@ class PreparedModel:
             weights_file = options.config.get("session.optimized_model_external_initializers_file_name")
             save(self._rewritten(model.clone()), source, options.optimized_model_filepath, weights_file)
         inputs, outputs = (tuple(_overridden(x, options) for x in side) for side in (loaded.inputs, loaded.outputs))
+        outputs = complete_outputs(model, inputs, outputs)
         self.interface = Interface(inputs, loaded.overridable, outputs, _metadata(model))
         self._empty_with_this(model)
 

@@ -55,6 +55,7 @@ class Runner:
         ports, executable = list(self.inputs.values()), self.usual
         if feed.keys() != self.inputs.keys():
             self.require_inputs(feed)
+            feed = {name: value for name, value in feed.items() if value is not None}
             for name in feed:
                 if name not in self.inputs and name not in self.overridable:
                     raise InvalidArgument(f"the model has no input {name!r}: its inputs are {list(self.inputs)}")

@@ -47,16 +47,18 @@ class InferenceSession:
         sess_options: SessionOptions | None = None,
         providers: Sequence[str | tuple[str, dict[Any, Any]]] | None = None,
         provider_options: Sequence[dict[Any, Any]] | None = None,
+        *,
+        enable_fallback: int = 1,
         **_: Any,
     ) -> None:
         if not isinstance(path_or_bytes, str | os.PathLike | bytes):
             raise TypeError(f"a model is given as a path or as bytes, not as {type(path_or_bytes).__name__}")
-        if not isinstance(sess_options, SessionOptions | None):
+        if sess_options and not isinstance(sess_options, SessionOptions):
             raise TypeError(f"sess_options must be a SessionOptions, not {type(sess_options).__name__}")
         self._model_path = None if isinstance(path_or_bytes, bytes) else os.fspath(path_or_bytes)
         self._model_bytes = path_or_bytes if isinstance(path_or_bytes, bytes) else None
-        self._sess_options = (sess_options or SessionOptions()).copy()
-        self.__load(path_or_bytes, choose_providers(providers, provider_options))
+        self._sess_options = SessionOptions.copy(sess_options or SessionOptions())
+        self.__load(path_or_bytes, choose_providers(providers, provider_options, int(enable_fallback) == 1))
 
     def __load(
         self,

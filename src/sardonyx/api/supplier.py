@@ -175,7 +175,9 @@ class Supplier:
         self._has_compiled = True
         if not self.interface.overridable and (likely_last or not needed_run):
             self._prepared = self._usual = None
-            if isinstance(self._source, bytes) or not needed_run:  # such a program serves every valid feed
+            # A program that needed no run serves every valid feed, but a declared scalar may come in any shape.
+            serves_all = not needed_run and all(port.shape != () for port in self.interface.inputs)
+            if isinstance(self._source, bytes) or serves_all:
                 self._image = None
         if size >= _WORTH_COLLECTING:  # compiling leaves cycles, and the collector counts objects, not their bytes
             gc.collect()

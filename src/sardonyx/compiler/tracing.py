@@ -37,7 +37,7 @@ class Tracing:
         recorder = Recorder(self.backend, self.settings, len(self.ports), inputs, lowering.live, profile)
         lowering.recorder = recorder
         try:
-            given = [_admit(recorder, slot, port) for slot, port in enumerate(self.ports)]
+            given = [_admit(recorder, slot, port, inputs is not None) for slot, port in enumerate(self.ports)]
             traced = recorder.finish(self.body(lowering, given), detached=not self.nested)
         except NeedsData:
             if inputs is not None:
@@ -53,7 +53,9 @@ class Tracing:
         return Executable(replace(self, body=body, ports=ports, nested=True))
 
 
-def _admit(recorder: Recorder, slot: int, port: Port) -> Any:
+def _admit(recorder: Recorder, slot: int, port: Port, has_inputs: bool) -> Any:
+    if port.shape == () and has_inputs:  # a feed may give a declared scalar any shape
+        return recorder.admit(slot)
     if port.is_tensor and port.dtype is not None and is_native(port.dtype) and port.shape is not None:
         sizes = [size for size in port.shape if isinstance(size, int)]
         if len(sizes) == len(port.shape):

@@ -39,8 +39,8 @@ def load(source: Source | ModelImage) -> LoadedModel:
     within(sum(len(graph.node) for graph in _graphs(proto.graph)), MAX_NODES, "the number of nodes")
     check_defined(proto.graph)
     defaults = {tensor.name for tensor in proto.graph.initializer}
-    ports = [_port(value) for value in proto.graph.input]
-    outputs = tuple(map(_port, proto.graph.output))
+    ports = [port_of(value) for value in proto.graph.input]
+    outputs = tuple(map(port_of, proto.graph.output))
     for graph in _graphs(proto.graph):
         _clear_types(graph)
     try:
@@ -129,7 +129,7 @@ def _type_name(kind: onnx.TypeProto) -> str:
     return ""
 
 
-def _port(value: onnx.ValueInfoProto) -> Port:
+def port_of(value: onnx.ValueInfoProto) -> Port:
     kind = value.type
     while (wrapper := kind.WhichOneof("value")) in ("sequence_type", "optional_type"):
         kind = getattr(kind, wrapper).elem_type
