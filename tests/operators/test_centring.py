@@ -99,3 +99,9 @@ def test_the_mean_of_nothing_is_zero(dtype):
 
 def test_so_is_the_average_of_an_empty_image():
     assert run([node("GlobalAveragePool", "x")], {"x": np.zeros((1, 2, 0), np.float32)})[0].tolist() == [[[0], [0]]]
+
+
+def test_infinities_are_subtracted_as_they_stand():
+    x = np.float32([[-np.inf, 1, -np.inf, 2]])
+    [y] = run([node("ReduceMean", "x", "mean", axes=[1]), node("Sub", "x mean")], {"x": x}, opset=17)
+    np.testing.assert_array_equal(y, [[np.nan, np.inf, np.nan, np.inf]])

@@ -1,11 +1,12 @@
 """Distances from a mean. Those of equal values are exactly 0, since a normalisation would magnify any rounding."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from ..plan import guards
-from ..plan.expr import Expr, from_index
+from ..plan.expr import Expr, from_index, select
 from ..plan.index import product
 from ..plan.reductions import reduce_axes
 from ..plan.tensor import Tensor, elementwise, tabulate
@@ -26,7 +27,8 @@ def pivot_of(x: Tensor, axes: Sequence[int]) -> Tensor:
 
     def median(*i: int) -> Expr:
         first, middle = x[i], x[[x.shape[axis] // 2 if axis in axes else place for axis, place in enumerate(i)]]
-        return first.min(middle).max(first.max(middle).min(0))
+        pivot = first.min(middle).max(first.max(middle).min(0))
+        return select(abs(pivot) < math.inf, pivot, 0)
 
     return tabulate(shape, median)
 
