@@ -260,8 +260,9 @@ def test_a_hit_has_the_inferred_outputs_and_one_stream_for_all_variants(path, lo
 
     kind, shape, draws = facts()
     assert (kind, shape, len(set(draws))) == ("tensor(float)", [None, 64], 4)
+    loads.clear()
     assert facts() == (kind, shape, draws)
-    assert len(loads) == 1
+    assert not loads
 
 
 def save_branches_in_a_loop(path):
