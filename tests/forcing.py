@@ -1,5 +1,6 @@
 """Make the generator take an algorithm whatever it costs, so that small cases reach each."""
 
+import numpy as np
 import pytest
 
 from sardonyx.cpu import encoding
@@ -11,15 +12,18 @@ from sardonyx.cpu.winograd import choice as winograd_choice
 with_each_dot = pytest.mark.parametrize("target", ["avx512vnni", "avx2", "neondot", "neon"], indirect=True)
 
 
-def force_winograd(monkeypatch, number, block, kind=Form, members=1):
+def force_winograd(monkeypatch, number, block, kind=Form, members=1, expands=False):
     """One of the algorithms, in separate stages or with so many register tiles to a task."""
 
-    def choose(kernel, _form, target, fast):
+    def choose(kernel, _form, target, fast, examined):
         found = winograd_choice.candidates(kernel, kernel.window, target, fast)
         found = [(transforms, form) for transforms, form in found if type(form) is kind]
         transforms, form = found[number % len(found)]
-        tile = choose_tile(target, form.fitted(kernel.weights), 24, kernel.columns, True)
-        return winograd_choice.Choice(transforms, tile, block and block * tile.rows, members)
+        tile = choose_tile(target, form, 24, kernel.columns, True)
+        choice = winograd_choice.Choice(transforms, tile, block and block * tile.rows, members, expands)
+        if kernel.runs[0].dtype != np.float32:
+            return choice
+        return winograd_choice.conditioned(choice, examined()) if form.fitted(examined) else None
 
     monkeypatch.setattr(winograd_choice, "choose", choose)
 

@@ -178,3 +178,12 @@ def test_a_large_output_is_reused_only_once_every_view_of_it_is_dropped():
     assert address not in [y.ctypes.data for y in later]
     del corner
     assert running.run(None, {"x": x})[0].ctypes.data == address
+
+
+def test_an_input_keeps_its_bits_when_another_variant_is_compiled(rng):
+    feed = {"x": normal(rng, 1, 64, 40, 40), "z": normal(rng, 1, 64, 1, 1)}
+    nodes = [node("Add", "x z", "s"), node("Conv", "s w")]
+    running = session(make_model(nodes, feed, {"w": normal(rng, 64, 64, 3, 3)}, free=(0, 2, 3)))
+    [first] = running.run(None, feed)
+    running.run(None, feed | {"x": normal(rng, 2, 64, 3, 3)})
+    np.testing.assert_array_equal(running.run(None, feed)[0], first)

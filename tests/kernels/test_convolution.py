@@ -114,6 +114,17 @@ def test_winograd(rng, monkeypatch, kernel, form, block):
         assert_close(running.run(None, {"x": given})[0], exact.conv(given, w, b, **attributes), 3e-5)
 
 
+@pytest.mark.parametrize(("kernel", "form", "groups"), [((3, 3), 7, 1), ((3, 3), 4, 2), ((5,), 2, 1)], ids=str)
+def test_winograd_that_transforms_weights_as_it_uses_them(rng, monkeypatch, kernel, form, groups):
+    force_winograd(monkeypatch, form, None, expands=True)
+    attributes = {"group": groups, "pads": [1] * 2 * len(kernel), "dilations": [2] * len(kernel)}
+    x, w = normal(rng, 2, groups * 37, *[23] * len(kernel)), normal(rng, groups * 70, 37, *kernel)
+    running = session(make_model([node("Conv", "x w", **attributes)], {"x": x}, {"w": w}, free=(0, 2, 3)))
+    assert "expanding" in str(labels(running, {"x": x}))
+    for given in x, x[:1, ..., 4:] * (np.arange(19) < 9), x * (rng.random(x.shape) < 0.01):
+        assert_close(running.run(None, {"x": given})[0], exact.conv(given, w, **attributes))
+
+
 @pytest.mark.parametrize(
     ("groups", "depth", "filters", "members", "block"),
     [(6, 16, 8, 3, 1), (13, 8, 16, 13, 2), (4, 16, 24, 2, 1), (6, 9, 11, 6, 1), (2, 20, 70, 1, None), (3, 12, 9, 1, 2)],

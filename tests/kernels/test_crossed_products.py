@@ -9,7 +9,8 @@ from forcing import force_encoding, force_forms, force_winograd
 from support import assert_close, labels, make_model, node, normal, session
 
 from sardonyx.cpu import target as targets
-from sardonyx.cpu.forms.crossed import Crossed, crossed
+from sardonyx.cpu.conditioning import examine
+from sardonyx.cpu.forms.crossed import Crossed
 
 pytestmark = pytest.mark.parametrize("target", ["avx512", "avx2"], indirect=True)
 
@@ -32,7 +33,7 @@ def error(y, x, w):
 
 
 @pytest.mark.parametrize(
-    ("depth", "columns", "bits"), [(33, 41, 32), (256, 64, 32), (301, 230, 32), (1027, 130, 32), (301, 230, 16)]
+    ("depth", "columns", "bits"), [(65, 41, 32), (256, 64, 32), (301, 230, 32), (1027, 130, 32), (301, 230, 16)]
 )
 def test_any_number_of_rows(rng, monkeypatch, depth, columns, bits):
     force_encoding(monkeypatch, rng.random() < 0.5)
@@ -76,7 +77,7 @@ def test_awkward_scales_cost_few_digits(rng, kind):
             x[:, 7], w[7] = 1e30, 0
         case "zero":
             x[3], w[:, 13] = 0, 0
-    assert crossed(len(w)).fitted(w) is not None
+    assert examine(w[None]) is not None
     plain = product(x, w, optimize=False)
     distances = [
         np.linalg.norm((y - x.astype(float) @ w) / (np.abs(x).astype(float) @ np.abs(w) + 1e-300))
@@ -105,7 +106,7 @@ def test_weights_with_structure_are_summed_plainly(rng, kind):
     np.testing.assert_array_equal(product(x, w), product(x, w, optimize=False))
 
 
-@pytest.mark.parametrize(("depth", "kernel"), [(3, 5), (75, 1), (70, 3)])
+@pytest.mark.parametrize(("depth", "kernel"), [(13, 5), (75, 1), (70, 3)])
 def test_convolution(rng, monkeypatch, depth, kernel):
     force_encoding(monkeypatch, rng.random() < 0.5)
     x, w, b = normal(rng, 2, depth, 9, 11), normal(rng, 37, depth, kernel, kernel), normal(rng, 37)

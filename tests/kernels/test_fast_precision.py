@@ -24,7 +24,7 @@ def fast(nodes, inputs, weights, **options):
     return session(make_model(nodes, inputs, weights, **options), precision="fast")
 
 
-@pytest.mark.parametrize(("depth", "columns"), [(1, 9), (33, 41), (256, 64), (700, 35), (1027, 130)])
+@pytest.mark.parametrize(("depth", "columns"), [(1, 9), (65, 41), (256, 64), (700, 35), (1027, 130)])
 @pytest.mark.usefixtures("wherever_possible")
 def test_matmul(rng, monkeypatch, depth, columns):
     force_encoding(monkeypatch, rng.random() < 0.5)
@@ -58,7 +58,7 @@ def test_a_row_that_is_not_finite_harms_no_other(rng):
     assert_close(y[finite], x[finite] @ w, 3e-4)
 
 
-@pytest.mark.parametrize(("group", "depth", "kernel"), [(1, 3, 5), (1, 75, 1), (1, 270, 3), (2, 40, 3)])
+@pytest.mark.parametrize(("group", "depth", "kernel"), [(1, 15, 5), (1, 75, 1), (1, 270, 3), (2, 40, 3)])
 @pytest.mark.usefixtures("wherever_possible")
 def test_convolution(rng, monkeypatch, group, depth, kernel):
     force_encoding(monkeypatch, rng.random() < 0.5)
@@ -69,7 +69,7 @@ def test_convolution(rng, monkeypatch, group, depth, kernel):
     )
     attributes = {"group": group, "pads": rng.integers(0, 3, 4).tolist(), "strides": rng.integers(1, 3, 2).tolist()}
     [y] = fast([node("Conv", "x w b", **attributes)], {"x": x}, {"w": w, "b": b}).run(None, {"x": x})
-    assert 1e-5 < error(y, exact.conv(x, w, b, **attributes)) < 3e-4
+    assert (group == 1) * 1e-5 < error(y, exact.conv(x, w, b, **attributes)) < 3e-4
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import llvmlite.binding as llvm
@@ -19,6 +20,7 @@ from onnx import TensorProto
 from support import assert_close, make_model, node, normal, run, session
 
 import sardonyx
+from sardonyx.cpu import target as targets
 from sardonyx.runtime import locks, pool, resources
 from sardonyx.runtime.compiling import compiling
 
@@ -224,8 +226,16 @@ def test_denormals_are_exact_by_default():
         np.testing.assert_array_equal(actual, expected)
 
 
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="other processors take denormals at full speed")
+@pytest.fixture
+def slow_denormals(monkeypatch):
+    if platform.machine() != "x86_64":
+        pytest.skip("other processors take denormals at full speed")
+    slow = replace(targets.current_target(), slow_denormals=True)
+    monkeypatch.setattr(targets, "current_target", lambda: slow)
+
+
 @pytest.mark.parametrize(("rows", "optimize", "exact"), [(8, True, True), (4096, False, True), (4096, True, False)])
+@pytest.mark.usefixtures("slow_denormals")
 def test_only_a_large_layer_reads_denormals_as_zero(rows, optimize, exact):
     x = np.full((rows, 32), 1e-40, np.float32)
     nodes = [node("Add", "x x", "before"), node("MatMul", "x w"), node("Sub", "y x", "after")]
@@ -234,6 +244,18 @@ def test_only_a_large_layer_reads_denormals_as_zero(rows, optimize, exact):
         session(model, optimize=optimize).run(None, {"x": x}), (x + x, x * exact, x * exact - x), strict=True
     ):
         np.testing.assert_array_equal(actual, expected)
+
+
+@pytest.mark.parametrize("last", ["Identity", "Log"])
+@pytest.mark.parametrize(("depth", "taps"), [(64, 1), (64, 3), (1, 3)], ids=["product", "winograd", "depthwise"])
+@pytest.mark.usefixtures("slow_denormals")
+def test_an_epilogue_sees_denormals(rng, depth, taps, last):
+    nodes = [node("Conv", "x w", "s", group=64 // depth, pads=[taps // 2] * 4), node("Relu", "s", "r")]
+    nodes += [node("Add", "r tiny", "e"), node("Add", "e z", "f"), node(last, "f")]
+    x, w = abs(normal(rng, 1, 64, 48, 48)), -abs(normal(rng, 64, depth, taps, taps))
+    z, tiny = np.full_like(x, 2e-40), np.float32(1e-40)
+    [y] = run(nodes, {"x": x, "z": z}, {"w": w, "tiny": tiny})
+    np.testing.assert_allclose(y, np.log(z + tiny) if last == "Log" else z + tiny, rtol=1e-6)
 
 
 def test_negligible_denormal_weights_become_zero(rng):

@@ -18,8 +18,9 @@ MAX_VARIANTS = 16
 
 
 class Executable:
-    """Runs the first variant whose guards hold, or asks `trace` for another. Without inputs, that may have none.
+    """Runs the oldest variant whose guards hold, or asks `trace` for another. Without inputs, that may have none.
 
+    So an input keeps its variant, and its bits, when later ones are added.
     `launches` has, by `signature`, the inputs that were served before by a single native call. `on_growth` is called
     after a variant is added.
     """
@@ -91,7 +92,7 @@ class Executable:
             return None
         program, outputs = traced
         self.launches.clear()  # they would keep a dropped variant's code alive
-        self.variants = (program, *self.variants[: MAX_VARIANTS - 1])
+        self.variants = (*self.variants[1 - MAX_VARIANTS :], program)
         if self.on_growth:
             self.on_growth()
         return outputs

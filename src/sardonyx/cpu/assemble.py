@@ -135,7 +135,7 @@ class _Linker:
                 overlaps[number] = False
         for name, step, overlap in zip(names, steps, overlaps, strict=True):
             rows += kernels[name], step.tasks, len(steps) * Step.WORDS + len(arguments), int(overlap)
-            rows += step.laps, step.span, int(step.ignores_denormals)
+            rows += step.laps, step.span
             arguments += map(word, step.arguments)
         words = [self._number(size) for size in rows + arguments]
         patches = [(place, number.position) for place, number in enumerate(words) if isinstance(number, Ref)]

@@ -1,23 +1,80 @@
-"""Which kernels read denormal numbers as zero. Many x86 processors multiply one tens of times more slowly."""
+"""The floating-point mode. Many x86 processors multiply a denormal very slowly, so large sums read it as zero."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 
-from ..plan.dtypes import F32
+from ..plan.dtypes import F32, I64, U32
+from ..plan.expr import Expr, walk
 from ..plan.index import product, typical
 from ..plan.kernels import Kernel, Product, Rows, Stencil
+from .builder import Function
+from .values import Value
 
+_DEFAULT, _READ_AS_ZERO, _WRITE_AS_ZERO = 0x1F80, 0x40, 0x8000  # These are bits of x86's MXCSR.
 _FEWEST_PRODUCTS = 1 << 20  # fewer are soon done at any speed, and stay exact
 _MODERATE = 2.0**-26, 2.0**10  # the largest weight: smaller ones may all be near the denormals, larger magnify them
 
 
-def ignores_denormals(kernel: Kernel) -> bool:
+@contextmanager
+def _x86_mode(k: Function, kept: int, added: Value) -> Iterator[None]:
+    saved, mode = k.local(1, U32), k.local(1, U32)
+    k.call("llvm.x86.sse.stmxcsr", None, 1, saved.address())
+    mode.store(saved.load() & kept | added)
+    k.call("llvm.x86.sse.ldmxcsr", None, 1, mode.address())
+    yield
+    k.call("llvm.x86.sse.ldmxcsr", None, 1, saved.address())
+
+
+@contextmanager
+def floating_point_mode(k: Function, flush: Value) -> Iterator[None]:
+    """Round to nearest with every exception masked, and give the thread its own mode back afterwards."""
+    if k.target.architecture == "x86_64":
+        with _x86_mode(k, 0, flush.choose(k.const(_DEFAULT | _READ_AS_ZERO | _WRITE_AS_ZERO, U32), _DEFAULT)):
+            yield
+    else:
+        mode = k.call("llvm.aarch64.get.fpcr", I64, 1)
+        k.call("llvm.aarch64.set.fpcr", None, 1, flush.choose(k.const(1 << 24), 0))
+        yield
+        k.call("llvm.aarch64.set.fpcr", None, 1, mode)
+
+
+@contextmanager
+def ignoring_denormals(k: Function, wanted: bool) -> Iterator[None]:
+    """If `wanted`, the code inside reads them as zero. Values leave it through memory or `fenced`."""
+    if wanted:
+        with _x86_mode(k, 0xFFFF, k.const(_READ_AS_ZERO, U32)):
+            yield
+    else:
+        yield
+
+
+def fenced(x: Value) -> Value:
+    """`x`, in a form that LLVM cannot compute with any earlier than here, since it knows nothing of the mode."""
+    slot = x.function.local(x.width, x.dtype)
+    slot.store(x)
+    return x.function.effect(f"load volatile {x.type}, {slot.address()}, align 1", x.dtype, x.width)
+
+
+def is_blind(epilogue: Expr) -> bool:
+    """Whether the mode cannot change it, because it only clips the sum to ordinary numbers."""
+    tiny = np.finfo(F32).tiny
+    return all(
+        node.op in ("total", "min", "max") or (node.op == "const" and not 0 < abs(node.detail) < tiny)
+        for node in walk(epilogue)
+    )
+
+
+def may_ignore_denormals(kernel: Kernel) -> bool:
     """Whether it sums many float32 products, none of which changes by more than 2**-116 if it does."""
     match kernel:
         case Product(weights=np.ndarray() as weights):
             return _is_large_and_moderate(typical(product(kernel.rows)) * weights.size, weights)
         case Stencil(weights=taps) if taps is not None and taps.storage.array is not None:
             outputs = typical(product(axis.extent for axis in kernel.axes))
-            return _is_large_and_moderate(outputs * kernel.window.taps, taps.storage.array)
+            is_large = _is_large_and_moderate(outputs * kernel.window.taps, taps.storage.array)
+            return is_large and is_blind(kernel.store.value)  # Its sums are too short to change the mode for each.
         case Rows(members=[*_, Product() as last]):
             # Attention, where a peaked softmax leaves denormal shares beside one that is near 1.
             products = typical(product(axis.extent for axis in last.axes) * last.depth)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -14,7 +15,8 @@ from ..plan.index import product as product_of
 from ..plan.kernels import Kernel, Nest, Product, Ranking, Repeat, Rows, Stencil, Walk
 from ..plan.memory import Storage
 from . import descent, loops, packing, product, rows, selection, stencil
-from .denormals import ignores_denormals
+from .conditioning import examine
+from .denormals import may_ignore_denormals
 from .forms import choice as forms
 from .kernel import Argument, Base, Offset, TaskFunction
 from .target import Target
@@ -40,7 +42,6 @@ class GeneratedStep:
     written: frozenset[Storage] = frozenset()  # all that it may write, and maybe more
     laps: Index = 1  # how many times the `span` steps that end with this one are run
     span: int = 0
-    ignores_denormals: bool = False
 
     @property
     def storages(self) -> list[Storage]:
@@ -56,14 +57,14 @@ def generate_steps(
             *body, last = generate_steps(planned.body, target, weights, optimizing, fast)
             yield from (*body, replace(last, laps=planned.laps, span=len(body) + 1))
             continue
-        ignoring = optimizing and ignores_denormals(planned)
+        if optimizing and target.slow_denormals and may_ignore_denormals(planned):
+            planned = replace(planned, ignores_denormals=True)
         for kernel, algorithm in _prepared(planned, target, weights, optimizing, fast):
             mark = Fingerprint((kernel, algorithm))
             if mark.key not in known:
                 known[mark.key] = mark.storages, list(map(_finished, _functions(kernel, algorithm, target, weights)))
             storages, patterns = known[mark.key]
-            for step in _rebound(patterns, dict(zip(storages, mark.storages, strict=True)), kernel):
-                yield replace(step, ignores_denormals=ignoring)
+            yield from _rebound(patterns, dict(zip(storages, mark.storages, strict=True)), kernel)
 
 
 def _finished(k: TaskFunction) -> GeneratedStep:
@@ -95,16 +96,19 @@ def _prepared(
         return [(kernel, None)]
     if narrow := stencil.from_narrow_groups(kernel, target):
         return [(narrow, None)]
-    direct = forms.candidates(kernel, target, optimizing, fast)
-    if optimizing and (choice := winograd_choice.choose(kernel, direct[0], target, fast)):
-        return [(replace(kernel, weights=winograd_choice.pack(kernel, choice, weights)), choice)]
-    form = forms.first_fitted(direct, kernel)
+    source, direct = kernel.weights, forms.candidates(kernel, target, optimizing, fast)
+    examined = functools.cache(lambda: examine(source) if isinstance(source, np.ndarray) else None)
+    if optimizing and (choice := winograd_choice.choose(kernel, direct[0], target, fast, examined)):
+        return [(winograd_choice.packed(kernel, choice, weights), choice)]
+    form = forms.first_fitted(direct, kernel, examined)
     kernel = form.adapted(kernel)
     if kernel.padded and isinstance(kernel.weights, np.ndarray) and kernel.runs[0].dtype == F32:
         kernel = replace(kernel, skips_padding=bool(np.isfinite(kernel.weights.sum())))
     tile = choose_tile(target, form, _tuned_for(product_of(kernel.rows)), _tuned_for(kernel.columns))
     if kernel.window:  # the height is no part of the packed form, so it may suit the first run's image
         tile = tile.with_height_for(hint(product_of(kernel.rows)), target)
+    if form.needs_originals:
+        kernel = replace(kernel, originals=packing.pack_originals(kernel, tile, weights))
     panels, fills = packing.pack(kernel, tile, weights)
     return [*((fill, None) for fill in fills), (replace(kernel, weights=panels), tile)]
 

@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 
+from ..plan.dtypes import F32, F64
 from ..plan.expr import Expr, loads, walk
-from ..plan.index import Axis, Index, ceil_div, hint, hinted_stride, minimum, product, stride, typical
+from ..plan.index import Axis, Index, bounds, ceil_div, hint, hinted_stride, minimum, product, stride, typical
 from ..plan.kernels import Nest, Reduction
 from ..plan.memory import CACHE_LINE
 from ..plan.nests import expressions, simplified
@@ -22,6 +23,7 @@ type Ranges = dict[Axis, tuple[Index, Index]]
 
 TASK_WORK = 1 << 16  # elements times instructions: a few microseconds
 _TRANSPOSED_SIDE = 64  # of a block whose lines, read and written, stay in the first-level cache
+_LONGEST_CHAIN = 128  # additions in float32, one after another
 _ACCUMULATORS = 4  # vectors summed at once, to hide the latency of each addition
 
 
@@ -166,14 +168,45 @@ def _reduce(
     k: TaskFunction, reduction: Reduction, position: Position, along: Axis | None, lanes: Lanes, width: int
 ) -> Value:
     inner = along if along in reduction.over else None
-    ranges: Ranges = {axis: (0, axis.extent) for axis in reduction.over}
-    neutral = Elements(k, {})(identity(reduction.combine, reduction.term.dtype))
     start = Elements(k, position, along if inner is None else None, lanes)(reduction.start)
     if inner is not None and isinstance(inner.extent, int):
         width = min(width, 1 << inner.extent.bit_length() - 1)
-    total = Variable(start.spread(lanes.width) if inner is None else neutral.spread(width))
+    axes = sorted(reduction.over, key=lambda axis: axis is inner)
+    ranges: Ranges = {axis: (0, axis.extent) for axis in axes}
 
-    for point in _points(k, [axis for axis in reduction.over if axis is not inner], ranges):
+    # A float32 sum stops growing once its terms are small beside it, so a long one moves on to float64 block by block.
+    room = _LONGEST_CHAIN * (1 if inner is None else width)
+    for axis in reversed(axes) if reduction.combine == "add" and reduction.term.dtype == F32 else ():
+        if bounds(axis.extent)[1] <= room:
+            room //= max(int(bounds(axis.extent)[1]), 1)
+            continue
+        outer, within = axes[: axes.index(axis)], axes[axes.index(axis) :]
+        total = Variable(start.cast(F64).spread(lanes.width if inner is None else 1))
+        for point in _points(k, outer, ranges):
+            for number in k.loop(0, ceil_div(axis.extent, room)):
+                block = ranges | {axis: _block_range(axis, room, number)}
+                part = _combine(k, reduction, k.const(0, F32), position | point, within, block, along, lanes, width)
+                total.set(total.get() + part.cast(F64))
+        return total.get().cast(F32)
+    return _combine(k, reduction, start, position, axes, ranges, along, lanes, width)
+
+
+def _combine(
+    k: TaskFunction,
+    reduction: Reduction,
+    start: Value,
+    position: Position,
+    axes: Sequence[Axis],
+    ranges: Ranges,
+    along: Axis | None,
+    lanes: Lanes,
+    width: int,
+) -> Value:
+    """The terms within `ranges` of some of a reduction's `axes`."""
+    inner = along if along in axes else None
+    neutral = Elements(k, {})(identity(reduction.combine, reduction.term.dtype))
+    total = Variable(start.spread(lanes.width) if inner is None else neutral.spread(width))
+    for point in _points(k, [axis for axis in axes if axis is not inner], ranges):
         for at, part in _vectors(k, position | point, inner, ranges, width):
             elements = Elements(k, at, along, lanes if inner is None else part)
             if reduction.combine == "add" and reduction.term.op == "mul" and (inner is None or part == Lanes(width)):

@@ -15,8 +15,10 @@ from ..plan.kernels import Product
 from ..plan.memory import CACHE_LINE, Buffer, allocate
 from . import encoding
 from .builder import ONE, Lanes, Pointer
+from .denormals import fenced, ignoring_denormals, is_blind
 from .elements import UNROLLED_EPILOGUE, Elements, cost, interleaved
 from .kernel import TaskFunction
+from .long_sums import LongSums
 from .pixels import PixelTable, pixel_or
 from .tile import Prefetch, Tile, TileShape
 from .values import Value
@@ -67,16 +69,23 @@ class Multiplier:
     panels: Pointer
     weights: Weights
     foresight: Foresight = Foresight()
+    is_wanted: Callable[[Sequence[Index], Index], Value] | None = None  # It says so of a matrix's tile of rows.
 
     def multiply(
         self, tiles: tuple[Index, Index], panels: tuple[Index, Index], most: Index = 1, groups: Index = 1
     ) -> None:
         """Compute a range of tiles of rows by a range of at `most` so many panels, in so many `groups` from this."""
+        if self.kernel.ignores_denormals and is_blind(self.kernel.store.value):  # Then the mode changes only once.
+            with ignoring_denormals(self.k, True):
+                unmarked = replace(self, kernel=replace(self.kernel, ignores_denormals=False))
+                unmarked.multiply(tiles, panels, most, groups)
+            return
         for number in self.k.loop(*tiles):
-            rows = self._rows(number)
-            sources = self._sources(number, rows)
-            for group in self.k.loop(0, groups):
-                self._later(group)._sweep(number, rows, [x.of_group(group) for x in sources], panels, most)
+            with self.k.when(self.is_wanted(self.batch, number)) if self.is_wanted else nullcontext():
+                rows = self._rows(number)
+                sources = self._sources(number, rows)
+                for group in self.k.loop(0, groups):
+                    self._later(group)._sweep(number, rows, [x.of_group(group) for x in sources], panels, most)
 
     def _later(self, group: Index) -> Multiplier:
         if group == 0:
@@ -200,29 +209,36 @@ class Multiplier:
         tile = Tile(k, [[self._elements(row, *column)(kernel.start) for column in columns] for row in rows], shape)
         for row in rows if self.foresight.epilogue else ():
             self._elements(row, panel * shape.columns, ONE).prefetch(kernel.store, shape.columns)
-        tap_depth = sum(source.depth for source in sources)
-        panel_size = self.kernel.taps * shape.form.size(tap_depth, shape.columns)
-        for tap in k.loop(0, self.kernel.taps):
-            done = tap * tap_depth
-            for source in sources:
-                ahead = [
-                    *(
-                        x.after(done)
-                        for x in self._coming_weights(number, panel, panel_size, self.kernel.taps * tap_depth)
-                    ),
-                    *self._coming_rows(source, panel, tap),
-                ]
-                weights = self.panels + panel * panel_size + shape.form.size(done, shape.columns)
-                table = source.table if kernel.skips_padding and hint(source.depth) >= _WORTH_SKIPPING else None
-                with k.when(table.reads_image(tap)) if table else nullcontext():
-                    tile.accumulate(source.pointers(tap), source.step, weights, source.depth, ahead)
-                done += source.depth
-        for r, (row, totals) in enumerate(zip(rows, tile.totals(), strict=True)):
+        long_sums = LongSums(tile, kernel.depth)
+        with ignoring_denormals(k, kernel.ignores_denormals):
+            self._accumulate(tile, long_sums, number, panel, sources)
+        sums = long_sums.totals()
+        if kernel.ignores_denormals and not waiting:
+            sums = [list(map(fenced, totals)) for totals in sums]
+        for r, (row, totals) in enumerate(zip(rows, sums, strict=True)):
             for (column, lanes), total in zip(columns, totals, strict=True):
                 if waiting:
                     k.pointer(waiting, (r, column)).store(total)
                 else:
                     self._elements(row, column, lanes, total.resized(lanes.width)).store(kernel.store)
+
+    def _accumulate(self, tile: Tile, sums: LongSums, number: Index, panel: Index, sources: Sequence[_Source]) -> None:
+        k, kernel, shape = self.k, self.kernel, self.tile
+        tap_depth = sum(source.depth for source in sources)
+        panel_size = kernel.taps * shape.form.size(tap_depth, shape.columns)
+        for tap in k.loop(0, kernel.taps):
+            done = tap * tap_depth
+            for source in sources:
+                coming = self._coming_weights(number, panel, panel_size, kernel.taps * tap_depth)
+                ahead = [*(x.after(done) for x in coming), *self._coming_rows(source, panel, tap)]
+                weights = self.panels + panel * panel_size + shape.form.size(done, shape.columns)
+                if shape.form.needs_originals:
+                    assert kernel.originals
+                    tile.originals = k.pointer(kernel.originals, [*self.batch, panel, done * shape.columns])
+                table = source.table if kernel.skips_padding and hint(source.depth) >= _WORTH_SKIPPING else None
+                with k.when(table.reads_image(tap)) if table else nullcontext():
+                    sums.accumulate(source.pointers(tap), source.step, weights, source.depth, ahead)
+                done += source.depth
 
     def _finish_rows(self, number: Index, waiting: Buffer, start: Index, stop: Index) -> None:
         """Run a long epilogue on several vectors at once."""

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import override
 
 import numpy as np
 
@@ -12,7 +14,7 @@ from ..plan.expr import Expr, below, branch
 from ..plan.index import Axis, Index, ceil_div, hint, minimum
 from ..plan.kernels import BlockWeights, Computation, Nest, Product, Store
 from ..plan.memory import Buffer, allocate
-from .tile import TileShape
+from .tile import Form, TileShape
 from .weights import Weights
 
 _WORTH_NARROWING = 1 << 16  # elements; fewer stay in the cache anyway
@@ -46,6 +48,26 @@ def pack(kernel: Product, tile: TileShape, weights: Weights) -> tuple[Buffer, li
 
     given = source if isinstance(source, np.ndarray) else (source.codes.codes, source.codes.scales, source.codes.zeros)
     return weights.packed(given, (repr(form), tile.columns), [hint(size) for size in shape], fill, form.dtype), []
+
+
+def pack_originals(kernel: Product, tile: TileShape, weights: Weights) -> Buffer:
+    """The weights as they are, in panels of the same width and depth as the tile's own."""
+    depth = tile.form.depth(kernel.weights.shape[-2]) if tile.form.needs_originals else kernel.weights.shape[-2]
+    return pack(kernel, replace(tile, form=_Padded(padded_depth=hint(depth))), weights)[0]
+
+
+@dataclass(frozen=True)
+class _Padded(Form):
+    padded_depth: int = 0
+
+    @override
+    def depth(self, given: Index) -> Index:
+        return self.padded_depth
+
+    @override
+    def pack(self, panel: np.ndarray, lanes: int) -> np.ndarray:
+        missing = self.padded_depth - panel.shape[-2]
+        return np.pad(panel, [*[(0, 0)] * (panel.ndim - 2), (0, missing), (0, 0)]) if missing else panel
 
 
 def _packing(source: Computation, panels: Buffer, tile: TileShape) -> Iterator[tuple[tuple[Axis, ...], Store]]:

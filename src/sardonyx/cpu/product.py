@@ -6,8 +6,9 @@ tiles of rows past it, reading the rows where they lie.
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from ..plan.dtypes import F32
@@ -19,6 +20,7 @@ from .kernel import TaskFunction
 from .multiplier import Foresight, Multiplier
 from .target import SHARED_CACHE_BYTES, Target
 from .tile import Form, TileShape
+from .values import Value
 from .weights import Weights
 
 _TASK_CYCLES = 8_000
@@ -122,7 +124,13 @@ def describe(kernel: Product) -> str:
 
 
 def sweep(
-    kernel: Product, tile: TileShape, target: Target, weights: Weights, label: str, flops: Index
+    kernel: Product,
+    tile: TileShape,
+    target: Target,
+    weights: Weights,
+    label: str,
+    flops: Index,
+    is_wanted: Callable[[TaskFunction, Sequence[Index], Index], Value] | None = None,
 ) -> list[TaskFunction]:
     """The whole product, whose weights are packed, as one step. Another before it may encode its rows."""
     k = TaskFunction(target, f"{label} {describe(kernel)}", flops)
@@ -184,7 +192,8 @@ def sweep(
         block=(first_panel, block) if not encoding.is_needed(kernel, tile.form) else None,
         epilogue=is_large,
     )
-    multiplier = Multiplier(k, kernel, tile, batch, k.pointer(kernel.weights, [*batch, 0, 0]), weights, foresight)
+    start, wanted = k.pointer(kernel.weights, [*batch, 0, 0]), functools.partial(is_wanted, k) if is_wanted else None
+    multiplier = Multiplier(k, kernel, tile, batch, start, weights, foresight, wanted)
     multiplier.multiply(
         (first_tile, minimum(first_tile + chunk, tile_count)),
         (first_panel, first_panel + (block if panel_count % block == 0 else minimum(block, panel_count - first_panel))),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 from ..plan.index import Index, ceil_div, hint, minimum, product, typical, unflatten
 from ..plan.kernels import Nest, Product, Rows
@@ -52,7 +53,8 @@ def generate(kernel: Rows, tiles: Sequence[TileShape], target: Target, weights: 
             if isinstance(member, Nest):
                 Loops(member, target.lanes).emit(k, {})
             else:
-                _multiply(k, member, next(shapes), weights)
+                ignoring = kernel.ignores_denormals and member is members[-1]
+                _multiply(k, replace(member, ignores_denormals=ignoring), next(shapes), weights)
     return k
 
 

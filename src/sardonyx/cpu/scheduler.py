@@ -9,10 +9,11 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from ..plan.dtypes import BOOL, I32, I64, U32
+from ..plan.dtypes import BOOL, I32, I64
 from ..plan.index import Index, ceil_div
 from ..runtime.abi import ARRAY_DATA, INTERRUPTED, TUPLE_ITEMS, Context, Mailbox, PoolHeader, Step
 from .builder import Function, Pointer, Variable
+from .denormals import floating_point_mode
 from .machine import compile_module
 from .target import TARGETS, Target
 from .values import POINTER, Value
@@ -63,36 +64,13 @@ def _wait_while(k: Function, condition: Callable[[], Value]) -> None:
             k.call("sched_yield", I32, 1)
 
 
-def _set_mxcsr(k: Function, read_as_zero: Value, write_as_zero: Value) -> None:
-    """Round to nearest, mask every exception, and treat denormals as told."""
-    mode = k.local(1, U32)
-    mode.store(read_as_zero.choose(k.const(0x1FC0, U32), 0x1F80) | write_as_zero.choose(k.const(0x8000, U32), 0))
-    k.call("llvm.x86.sse.ldmxcsr", None, 1, mode.address())
-
-
-@contextmanager
-def _floating_point_mode(k: Function, flush: Value) -> Iterator[None]:
-    """The default rounding, and the thread's own mode back afterwards."""
-    if k.target.architecture == "x86_64":
-        saved = k.local(1, U32)
-        k.call("llvm.x86.sse.stmxcsr", None, 1, saved.address())
-        _set_mxcsr(k, flush, flush)
-        yield
-        k.call("llvm.x86.sse.ldmxcsr", None, 1, saved.address())
-    else:
-        mode = k.call("llvm.aarch64.get.fpcr", I64, 1)
-        k.call("llvm.aarch64.set.fpcr", None, 1, flush.choose(k.const(1 << 24), 0))
-        yield
-        k.call("llvm.aarch64.set.fpcr", None, 1, mode)
-
-
 def _heed_signals(k: Function, context: Pointer, pool: Pointer, deadline: Variable) -> None:
     """Once the `deadline` has passed, let Python run its signal handlers. One that raises ends the run."""
     clock = k.local(2, I64)
     k.call("clock_gettime", I32, 1, k.const(_CHEAP_CLOCK, I32), clock.address())
     now = clock.load() * 10**9 + (clock + 1).load()
     with k.when(now > deadline.get()):
-        with k.when(deadline.get() > 0), _floating_point_mode(k, k.const(False, BOOL)):
+        with k.when(deadline.get() > 0), floating_point_mode(k, k.const(False, BOOL)):
             gil = k.call(_follow(pool + PoolHeader.TAKE_GIL).base, I32, 1)
             with k.when(k.call(_follow(pool + PoolHeader.CHECK_SIGNALS).base, I32, 1) < 0):
                 places = ((context + Context.EXCEPTION + n).address() for n in range(3))
@@ -131,8 +109,7 @@ def _work(target: Target) -> Function:
             )
 
     position, laps_done = Variable(k.const(0)), Variable(k.const(0))
-    flush, ignoring = (context + Context.FLUSH_DENORMALS).load() > 0, Variable(k.const(0))
-    with _floating_point_mode(k, flush):
+    with floating_point_mode(k, (context + Context.FLUSH_DENORMALS).load() > 0):
         read_clock(0)
         with k.repeat() as while_steps_remain:
             while_steps_remain((position.get() < (context + Context.STEPS).load()) & running())
@@ -141,11 +118,6 @@ def _work(target: Target) -> Function:
             kernel, tasks = _follow(step + Step.KERNEL), _number(step + Step.TASKS)
             arguments = table + _number(step + Step.ARGUMENTS)
             due.set(due.get() + k.index(tasks))
-            if target.architecture == "x86_64":  # ARM processors take denormals at full speed
-                wanted = (step + Step.IGNORES_DENORMALS).load()
-                with k.when(~wanted.equals(ignoring.get())):
-                    ignoring.set(wanted)
-                    _set_mxcsr(k, flush | (wanted > 0), flush)
             # A lone task is left to the caller, whose cache has what came before it.
             for turn in k.loop(
                 0, k.bind((k.index(tasks) > 1).choose(k.index(threads), k.index(me).equals(0).cast(I64)))

@@ -14,6 +14,7 @@ from ..plan.kernels import Product, Stencil
 from ..plan.memory import allocate, constant
 from ..plan.substitute import Substitution
 from .builder import Lanes, Pointer, Variable
+from .denormals import ignoring_denormals, is_blind
 from .elements import UNROLLED_EPILOGUE, Elements, cost, interleaved
 from .kernel import TaskFunction
 from .pixels import PixelTable
@@ -37,20 +38,35 @@ def from_narrow_groups(kernel: Product, target: Target) -> Stencil | None:
     whole, table = kernel.bundled(groups), constant(weights.transpose(2, 1, 0, 3).reshape(members, taps, -1).copy())
     change = Substitution({whole.axes[0]: 0})
     store, start = whole.store.substituted(change), change(whole.start)
+    source, ignoring = whole.runs[0].row(0), kernel.ignores_denormals and is_blind(store.value)
     return Stencil(
-        whole.axes[1:], store, whole.runs[0].row(0), kernel.window, table, "add", start, origins=kernel.origins
+        whole.axes[1:],
+        store,
+        source,
+        kernel.window,
+        table,
+        "add",
+        start,
+        origins=kernel.origins,
+        ignores_denormals=ignoring,
     )
 
 
 def generate(kernel: Stencil, target: Target, weights: Weights) -> TaskFunction:
-    window, source = kernel.window, kernel.source
-    *outer, breadth, channels = shape = [axis.extent for axis in kernel.axes]
+    window, shape = kernel.window, [axis.extent for axis in kernel.axes]
     name = "x".join(str(hint(size)) for size in shape if size != 1)
     label = f"{'depthwise' if kernel.weights else 'pool'} {name} by {'x'.join(map(str, window.kernel))}"
     k = TaskFunction(
         target, label, product(shape) * window.taps * (2 * kernel.weights.shape[0] if kernel.weights else 1)
     )
+    with ignoring_denormals(k, kernel.ignores_denormals):
+        _emit(k, kernel, weights)
+    return k
 
+
+def _emit(k: TaskFunction, kernel: Stencil, weights: Weights) -> None:
+    window, source, target = kernel.window, kernel.source, k.target
+    *outer, breadth, channels = (axis.extent for axis in kernel.axes)
     # The window is lines of taps along the last axis. A very long line is itself cut into lines of one tap.
     line_taps = window.kernel[-1] if window.kernel[-1] <= _LONGEST_LINE else 1
     lines, members = window.taps // line_taps, hint(kernel.weights.shape[0]) if kernel.weights else 1
@@ -109,7 +125,6 @@ def generate(kernel: Stencil, target: Target, weights: Weights) -> TaskFunction:
                     position = dict(zip(kernel.axes, (image, *place, left + done, c), strict=True))
                     sums = k.pointer(waiting, (done, c)).load(lanes)
                     Elements(k, position, kernel.axes[-1], lanes, sums).store(kernel.store)
-    return k
 
 
 def _of_each_group(pixel: Pointer, lanes: Lanes, member: Index, members: int, filters: int) -> Value:

@@ -25,6 +25,7 @@ class Target:
     pair_speed: float = 1  # of int16 products, beside float32
     byte_dot: Literal["", "unsigned", "signed"] = ""  # the bytes that one instruction multiplies by four signed ones
     spare_adders: bool = False  # whether float additions have units of their own, beside the multipliers
+    slow_denormals: bool = True  # whether multiplying one takes many times as long
     memory_speed: float = 3  # bytes that a core reads in a cycle
     prefetch_level: int = 2  # the cache that it is best to ask for coming data in
     cpu: str = "generic"  # LLVM's name for the model to schedule for
@@ -51,7 +52,7 @@ _AVX512 = (*_AVX2, "avx512f", "avx512vl", "avx512bw", "avx512dq")
 _MODELS: dict[str, dict[str, Any]] = {  # what sets a model apart, by LLVM's name for it
     "znver3": {"spare_adders": True},
     "znver4": {"spare_adders": True},
-    "znver5": {"spare_adders": True, "memory_speed": 5, "prefetch_level": 1},
+    "znver5": {"spare_adders": True, "slow_denormals": False, "memory_speed": 5, "prefetch_level": 1},
 }
 _AT_HWCAP, _HWCAP_ASIMDDP = 16, 1 << 20
 
@@ -64,8 +65,17 @@ TARGETS = {
         Target("avxvnni", "x86_64", (*_AVX2, "avxvnni"), lanes=8, registers=16, pair_speed=2, byte_dot="unsigned"),
         Target("avx2", "x86_64", _AVX2, lanes=8, registers=16, pair_speed=1.55),
         Target("sse4", "x86_64", ("sse4.2",), lanes=4, registers=16, pair_speed=2),
-        Target("neondot", "aarch64", ("dotprod",), lanes=4, registers=32, pair_speed=0.5, byte_dot="signed"),
-        Target("neon", "aarch64", (), lanes=4, registers=32, pair_speed=0.5),
+        Target(
+            "neondot",
+            "aarch64",
+            ("dotprod",),
+            lanes=4,
+            registers=32,
+            pair_speed=0.5,
+            byte_dot="signed",
+            slow_denormals=False,
+        ),
+        Target("neon", "aarch64", (), lanes=4, registers=32, pair_speed=0.5, slow_denormals=False),
     )
 }
 

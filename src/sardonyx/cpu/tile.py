@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -14,6 +14,7 @@ from ..plan.index import Index
 from ..plan.kernels import BlockWeights, Product
 from ..plan.memory import CACHE_LINE
 from .builder import Lanes, Pointer, Variable
+from .conditioning import Conditioning
 from .kernel import TaskFunction
 from .target import Target
 from .values import Value
@@ -37,6 +38,8 @@ class Form:
     spare: int = 0  # registers that it needs besides sums and operands
     most_vectors: int = 8
     is_expanded: bool = False  # for many rows, a task turns its panels into floats first
+    needs_originals: bool = False  # Some rows are multiplied by the plain weights.
+    chain: int = 0  # If set, sums begin afresh after so many steps, which keeps their rounding errors small.
     speed: float = 1  # beside float32
     encoding_cycles: float = 0.07  # for each value
 
@@ -75,8 +78,8 @@ class Form:
         """Whether it takes rows of that type as they are."""
         return dtype == self.row_type and not self.encodes
 
-    def fitted(self, weights: np.ndarray) -> Form | None:
-        """The form for these very weights, or None if it does not suit them."""
+    def fitted(self, conditioning: Callable[[], Conditioning | None]) -> Form | None:
+        """The form for the weights that `conditioning` examines, or None if it does not suit them."""
         return self
 
     def for_one_row(self) -> Form:
@@ -115,10 +118,6 @@ class Form:
         pair = (weights + d * pitch + number // 2 * 2 * lanes).of(U32).load(Lanes(lanes), invariant=True)
         return bfloat_half(pair, number % 2)
 
-    def weight_at(self, weights: Pointer, d: Index, pitch: int, column: Index, lanes: int) -> Value:
-        """Packed weights as floats again, for Winograd's guard."""
-        return (weights + d * pitch + column).load(Lanes(lanes))
-
     def opened(self, start: Value, lanes: int) -> Value:
         """The register in which sums begin."""
         return start.resized(4 * lanes // start.dtype.itemsize)
@@ -151,6 +150,19 @@ class Form:
             self.add_step(tile, [row + d * step for row in rows], weights, d, way % len(tile.partials))
 
         k = tile.k
+        if self.chain:
+            for start in k.loop(0, depth, self.chain):
+                part = Tile(
+                    k, [[k.const(0, F32)] * tile.vectors] * len(rows), replace(tile.shape, form=replace(self, chain=0))
+                )
+                later = weights + self.size(start, tile.shape.columns)
+                part.accumulate(
+                    [row + start * step for row in rows], step, later, self.chain, [x.after(start) for x in ahead]
+                )
+                for totals, parts in zip(tile.partials[0], part.totals(), strict=True):
+                    for total, value in zip(totals, parts, strict=True):
+                        total.set(total.get() + value)
+            return
         unroll = self.unroll
         if isinstance(depth, int) and tile.vectors == 1 and 0 < depth // self.together <= _WRITTEN_OUT:
             unroll = depth // self.together  # a few trips would not repay stepping each row's pointer
@@ -227,6 +239,12 @@ def choose_tile(target: Target, form: Form, rows: int, columns: int, whole_panel
     return min(shapes, key=lambda shape: shape.cycles(rows, columns, whole_panels))
 
 
+def tallest(shape: TileShape, rows: int, target: Target) -> TileShape:
+    """The tile of this width that is fastest over so many rows."""
+    heights = (r for r in range(1, _MAX_ROWS + 1) if shape.form.registers(r, shape.vectors) <= target.registers)
+    return min((replace(shape, rows=r) for r in heights), key=lambda shape: shape.cycles(rows, shape.columns))
+
+
 @dataclass(frozen=True)
 class Prefetch:
     """Memory to ask for while summing: `rate` bytes for each step of depth."""
@@ -243,6 +261,7 @@ class Tile:
 
     def __init__(self, k: TaskFunction, starts: Sequence[Sequence[Value]], shape: TileShape) -> None:
         self.k, self.shape, self.vectors = k, shape, len(starts[0])
+        self.originals: Pointer | None = None  # These are the plain weights for the steps in hand.
         ways = min(math.ceil(_FMA_LATENCY * _FMA_UNITS / (shape.rows * shape.vectors)), _MOST_PARTIALS)
         opened = [[shape.form.opened(x, shape.lanes) for x in row] for row in starts]
         self.partials = [
@@ -263,6 +282,13 @@ class Tile:
             own = rows[r].load() if rows else None
             for total, part, scale in zip(totals, parts, columns[: self.vectors], strict=True):
                 total.set(part.fma(scale, total.get()) if own is None else (part * scale).fma(own, total.get()))
+
+    def take(self) -> list[list[Value]]:
+        """The sums so far. They then begin again from zero."""
+        totals = self.totals()
+        for part in (part for way in self.partials for row in way for part in row):
+            part.set(self.k.zeros(part.dtype, part.width))
+        return totals
 
     def totals(self) -> list[list[Value]]:
         rows = (zip(*ways, strict=True) for ways in zip(*self.partials, strict=True))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import struct
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, override
@@ -300,6 +301,17 @@ def gather_lanes(scalars: Sequence[Value]) -> Value:
     for lane, scalar in enumerate(scalars[1:], 1):
         result = result._make(f"insertelement {result}, {scalar}, i32 {lane}", scalar)
     return result
+
+
+def lane_sums(vectors: Sequence[Value]) -> Value:
+    """A vector of the sum of each one's lanes. Each round halves two vectors into one."""
+    count, width = len(vectors), vectors[0].width
+    for _ in range(width.bit_length() - 1):
+        pairs = [(pair[0], pair[-1]) for pair in itertools.batched(vectors, 2)]
+        vectors = [a.shuffle(range(0, 2 * width, 2), b) + a.shuffle(range(1, 2 * width, 2), b) for a, b in pairs]
+    while len(vectors) > 1:
+        vectors = [pair[0].shuffle(range(2 * pair[0].width), pair[-1]) for pair in itertools.batched(vectors, 2)]
+    return vectors[0].resized(count)
 
 
 def transposed(rows: Sequence[Value]) -> list[Value]:

@@ -68,6 +68,7 @@ class Kernel:
     axes: tuple[Axis, ...]
     store: Store
     origins: tuple[str, ...] = field(default=(), kw_only=True, compare=False)
+    ignores_denormals: bool = field(default=False, kw_only=True)  # Whether its sums may read them as zero.
 
     @property
     def targets(self) -> list[Buffer]:
@@ -157,6 +158,7 @@ class Product(Kernel):
     fill: int = 0  # what it reads there
     skips_padding: bool = False  # whether such taps are known to add nothing
     is_encoded: bool = False  # whether a generator has put the runs in a format of its own
+    originals: Buffer | None = None  # the weights in plain panels, where the packed ones suit only some inputs
 
     @property
     def batch(self) -> tuple[Index, ...]:

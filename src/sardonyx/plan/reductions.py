@@ -37,7 +37,7 @@ def _reduce(x: Tensor, combine: str, axes: Sequence[int], keep: bool) -> Tensor:
 
 
 def _in_chunks(x: Tensor, combine: str, axes: Sequence[int]) -> Tensor:
-    """Partial results for a long reduction. They give threads work to share, and bound the rounding error of a sum."""
+    """Partial results for a long reduction. They give threads work to share."""
     room = _CHUNK
     for cut in reversed(axes):
         if hint(x.shape[cut]) > room:

@@ -44,8 +44,7 @@ class Step(IntEnum):
     OVERLAPS = 3  # whether the next step may begin before this one has ended
     LAPS = 4  # how many times the SPAN steps that end with this one are run
     SPAN = 5
-    IGNORES_DENORMALS = 6  # whether they are read as zero
-    WORDS = 7
+    WORDS = 6
 
 
 class PoolHeader(IntEnum):

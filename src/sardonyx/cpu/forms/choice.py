@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from ...plan.dtypes import F16, F32, I8, U8
 from ...plan.index import hint, product
 from ...plan.kernels import BlockWeights, Product
+from ..conditioning import Conditioning
 from ..packing import exact_type
 from ..target import Target
 from ..tile import Form, choose_tile
@@ -16,7 +18,7 @@ from . import blocks, saturating
 from .crossed import crossed
 from .folded import foldings
 from .integers import Quads, pairs_on
-from .scaled import scaled_pairs
+from .scaled import ScaledPairs, scaled_pairs
 
 FROM_SHARED_CACHE = 16  # bytes that a core moves in a cycle
 _LONGEST_SEGMENT = 256
@@ -41,7 +43,7 @@ def candidates(kernel: Product, target: Target, optimizing: bool, fast: bool) ->
     others: list[Form] = []
     if weights.shape[-1] < _FOLDED_VECTORS * target.lanes:
         others += foldings([hint(run.shape[-1]) for run in kernel.runs], kernel.taps, target)
-    if fast and target.pair_speed > 1:
+    if fast and target.pair_speed > 1 and hint(product(kernel.batch)) == 1:
         others.append(scaled_pairs(weights.shape[-2], target, _LONGEST_SEGMENT))
     if target.spare_adders and exact.dtype != F16 and hint(product(kernel.batch)) == 1:
         others.append(crossed(weights.shape[-2], exact.dtype))
@@ -50,10 +52,12 @@ def candidates(kernel: Product, target: Target, optimizing: bool, fast: bool) ->
     return [*sorted((form for form in others if costs[form] < limit), key=costs.__getitem__), exact]
 
 
-def first_fitted(forms: Sequence[Form], kernel: Product) -> Form:
-    weights = kernel.weights
-    fitted = (form.fitted(weights) if isinstance(weights, np.ndarray) else form for form in forms)
-    return next(filter(None, fitted))
+def first_fitted(forms: Sequence[Form], kernel: Product, examined: Callable[[], Conditioning | None]) -> Form:
+    def conditioning() -> Conditioning | None:
+        found = examined()
+        return found if found and found.suits(hint(kernel.weights.shape[-2])) else None  # Each tap is tested alone.
+
+    return next(filter(None, (form.fitted(conditioning) for form in forms)))
 
 
 def _for_codes(kernel: Product, target: Target) -> Form:
@@ -75,7 +79,7 @@ def overlapped(computing: float, waiting: float) -> float:
 
 def encoding_cycles(form: Form, depth: int, target: Target) -> float:
     """For a row."""
-    segments = hint(form.row_length(form.depth(depth)) - form.depth(depth)) // 2  # each has a few values of notes
+    segments = math.ceil(depth / form.segment) if isinstance(form, ScaledPairs) else form.encodes
     return depth * form.encoding_cycles * 8 / target.lanes + segments * _ROW_CYCLES
 
 

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import override
 
 import numpy as np
 
 from ...plan.dtypes import F32, I16, I32
 from ...plan.index import Index, hint
-from ...plan.memory import allocate
+from ...plan.memory import allocate, constant
 from ..builder import Lanes, Pointer, Variable
+from ..conditioning import Conditioning, Gauge
 from ..kernel import TaskFunction
 from ..target import Target
 from ..tile import Form, Prefetch, Run, Tile
@@ -26,13 +28,17 @@ _LEAST_NORM = 2.0**-110  # its inverse must stay finite
 
 @dataclass(frozen=True)
 class ScaledPairs(Form):
-    """Fast precision. A row is its int16 codes and then its scales; in a panel each segment's scales follow it."""
+    """Fast precision. A row is its int16 codes and then its scales; in a panel each segment's scales follow it.
+
+    A row that fails the test of `conditioning` has scales of zero, and then a flag and its own floats.
+    """
 
     dtype: np.dtype = I32
     row_type: np.dtype = I16
     spare: int = 1
     encoding_cycles: float = 0.25
     segment: int = 2
+    conditioning: Conditioning | None = field(default=None, repr=False)  # Winograd's convolution applies its own.
 
     @override
     def depth(self, given: Index) -> Index:
@@ -40,7 +46,10 @@ class ScaledPairs(Form):
 
     @override
     def row_length(self, depth: Index) -> Index:
-        return depth + 2 * (depth // self.segment)
+        return depth + 2 * (depth // self.segment) + (2 + 2 * depth) * self.needs_originals
+
+    def _flag(self, row: Pointer, depth: Index) -> Pointer:
+        return (row + depth).of(F32) + depth // self.segment
 
     @override
     def size(self, depth: Index, columns: int) -> Index:
@@ -49,6 +58,7 @@ class ScaledPairs(Form):
     @override
     def pack(self, panel: np.ndarray, lanes: int) -> np.ndarray:
         *outer, depth, columns = panel.shape
+        panel = self.conditioning.balanced(panel) if self.conditioning else panel
         if missing := -depth % self.segment:
             panel = np.concatenate([panel, np.zeros((*outer, missing, columns), F32)], axis=-2)
         parts = panel.reshape(-1, self.segment, columns)
@@ -62,6 +72,24 @@ class ScaledPairs(Form):
     def encode(self, k: TaskFunction, runs: Sequence[Run], target: Pointer) -> None:
         depth = self.depth(sum(count for _, count in runs))
         source = joined(k, runs, depth)
+        if not self.conditioning:
+            self._quantize(k, source, depth, target)
+            return
+        gauge, flag = Gauge(k, self.conditioning, 2 * k.target.lanes), self._flag(target, depth)
+        balanced = k.pointer(allocate([depth], F32, scratch=True), [0])
+        for i, lanes in k.vector_loop(0, depth, 2 * k.target.lanes):
+            (balanced + i).store(gauge.balanced((source + i).load(lanes), i, lanes))
+        flag.store((fails := gauge.row_fails()).cast(F32))
+        for is_direct in k.either(fails):
+            if not is_direct:
+                self._quantize(k, balanced, depth, target)
+                continue
+            for number in k.loop(0, depth // self.segment):
+                ((target + depth).of(F32) + number).store(k.const(0, F32))
+            for i, lanes in k.vector_loop(0, depth, k.target.lanes):
+                (flag + 1 + i).store((source + i).load(lanes))
+
+    def _quantize(self, k: TaskFunction, source: Pointer, depth: Index, target: Pointer) -> None:
         for number in k.loop(0, depth // self.segment):
             start = number * self.segment
             norm = self._norm(k, source + start)
@@ -100,6 +128,21 @@ class ScaledPairs(Form):
         depth: Index,
         ahead: Sequence[Prefetch],
     ) -> None:
+        if tile.originals is None:
+            self._accumulate_codes(tile, rows, weights, depth, ahead)
+            return
+        k, flags = tile.k, [self._flag(row, depth) for row in rows]
+        failed = functools.reduce(Value.__add__, (flag.load() for flag in flags))
+        with k.when(failed < len(rows)):
+            self._accumulate_codes(tile, rows, weights, depth, ahead)
+        with k.when(failed > 0):
+            zeros = k.pointer(constant(np.zeros(hint(depth), F32)), [0])
+            floats = [k.pointer_or(flag.load() > 0, flag + 1, zeros) for flag in flags]
+            Form(unroll=2).accumulate(tile, floats, 1, tile.originals, depth, ())
+
+    def _accumulate_codes(
+        self, tile: Tile, rows: Sequence[Pointer], weights: Pointer, depth: Index, ahead: Sequence[Prefetch]
+    ) -> None:
         k, shape = tile.k, replace(tile.shape, form=Pairs())
         for number in k.loop(0, depth // self.segment):
             start = number * self.segment
@@ -114,15 +157,9 @@ class ScaledPairs(Form):
             )
 
     @override
-    def weight_at(self, weights: Pointer, d: Index, pitch: int, column: Index, lanes: int) -> Value:
-        k, part = weights.base.function, weights + self.size(d, pitch) + column
-        word = (part + d % self.segment // 2 * pitch).load(Lanes(lanes))
-        code = (word << k.index(16 - d % 2 * 16).cast(I32)) >> 16
-        return code.cast(F32) * (part + self.segment // 2 * pitch).of(F32).load(Lanes(lanes))
-
-    @override
-    def fitted(self, weights: np.ndarray) -> Form | None:
-        return self if np.isfinite(weights.sum()) else None
+    def fitted(self, conditioning: Callable[[], Conditioning | None]) -> Form | None:
+        found = conditioning()
+        return replace(self, conditioning=found, needs_originals=True) if found else None
 
     @override
     def overhead(self, depth: int, columns: int, lanes: int) -> float:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -14,7 +14,9 @@ from ...plan.contraction import Window
 from ...plan.dtypes import F32, I8
 from ...plan.index import Index, hint, minimum, product, round_up
 from ...plan.kernels import Product
-from ...plan.memory import Buffer
+from ...plan.memory import Buffer, constant
+from .. import packing
+from ..conditioning import Conditioning, power_of_two, reciprocal
 from ..forms import choice as direct
 from ..forms.choice import FROM_SHARED_CACHE, overlapped
 from ..forms.crossed import crossed
@@ -25,16 +27,20 @@ from ..tile import Form, TileShape, choose_tile, panels_of
 from ..weights import Weights
 from .toom_cook import PRODUCT_COUNTS, Transform
 
-_MIN_CHANNELS = 8  # with fewer, a pixel is too often small by chance, which the guard takes for an outlier's work
+_MIN_CHANNELS = 8
+_MOST_PLANES = 36  # With more, errors are several times a direct sum's.
 _MAX_TAPS = 5  # of one transform; a longer window is cut into pieces
 _MAX_BLOCK = 48  # tiles
 _WIDEST_BUNDLE = 128  # channels, if it has several groups
 _MOST_PRODUCTS_IN_INT16 = 6  # with more, the factors lose too many digits, or overflow
+_LONGEST_CHAIN = 96
 _LONGEST_SEGMENT = 128  # shorter than a direct product's, since the transforms magnify errors
 
 _RESIDENT_CYCLES = 0.1  # a price on each byte of weights, since memory counts besides time
 _PASS_CYCLES = 1.75  # for each vector of each plane, in each pass of a transform
-_PLANE_CYCLES, _PIXEL_CYCLES = 2, 8  # to find an input pixel, and to guard an output pixel
+_PLANE_CYCLES, _GAUGE_CYCLES = 2, 2  # to find an input pixel, and to test it
+_EXPANDING_CYCLES = 7  # to transform a vector of weights at run time
+_MOST_EXPANDING = 0.1  # Memory is not worth a larger share of the products' time.
 
 
 @dataclass(frozen=True)
@@ -48,6 +54,11 @@ class Choice:
     tile: TileShape
     block: int | None  # tiles that a task takes through every stage, if it does
     members: int = 1  # groups in a bundle, whose channels are transformed together
+    expands: bool = (
+        False  # Whether weights are transformed as they are used, and so take no more memory than in the model.
+    )
+    conditioning: Conditioning | None = None  # Exact sums of codes need none.
+    scales: tuple[Buffer, Buffer] | None = None  # Expanding multiplies by these, for each channel and each filter.
 
 
 def pieces(window: Window, transforms: Sequence[Transform]) -> list[int]:
@@ -68,12 +79,12 @@ def algorithms(window: Window, most: int = max(PRODUCT_COUNTS), whole: bool = Fa
             best = {
                 axis: _fewest_products(window, axis, n, whole) for axis, n in zip(axes[-count:], counts, strict=False)
             }
-            if len(best) == count and all(best.values()):
+            if len(best) == count and all(best.values()) and math.prod(counts) <= _MOST_PLANES:
                 yield tuple(best.get(axis) or Transform() for axis in range(len(window.kernel)))
 
 
 def _fewest_products(window: Window, axis: int, n: int, whole: bool) -> Transform | None:
-    # One tap of padding meets only the exact point at infinity. More would let in outliers that the guard cannot see.
+    # One tap of padding meets only the exact point at infinity. More would mix in pixels from outside the window.
     taps, stride, lengths = window.kernel[axis], window.strides[axis], range(2, min(n - 1, _MAX_TAPS) + 1)
     if stride > 1:
         r = math.ceil(taps / stride)
@@ -98,28 +109,35 @@ def _costs(
     tile_bytes = planes * (depth * form.row_type.itemsize + 4 * filters)
     loading = weight_bytes / target.memory_speed
 
-    besides = _RESIDENT_CYCLES * weight_bytes
+    resident, besides = _RESIDENT_CYCLES * weight_bytes, 0.0
     if not (form.reads(F32) or is_exact):
         row_cycles = direct.encoding_cycles(form, depth, target) + form.overhead(depth, filters, target.lanes)
         besides += tiles * planes * row_cycles
 
     def transforming(members: int) -> float:
         vectors = sum(math.ceil(members * size / target.lanes) for size in (depth / (1 + is_exact), filters))
-        cycles = tiles * planes * (passes * _PASS_CYCLES * vectors + _PLANE_CYCLES * stack)
-        return (cycles + _PIXEL_CYCLES * hint(product(kernel.rows)) * (not is_exact)) / members + besides
+        cycles = (passes * _PASS_CYCLES * vectors + _PLANE_CYCLES * stack) / members
+        return tiles * planes * (cycles + _GAUGE_CYCLES * stack * (not is_exact)) + besides
 
     speed = FROM_SHARED_CACHE if groups * tiles * tile_bytes < 4 * SHARED_CACHE_BYTES else target.memory_speed
     between_stages = 2 * tiles * tile_bytes / speed
     if groups == 1 or weight_bytes > target.l2_bytes // 4:
-        yield transforming(1) + between_stages + overlapped(multiplying, loading), Choice(transforms, tile, None)
+        staged = transforming(1) + between_stages
+        yield staged + resident + overlapped(multiplying, loading), Choice(transforms, tile, None)
+        expanding = _EXPANDING_CYCLES * weight_bytes / (4 * target.lanes)
+        is_simple = stack == 1 and form.dtype == F32 and form.depth(depth) == depth
+        if is_simple and weight_bytes > SHARED_CACHE_BYTES and expanding < _MOST_EXPANDING * multiplying:
+            reading = loading * window.taps / planes
+            yield staged + multiplying + expanding + reading, Choice(transforms, tile, None, expands=True)
     most = _WIDEST_BUNDLE // max(channels, filters) if stack == 1 and type(form) is Form else 1
     for members in (n for n in range(1, max(most, 1) + 1) if groups % n == 0):
         room = target.l2_bytes * 7 // 8 // (members * tile_bytes)
         block = min(room, tiles * groups // members // 8, _MAX_BLOCK, tiles + tile.rows - 1)
         if block >= tile.rows and weight_bytes <= SHARED_CACHE_BYTES:
             blocks = math.ceil(tiles / (block // tile.rows * tile.rows))
+            multiplied = overlapped(multiplying, blocks * weight_bytes / FROM_SHARED_CACHE) + loading
             yield (
-                transforming(members) + overlapped(multiplying, blocks * weight_bytes / FROM_SHARED_CACHE) + loading,
+                transforming(members) + resident + multiplied,
                 Choice(transforms, tile, hint(round_up(math.ceil(tiles / blocks), tile.rows)), members),
             )
 
@@ -135,14 +153,19 @@ def candidates(
             gain = math.prod(transform.gain for transform in transforms)
             if largest * growth < 2**15 and total * (gain & -gain) < 2**31:  # an odd gain can be undone after overflow
                 yield transforms, pairs_on(target)
-    elif np.isfinite(kernel.weights.sum()):
+    else:
         for transforms in algorithms(window):
             depth = math.prod(pieces(window, transforms)) * kernel.weights.shape[-2]
-            yield transforms, Form()
+            yield transforms, Form(chain=_chain(depth, _LONGEST_CHAIN))
             if target.spare_adders and kernel.batch == (1,):
-                yield transforms, crossed(depth)
+                yield transforms, replace(crossed(depth), chain=_chain(depth, 2 * _LONGEST_CHAIN))
             if fast and target.pair_speed > 1 and max(t.n for t in transforms) <= _MOST_PRODUCTS_IN_INT16:
                 yield transforms, scaled_pairs(depth, target, _LONGEST_SEGMENT)
+
+
+def _chain(depth: int, longest: int) -> int:
+    """The transforms magnify a plane's errors, so its sums are taken in equal parts if they are long."""
+    return next((n for n in range(longest, longest // 3, -4) if depth % n == 0 and n < depth), 0)
 
 
 def _extremes(weights: np.ndarray, codes: np.dtype) -> tuple[int, int]:
@@ -152,7 +175,9 @@ def _extremes(weights: np.ndarray, codes: np.dtype) -> tuple[int, int]:
     return int(sizes.max()), int((128 * total if codes == I8 else 255 * (total + abs(net)) // 2).max())
 
 
-def choose(kernel: Product, direct_form: Form, target: Target, fast: bool) -> Choice | None:
+def choose(
+    kernel: Product, direct_form: Form, target: Target, fast: bool, examined: Callable[[], Conditioning | None]
+) -> Choice | None:
     """The cheapest algorithm, or None if the direct one is nearly as cheap."""
     window, source = kernel.window, kernel.weights
     if not (window and isinstance(source, np.ndarray) and any(algorithms(window))):
@@ -160,16 +185,35 @@ def choose(kernel: Product, direct_form: Form, target: Target, fast: bool) -> Ch
     if min(source.shape[-2:]) < _MIN_CHANNELS or (len(source) > 1 and kernel.runs[0].dtype != F32):
         return None
     costs = (cost for x in candidates(kernel, window, target, fast) for cost in _costs(kernel, window, *x, target))
-    limit, refused = 0.9 * direct.cycles(kernel, direct_form, target), set[type]()
+    limit = 0.9 * direct.cycles(kernel, direct_form, target)
     for cycles, choice in sorted(costs, key=lambda cost: cost[0]):
-        if cycles < limit and type(choice.tile.form) not in refused:
-            if form := choice.tile.form.fitted(source):
-                return replace(choice, tile=replace(choice.tile, form=form))
-            refused.add(type(choice.tile.form))
+        if cycles < limit and kernel.runs[0].dtype != F32:
+            return choice
+        conditioning = examined() if cycles < limit else None
+        if not (conditioning and conditioning.suits(window.taps * source.shape[-2])):
+            break
+        if choice.tile.form.fitted(examined):
+            return conditioned(choice, conditioning)
     return None
 
 
-def pack(kernel: Product, choice: Choice, weights: Weights) -> Buffer:
+def conditioned(choice: Choice, conditioning: Conditioning | None) -> Choice | None:
+    """The choice with all that it needs to know of the weights, if they have passed their test."""
+    if not (conditioning and choice.expands):
+        return replace(choice, conditioning=conditioning) if conditioning else None
+    norms = np.pad(power_of_two(conditioning.norms), [(0, 0), (0, -conditioning.norms.shape[1] % choice.tile.columns)])
+    scales = constant(reciprocal(conditioning.gains)), constant(np.stack([norms, reciprocal(norms)], 1))
+    return replace(choice, conditioning=conditioning, scales=scales)
+
+
+def packed(kernel: Product, choice: Choice, weights: Weights) -> Product:
+    """The kernel with its transformed weights, and its original ones for the tiles that must be direct."""
+    originals = packing.pack_originals(kernel, choice.tile, weights) if choice.conditioning else None
+    panels = originals if choice.expands and originals else _transformed(kernel, choice, weights)
+    return replace(kernel, weights=panels, originals=originals)
+
+
+def _transformed(kernel: Product, choice: Choice, weights: Weights) -> Buffer:
     """The transformed weights, as (bundles times planes, members, panels, the elements of a panel)."""
     assert kernel.window
     assert isinstance(kernel.weights, np.ndarray)
@@ -187,14 +231,19 @@ def pack(kernel: Product, choice: Choice, weights: Weights) -> Buffer:
         corners.append(2 * axis + is_strided)
     order = [*steps, *corners, len(cut)]
 
+    # BLAS is faster, but rounds a column according to its place, and equal filters must give equal sums.
+    has_twins = choice.conditioning and choice.conditioning.has_twins
+    multiply: Callable[..., np.ndarray] = functools.partial(np.einsum, "pt,tn->pn") if has_twins else np.matmul
+
     def fill(out: np.ndarray) -> None:
         bundles = out.reshape(-1, len(matrix), *out.shape[1:])
         for group, own in enumerate(taps):
             for number, panel in enumerate(panels_of(own, width)):
+                panel = choice.conditioning.balanced(panel, group) if choice.conditioning else panel
                 if math.prod(counts) > 1:
                     panel = np.pad(panel.reshape(*window.kernel, -1), [*padding, (0, 0)]).reshape(*cut, -1)
                     panel = panel.transpose(order)
-                factors = matrix @ panel.reshape(matrix.shape[1], -1).astype(F32, copy=False)
+                factors = multiply(matrix, panel.reshape(matrix.shape[1], -1).astype(F32, copy=False))
                 packed = form.pack(factors.reshape(len(matrix), -1, width), lanes).reshape(len(matrix), -1)
                 bundles[group // choice.members, :, group % choice.members, number] = packed
 

@@ -16,16 +16,18 @@ import numpy as np
 from ...plan.contraction import Window
 from ...plan.dtypes import F32
 from ...plan.expr import const
-from ...plan.index import Axis, Index, hint, minimum, opaque, product, round_up, unflatten
+from ...plan.index import Axis, Index, ceil_div, hint, minimum, opaque, product, round_up, unflatten
 from ...plan.kernels import Product, Store, total
 from ...plan.memory import CACHE_LINE, Buffer, Storage, pitch
 from ..builder import Pointer
+from ..conditioning import Gauge
 from ..kernel import TaskFunction
 from ..pixels import pixel_or
 from ..values import Value
 from ..weights import Weights
 from .choice import Choice, pieces, tile_counts
 from .toom_cook import Transform
+from .windows import WindowSums
 
 type Corner = tuple[Index, ...]  # of a tile: its bundle, its image and its first output pixel
 
@@ -41,7 +43,7 @@ def _staggered(shape: Sequence[Index], dtype: np.dtype, scratch: bool = True) ->
 
 
 def _within_reach(run: Buffer, window: Window) -> Buffer:
-    """A stride may leave pixels that no output reads. The guard could not see an outlier there."""
+    """A stride may leave pixels that no output reads. They must not reach the transforms."""
     sides = map(minimum, run.shape[2:-1], window.reach())
     return replace(run, shape=(*run.shape[:2], *sides, run.shape[-1]))
 
@@ -53,13 +55,20 @@ def _pass(
     targets: Sequence[Pointer],
     count: Index,
     lead: Index = 0,
+    gauge: tuple[Gauge, Index] | None = None,
 ) -> None:
-    """Transform along one line of a tile, for `count` channels. It prefetches the sources that lie `lead` on."""
+    """Transform along one line of a tile, for `count` channels. It prefetches the sources that lie `lead` on.
+
+    A `gauge` comes with the number of the first channel.
+    """
     dtype = targets[0].dtype
     for c, lanes in k.vector_loop(0, count, 4 * k.target.lanes // dtype.itemsize):
         for source in sources if lead != 0 else ():
             (source + c + lead).prefetch()
-        for target, value in zip(targets, change([(x + c).load(lanes).cast(dtype) for x in sources]), strict=True):
+        values = [(x + c).load(lanes).cast(dtype) for x in sources]
+        if gauge:
+            values = [gauge[0].balanced(x, gauge[1] + c, lanes, i) for i, x in enumerate(values)]
+        for target, value in zip(targets, change(values), strict=True):
             (target + c).store(value)
 
 
@@ -74,6 +83,7 @@ class Layer:
         if any(t.phases > 1 for t in choice.transforms):
             self.kernel = replace(kernel, runs=tuple(_within_reach(run, self.window) for run in kernel.runs))
         self.tile, self.transforms, self.weights = choice.tile, choice.transforms, weights
+        self.conditioning, self.scales = choice.conditioning, choice.scales
         self.down, self.across, *_ = [*(t for t in self.transforms if t.n > 1), Transform()]
         self.planes, self.bundles, self.members = self.down.n * self.across.n, kernel.batch[0], choice.members
         self.pieces, self.grid = pieces(self.window, self.transforms), tile_counts(self.window, self.transforms)
@@ -114,9 +124,18 @@ class Layer:
         products = by_group(products, self.padded_filters if self.members == 1 else self.filters)
         axes = tuple(Axis(size) for size in products.shape)
         store = Store(products, axes, total(self.sum_type))
-        return Product(axes, store, 2, (factors,), self.panels, const(0, self.sum_type), is_encoded=True)
+        return Product(
+            axes,
+            store,
+            2,
+            (factors,),
+            self.panels,
+            const(0, self.sum_type),
+            is_encoded=True,
+            ignores_denormals=self.kernel.ignores_denormals,
+        )
 
-    def _origin(self, k: TaskFunction, tile: Index) -> tuple[Index, list[Index]]:
+    def origin(self, k: TaskFunction, tile: Index) -> tuple[Index, list[Index]]:
         """A tile's image and its first output pixel."""
         image, *place = unflatten(k.let(tile, self.tiles), [self.kernel.rows[0], *self.grid])
         axes = zip(place, self.window.dilations, self.window.output, self.transforms, strict=True)
@@ -128,62 +147,94 @@ class Layer:
             return 0
         return self.transforms[-1].m if self.window.dilations[-1] == 1 else 1
 
+    def sides(self, origin: Sequence[Index]) -> list[Index]:
+        """Of the part of a tile that lies in the output."""
+        extents = zip(self.transforms, self.window.output, origin, self.window.dilations, strict=True)
+        return [1 if t.m == 1 else minimum(t.m, ceil_div(size - start, d)) for t, size, start, d in extents]
+
+    def transformed_axes(self, values: Sequence[Index], otherwise: Index) -> tuple[Index, Index]:
+        """Of `values` for each spatial axis, those for `down` and `across`."""
+        down, across, *_ = [*(x for x, t in zip(values, self.transforms, strict=True) if t.n > 1), otherwise]
+        return down, across
+
     def tap(self, piece: Index, i: Index, j: Index) -> list[Index]:
         """Where in the window a piece's step `i` down and `j` across lies."""
         steps, corners = iter((i, j)), zip(unflatten(piece, self.pieces), self.transforms, strict=True)
         along = [(corner, next(steps) if t.n > 1 else 0, t) for corner, t in corners]
         return [corner + step * t.phases if t.phases > 1 else corner * t.r + step for corner, step, t in along]
 
-    def transform_input(self, k: TaskFunction, bundle: Index, tile: Index, factors: Buffer, row: Index) -> None:
+    def transform_input(
+        self, k: TaskFunction, bundle: Index, tile: Index, factors: Buffer, row: Index, verdict: Pointer
+    ) -> None:
+        """It also stores, as its `verdict`, whether the tile must be direct."""
         if self.form.reads(self.factor_type):
-            self._transform_input(k, bundle, tile, factors, row)
+            self._transform_input(k, bundle, tile, factors, row, verdict)
             return
         floats = _staggered((self.planes, 1, self.depth), F32)
-        self._transform_input(k, bundle, tile, floats, 0)
+        self._transform_input(k, bundle, tile, floats, 0, verdict)
         for plane in k.loop(0, self.planes):
             self.form.encode(k, [(k.pointer(floats, (plane, 0, 0)), self.depth)], k.pointer(factors, (plane, row, 0)))
 
-    def _transform_input(self, k: TaskFunction, bundle: Index, tile: Index, factors: Buffer, row: Index) -> None:
+    def _transform_input(
+        self, k: TaskFunction, bundle: Index, tile: Index, factors: Buffer, row: Index, verdict: Pointer
+    ) -> None:
         down, across = self.down, self.across
-        image, origin = self._origin(k, tile)
+        image, origin = self.origin(k, tile)
         halfway = _staggered((down.n, across.n, self.channels), self.factor_type)
         zeros = self.weights.filled(self.channels, self.kernel.fill, self.kernel.runs[0].dtype)
+        windows = WindowSums(k, self.conditioning, down, across, self.members) if self.conditioning else None
         for piece in k.loop(0, math.prod(self.pieces)):
             start = piece * self.channels
             for j in k.loop(0, across.n):
                 places = [self.window.source(origin, self.tap(piece, i, j)) for i in range(down.n)]
-                done: Index = 0
-                for run in self.kernel.runs:
-                    targets = [
-                        k.pointer(halfway, (i, j, done)) if across.n > 1 else k.pointer(factors, (i, row, start + done))
-                        for i in range(down.n)
-                    ]
-                    pixels = [pixel_or(k, run, [bundle, image], place, zeros) for place in places]
-                    lead = self.spacing(k, run) * self.window.strides[-1] * run.strides[-2]
-                    _pass(k, down.forward, pixels, targets, run.shape[-1], lead)
-                    done += run.shape[-1]
+                columns = [
+                    [pixel_or(k, run, [bundle, image], place, zeros) for place in places] for run in self.kernel.runs
+                ]
+                for member in k.loop(0, self.members):
+                    gauge, done = windows.gauge() if windows else None, member * (self.channels // self.members)
+                    for run, pixels in zip(self.kernel.runs, columns, strict=True):
+                        count = run.shape[-1] // self.members
+                        targets = [
+                            k.pointer(halfway, (i, j, done))
+                            if across.n > 1
+                            else k.pointer(factors, (i, row, start + done))
+                            for i in range(down.n)
+                        ]
+                        lead = self.spacing(k, run) * self.window.strides[-1] * run.strides[-2]
+                        sources, channel = [pixel + member * count for pixel in pixels], bundle * self.channels + done
+                        _pass(k, down.forward, sources, targets, count, lead, (gauge, channel) if gauge else None)
+                        done += count
+                    if windows and gauge:
+                        windows.add_column(member, j, gauge)
+            if windows:
+                beyond = [
+                    step - size
+                    for step, size in zip(self.tap(piece, down.r - 1, across.r - 1), self.window.kernel, strict=True)
+                ]
+                windows.add_piece(*(k.below(excess, 0) for excess in self.transformed_axes(beyond, -1)))
             for line in k.loop(0, down.n if across.n > 1 else 0):
                 sources = [k.pointer(halfway, (line, j, 0)) for j in range(across.n)]
                 targets = [k.pointer(factors, (line * across.n + j, row, start)) for j in range(across.n)]
                 _pass(k, across.forward, sources, targets, self.channels)
+        if windows:
+            verdict.store(windows.fail(*self.transformed_axes(self.sides(origin), 1)))
 
-    def transform_output(
-        self, k: TaskFunction, bundle: Index, tile: Index, products: Buffer, row: Index
-    ) -> tuple[Corner, Buffer]:
-        """A tile's place, and its sums as (*sides, filters)."""
+    def output_room(self) -> Buffer:
+        """A tile's sums go here, as (down, across, filters)."""
+        return _staggered((self.down.m, self.across.m, self.padded_filters), self.sum_type)
+
+    def as_pixels(self, sums: Buffer) -> Buffer:
+        """The view of (down, across, filters) that has an axis for each of the image's."""
+        steps = iter(sums.strides)
+        strides = (*(next(steps) if t.n > 1 else 0 for t in self.transforms), 1)
+        return replace(sums, shape=(*(t.m for t in self.transforms), self.padded_filters), strides=strides)
+
+    def transform_output(self, k: TaskFunction, products: Buffer, row: Index, sums: Buffer) -> None:
         down, across, count = self.down, self.across, round_up(self.filters, k.target.lanes)
-        image, origin = self._origin(k, tile)
-        sums = halfway = _staggered((down.m, across.n, self.padded_filters), self.sum_type)
+        halfway = _staggered((down.m, across.n, self.padded_filters), self.sum_type) if across.n > 1 else sums
         for j in k.loop(0, across.n):
             sources = [k.pointer(products, (i * across.n + j, row, 0)) for i in range(down.n)]
             _pass(k, down.backward, sources, [k.pointer(halfway, (i, j, 0)) for i in range(down.m)], count)
-        if across.n > 1:
-            sums = _staggered((down.m, across.m, self.padded_filters), self.sum_type)
-            for line in k.loop(0, down.m):
-                sources = [k.pointer(halfway, (line, j, 0)) for j in range(across.n)]
-                _pass(k, across.backward, sources, [k.pointer(sums, (line, j, 0)) for j in range(across.m)], count)
-
-        steps = iter(sums.strides)
-        strides = (*(next(steps) if t.n > 1 else 0 for t in self.transforms), 1)
-        shape = (*(t.m for t in self.transforms), self.padded_filters)
-        return (bundle, image, *origin), replace(sums, shape=shape, strides=strides)
+        for line in k.loop(0, down.m if across.n > 1 else 0):
+            sources = [k.pointer(halfway, (line, j, 0)) for j in range(across.n)]
+            _pass(k, across.backward, sources, [k.pointer(sums, (line, j, 0)) for j in range(across.m)], count)

@@ -6,20 +6,29 @@ so that the weights are read once.
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
 
-from ...plan.index import ceil_div, hint, minimum, product, round_up
+from ...plan.dtypes import BOOL
+from ...plan.index import Index, ceil_div, hint, minimum, product, round_up
 from ...plan.kernels import Product
+from ...plan.memory import Buffer, allocate
 from ..kernel import TaskFunction
 from ..multiplier import Foresight, Multiplier
 from ..product import describe, sweep
 from ..target import Target
+from ..values import Value
 from ..weights import Weights
 from .choice import Choice
+from .direct import Verdicts, sum_directly
 from .ending import finish
+from .expansion import expand
 from .layer import Layer
 
+_DIRECT_TILES = 32  # A task takes so many past one panel of weights.
 _PREFETCHED = 1024  # weights
 
 
@@ -34,24 +43,79 @@ def generate(kernel: Product, choice: Choice, target: Target, weights: Weights) 
         return
 
     factors, products = layer.stages(layer.bundles, layer.tiles, scratch=False)
+    verdicts = Verdicts(allocate((layer.bundles, layer.tiles), BOOL), choice.tile.rows)
     k = TaskFunction(target, f"{label} in {describe(kernel)}")
     t, bundle = k.task([layer.tiles, layer.bundles])
-    layer.transform_input(k, bundle, t, layer.planes_of(factors, bundle), t)
+    layer.transform_input(k, bundle, t, layer.planes_of(factors, bundle), t, k.pointer(verdicts.failed, (bundle, t)))
     yield k
-    yield from sweep(layer.plane_products(factors, products), choice.tile, target, weights, label, flops)
+
+    def is_wanted(k: TaskFunction, batch: Sequence[Index], number: Index) -> Value:
+        return ~verdicts.is_crowded(k, batch[0] // layer.planes, number)
+
+    planes = layer.plane_products(factors, products)
+    if choice.expands:
+        k = TaskFunction(target, f"{label} expanding {describe(planes)}", flops)
+        _expand_and_multiply(k, layer, planes, functools.partial(is_wanted, k))
+        yield k
+    else:
+        yield from sweep(planes, choice.tile, target, weights, label, flops, is_wanted if layer.conditioning else None)
+    if layer.conditioning:
+        k = TaskFunction(target, f"{label} direct {describe(kernel)}")
+        _direct_tiles(k, layer, verdicts, products)
+        yield k
     k = TaskFunction(target, f"{label} out {describe(kernel)}")
     t, bundle = k.task([layer.tiles, layer.bundles])
-    finish(k, layer, *layer.transform_output(k, bundle, t, layer.planes_of(products, bundle), t))
+    is_direct = verdicts.is_direct(k, bundle, t) if layer.conditioning else None
+    finish(k, layer, bundle, t, layer.planes_of(products, bundle), t, is_direct)
     yield k
+
+
+def _panel_count(layer: Layer) -> Index:
+    return ceil_div(layer.filters // layer.members, layer.tile.columns)
+
+
+def _expand_and_multiply(
+    k: TaskFunction, layer: Layer, planes: Product, is_wanted: Callable[[Sequence[Index], Index], Value]
+) -> None:
+    bundle, line, panel = k.task([layer.bundles, layer.down.n, _panel_count(layer)])
+    expanded, foresight = expand(k, layer, bundle, line, panel), Foresight(block=(panel, 1), epilogue=True)
+    size = layer.form.size(layer.channels, layer.tile.columns)
+    for j in k.loop(0, layer.across.n):
+        batch, start = [bundle * layer.planes + line * layer.across.n + j, 0], k.pointer(expanded, (j, -panel * size))
+        multiplier = Multiplier(k, planes, layer.tile, batch, start, layer.weights, foresight, is_wanted)
+        multiplier.multiply((0, ceil_div(layer.tiles, layer.tile.rows)), (panel, panel + 1))
+
+
+def _direct_tiles(k: TaskFunction, layer: Layer, verdicts: Verdicts, products: Buffer) -> None:
+    bundle, panel, number = k.task([layer.bundles, _panel_count(layer), ceil_div(layer.tiles, _DIRECT_TILES)])
+    for t in k.loop(number * _DIRECT_TILES, minimum((number + 1) * _DIRECT_TILES, layer.tiles)):
+        with k.when(verdicts.is_direct(k, bundle, t)):
+            sum_directly(k, layer, bundle, t, (panel, panel + 1), layer.planes_of(products, bundle), t)
 
 
 def _all_stages(k: TaskFunction, layer: Layer, block: int) -> None:
     number, bundle = k.task([ceil_div(layer.tiles, block), layer.bundles])
-    first, tile = number * block, layer.tile
+    first = number * block
     count = k.size(minimum(block, layer.tiles - first), block)
     factors, products = layer.stages(1, block, scratch=True)
-    for t in k.loop(0, round_up(count, tile.rows)):
-        layer.transform_input(k, bundle, minimum(first + t, layer.tiles - 1), factors, t)
+    failed = allocate((1, block), BOOL, scratch=True)
+    for t in k.loop(0, round_up(count, layer.tile.rows)):
+        layer.transform_input(k, bundle, minimum(first + t, layer.tiles - 1), factors, t, k.pointer(failed, (0, t)))
+    is_crowded = Verdicts(replace(failed, shape=(1, count)), block).is_crowded(k, 0, 0) if layer.conditioning else None
+    with nullcontext() if is_crowded is None else k.when(~is_crowded):
+        _multiply_block(k, layer, bundle, factors, products, count)
+    for t in k.loop(0, count):
+        is_direct = None if is_crowded is None else is_crowded | k.pointer(failed, (0, t)).load()
+        if is_direct is not None:
+            with k.when(is_direct):
+                sum_directly(k, layer, bundle, first + t, (0, _panel_count(layer)), products, t)
+        finish(k, layer, bundle, first + t, products, t, is_direct)
+
+
+def _multiply_block(
+    k: TaskFunction, layer: Layer, bundle: Index, factors: Buffer, products: Buffer, count: Index
+) -> None:
+    tile, block = layer.tile, hint(factors.shape[1])
     planes, panels = layer.plane_products(factors, products), layer.planes_of(layer.panels, bundle)
     cached = panels.dtype.itemsize * hint(panels.storage.size) <= k.target.l2_bytes // 4
     ahead = 0 if cached else math.ceil(_PREFETCHED / (hint(planes.depth) * tile.columns))
@@ -60,5 +124,3 @@ def _all_stages(k: TaskFunction, layer: Layer, block: int) -> None:
         multiplier = Multiplier(k, planes, tile, batch, k.pointer(panels, [*batch, 0, 0]), layer.weights, foresight)
         for panel in k.loop(0, panels.shape[2]):
             multiplier.multiply((0, ceil_div(count, tile.rows)), (panel, panel + 1))
-    for t in k.loop(0, count):
-        finish(k, layer, *layer.transform_output(k, bundle, first + t, products, t))

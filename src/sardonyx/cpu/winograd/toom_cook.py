@@ -74,18 +74,9 @@ class Transform:
             results.append(_weighted_sum([*ends, *terms]))
         return results
 
-    @property
-    def telling(self) -> list[int]:
-        """The factors that `taps` needs."""
-        return sorted({*range(self.r // 2 * 2 + 1 if self.r > 2 else 1), self.n - 1} & set(range(self.n)))
-
-    def taps(self, factors: Sequence[Value]) -> list[Value]:
-        """The filter, back from its `telling` factors."""
-        matrix = self.for_weights[self.telling]
-        inverse = np.round(np.linalg.pinv(matrix), 12)
-        inverse[[0, -1]] = 0  # the ends need one factor each, so that a zero there stays exact
-        inverse[0, 0], inverse[-1, -1] = 1 / matrix[0, 0], 1
-        return [_weighted_sum(list(zip(row, factors, strict=True))) for row in inverse]
+    def spread(self, taps: Sequence[Value], scales: np.ndarray) -> list[Value]:
+        """r taps to n factors, each times its scale."""
+        return [_weighted_sum(list(zip(row, taps, strict=True))) for row in self.for_weights * scales[:, None]]
 
 
 @functools.cache
