@@ -366,7 +366,17 @@ def test_original_and_folded_weights_leave_memory_once_packed(tmp_path, monkeypa
     made = sardonyx.InferenceSession(tmp_path / "model.onnx")
     made.run(None, feed)
     made.wait_for_cache()
-    assert list(map(resident_bytes, copies)) == [0, 0]
+    assert len(copies) > 1 and not any(map(resident_bytes, copies))
+
+
+@pytest.mark.parametrize("order", "CF")
+def test_computed_weights_keep_their_values_and_order_on_disk(tmp_path, order):
+    array = np.array(normal(np.random.default_rng(0), 30, 50, 70), order=order).transpose(1, 2, 0)
+    with mapping.stowing(mapping.Stowage(save(tmp_path / "model"), W)):
+        copy, strided = mapping.stowed(array), array[1:, 1:]
+        assert mapping.stowed(strided) is strided
+    assert mapping.mapping_of(copy) and copy.strides == array.strides and mapping.stowed(array) is array
+    np.testing.assert_array_equal(copy, array)
 
 
 def test_stretches_share_an_arena_and_what_passes_between_them(monkeypatch, rng):

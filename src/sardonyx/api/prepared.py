@@ -15,15 +15,13 @@ from ..cpu import target
 from ..cpu.assemble import Backend
 from ..errors import InvalidArgument
 from ..graph.tensors import array_of, tensor_of
-from ..graph.wire import LARGE
 from ..image import ModelImage
 from ..interface import Interface, ModelMetadata
 from ..ops.registry import bind
 from ..ports import Port
 from ..rewrites import Outcome, basic_transformer
-from ..runtime import pages
 from ..runtime.compiling import compiling
-from ..runtime.mapping import evict, mapping_of, spilled
+from ..runtime.mapping import Stowage, mapping_of, stowing
 from ..runtime.native import Settings
 from .environment import VERBOSE, log
 from .inference import complete_outputs
@@ -47,9 +45,10 @@ class PreparedModel:
     ) -> None:
         self._options, self._settings, self._backend, self._optimizing = options, settings, backend, backend.optimizing
         # What a user's arrays or code put into the graph never reaches the disk.
-        self._path = None if isinstance(source, bytes) or options.initializers or options.transformers else source
-        self._blocks = image.blocks
-        loaded = open_model(image, options.custom_operators)
+        on_disk = mapping_of(image.skeleton) and not (options.initializers or options.transformers)
+        self._stowage = Stowage(source, image.skeleton) if on_disk and isinstance(source, Path) else None
+        with stowing(self._stowage):
+            loaded = open_model(image, options.custom_operators)
         self._model = model = loaded.model
         _replace_initializers(model.graph, options.initializers)
         if self._optimizing:
@@ -89,29 +88,10 @@ class PreparedModel:
             graph.initializers.pop(port.name, None)
             by_name[port.name].const_value = None
             graph.inputs.append(by_name[port.name])
-        self._rewritten(model)
-        evict(*self._blocks)
-        if self._path:
-            _spill_computed_weights(model, self._path)
-            pages.trim()
-        body = graph_body(model.graph, model.opset_imports)
-        return compiling()(Tracing(body, ports, self._backend, self._settings, self._options.custom_operators))
-
-
-def _spill_computed_weights(model: ir.Model, beside: Path) -> None:
-    """Folded and decoded weights then leave memory as they are packed, as those of the image do."""
-    weights = [
-        (value, array)
-        for graph in model.graphs()
-        for value in graph.initializers.values()
-        if isinstance(value.const_value, ir.Tensor)
-        and (array := value.const_value.numpy()).nbytes >= LARGE
-        and array.flags.c_contiguous
-        and not mapping_of(array)
-    ]
-    copies = spilled([array.reshape(-1).view(np.uint8) for _, array in weights], beside)
-    for (value, array), copy in zip(weights, copies, strict=False):
-        value.const_value = tensor_of(copy.view(array.dtype).reshape(array.shape), value.name)
+        with stowing(self._stowage):
+            body = graph_body(self._rewritten(model).graph, model.opset_imports)
+        custom = self._options.custom_operators
+        return compiling()(Tracing(body, ports, self._backend, self._settings, custom, self._stowage))
 
 
 def _empty(reference: weakref.ref[ir.Graph]) -> None:

@@ -19,6 +19,7 @@ from ..plan.schedule import schedule
 from ..plan.tensor import Constant, Input, Tensor, ancestry, from_sizes
 from ..runtime.abi import LARGEST_SIZE
 from ..runtime.interpreter import Action, LoadedProgram, for_native_code, is_tensor, load_step
+from ..runtime.mapping import stowing
 from ..runtime.native import Settings, Timing
 from ..runtime.program import DeviceStretch, Drop, Expect, HostCall, Match, Number, Program, Put, Ref, Step, Stretch
 
@@ -56,7 +57,8 @@ class Recorder:
         action = load_step(step, self._settings)
         self._steps.append((step, action))
         if self._slots is not None:
-            action(self._slots, self._sizes, self._profile)
+            with stowing(None):  # a run's data never reaches the disk
+                action(self._slots, self._sizes, self._profile)
 
     def _new_slot(self) -> int:
         self._slot_count += 1

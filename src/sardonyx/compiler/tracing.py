@@ -14,6 +14,7 @@ from ..ops.registry import CustomOperator
 from ..ops.tracer import NeedsData, Subprogram
 from ..plan.dtypes import is_native
 from ..ports import Port
+from ..runtime.mapping import Stowage, stowing
 from ..runtime.native import Settings, Timing
 from .executable import Executable, Traced
 from .lowering import Body, Lowering
@@ -29,6 +30,7 @@ class Tracing:
     backend: Backend
     settings: Settings
     custom: Sequence[CustomOperator] = ()
+    stowage: Stowage | None = None
     nested: bool = False
 
     def __call__(self, inputs: Sequence[Any] | None, profile: list[Timing] | None) -> Traced | None:
@@ -37,8 +39,9 @@ class Tracing:
         recorder = Recorder(self.backend, self.settings, len(self.ports), inputs, lowering.live, profile)
         lowering.recorder = recorder
         try:
-            given = [_admit(recorder, slot, port, inputs is not None) for slot, port in enumerate(self.ports)]
-            traced = recorder.finish(self.body(lowering, given), detached=not self.nested)
+            with stowing(self.stowage):
+                given = [_admit(recorder, slot, port, inputs is not None) for slot, port in enumerate(self.ports)]
+                traced = recorder.finish(self.body(lowering, given), detached=not self.nested)
         except NeedsData:
             if inputs is not None:
                 raise

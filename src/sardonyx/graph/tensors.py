@@ -10,6 +10,7 @@ import onnx_ir as ir
 from onnx import TensorProto, numpy_helper
 
 from ..errors import InvalidGraph
+from ..runtime.mapping import stowed
 from ..runtime.resources import require_memory
 from .limits import MAX_EXPANDED_BYTES, within
 
@@ -46,7 +47,7 @@ def _fitting(name: str | None, shape: Sequence[int]) -> Iterator[None]:
 def tensor_of(array: np.ndarray, name: str | None = None) -> ir.TensorProtocol:
     if array.dtype == object:
         return ir.StringTensor([text.encode() for text in array.flat], shape=ir.Shape(array.shape), name=name)
-    return ir.Tensor(array, name=name)
+    return ir.Tensor(stowed(array), name=name)
 
 
 def weight_bytes(model: ir.Model) -> int:

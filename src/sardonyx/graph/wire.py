@@ -11,7 +11,7 @@ from ..errors import InvalidGraph
 from ..image import OWN_FILE
 from .tensors import stored_bytes
 
-LARGE = 1 << 14  # bytes
+_LARGE = 1 << 14  # bytes
 
 # For each kind of message, the fields that lead to weights, by number.
 TENSOR_FIELDS: dict[Any, dict[int, Any]] = {
@@ -85,7 +85,7 @@ def _large_fields(data: memoryview, position: int, end: int) -> Iterator[tuple[i
             size, position = 0, _varint(data, position)[1] if tag & 7 == _VARINT else position + _FIXED_BYTES[tag & 7]
         if position > end:
             raise IndexError("a field runs past its message")
-        if size >= LARGE:
+        if size >= _LARGE:
             yield tag >> 3, head, body, position
 
 

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ..runtime.mapping import stowed
 from . import guards
 from .contraction import BlockCodes, Window, as_matrices, correlate, extended, fitted, multiply, settled, small_groups
 from .dtypes import F32, I8, I16, I32, U8
@@ -217,4 +218,4 @@ def in_blocks(codes: np.ndarray, scales: np.ndarray, zeros: np.ndarray, bits: in
         rows = np.broadcast_to(table.reshape(-1, min(table.size, columns)), (-(-depth // block), columns))
         return np.ascontiguousarray(rows.T, F32)
 
-    return BlockCodes(packed, by_column(scales), by_column(zeros) + half, bits, block, coarse=False)
+    return BlockCodes(stowed(packed), by_column(scales), by_column(zeros) + half, bits, block, coarse=False)

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, override
 import numpy as np
 
 from ..errors import InvalidArgument
+from ..runtime.mapping import stowed
 from ..runtime.resources import require_memory
 from . import expr, guards
 from .dtypes import BOOL, F32, HALVES, I64, computed_as, extremes, is_integer, is_native
@@ -142,7 +143,7 @@ class Constant(Tensor):
     is_constant = True
 
     def __init__(self, array: Any, dtype: np.dtype | None = None) -> None:
-        self.array = np.asarray(array, dtype)
+        self.array = stowed(np.asarray(array, dtype))
         super().__init__(self.array.shape, self.array.dtype)
 
     @override

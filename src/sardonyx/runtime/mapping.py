@@ -4,9 +4,12 @@ A model's own files are never mapped. Overwriting one would change a session's w
 the process with SIGBUS.
 """
 
+import collections
 import contextlib
+import contextvars
 import ctypes
 import errno
+import io
 import itertools
 import mmap
 import os
@@ -21,7 +24,8 @@ import numpy as np
 from .pages import CACHE_LINE, HUGE_PAGE
 from .resources import require_memory
 
-_WORTH_SPILLING = 4 << 20  # bytes
+_WORTH_SPILLING = 4 << 20  # bytes of a model
+_WORTH_STOWING = 256 << 10  # bytes of an array
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_ssize_t
@@ -69,18 +73,57 @@ class Span(NamedTuple):
 
 
 def copied(parts: Sequence[np.ndarray | Span], beside: Path | None = None) -> list[np.ndarray]:
-    """Private copies of these bytes: `spilled` if they can be, and else in memory."""
-    return spilled(parts, beside) or [_read(x) if isinstance(x, Span) else x.copy() for x in parts]
+    """Private copies of these bytes: on disk if they are many and can be, and else in memory."""
+    on_disk = _spilled(parts, beside) if beside and sum(part.nbytes for part in parts) >= _WORTH_SPILLING else []
+    return on_disk or [_read(x) if isinstance(x, Span) else x.copy() for x in parts]
 
 
-def spilled(parts: Sequence[np.ndarray | Span], beside: Path | None) -> list[np.ndarray]:
+class Stowage:
+    """Where the weights go that are computed from a model's `original` ones, such as folded or widened ones.
+
+    Every layer has its weights before the first is packed, so they would otherwise all be in memory at once.
+    """
+
+    def __init__(self, beside: Path, original: np.ndarray) -> None:
+        self._beside, self._original = beside, original
+        self._recent: collections.deque[np.ndarray] = collections.deque(maxlen=8)
+
+    def add(self, array: np.ndarray) -> np.ndarray:
+        order = sorted(range(array.ndim), key=lambda axis: -array.strides[axis])
+        dense = array.transpose(order)
+        if not dense.flags.c_contiguous or not (copies := _spilled([dense.reshape(-1).view(np.uint8)], self._beside)):
+            return array
+        evict(self._original, *self._recent)
+        self._recent += copies
+        return copies[0].view(array.dtype).reshape(dense.shape).transpose(np.argsort(order).tolist())
+
+
+_stowage: contextvars.ContextVar[Stowage | None] = contextvars.ContextVar("stowage", default=None)
+
+
+@contextlib.contextmanager
+def stowing(stowage: Stowage | None) -> Iterator[None]:
+    token = _stowage.set(stowage)
+    try:
+        yield
+    finally:
+        _stowage.reset(token)
+
+
+def stowed(array: np.ndarray) -> np.ndarray:
+    """The array, or an equal one that can be evicted."""
+    stays = array.nbytes < _WORTH_STOWING or array.dtype.hasobject or mapping_of(array)
+    return array if stays or not (stowage := _stowage.get()) else stowage.add(array)
+
+
+def _spilled(parts: Sequence[np.ndarray | Span], beside: Path) -> list[np.ndarray]:
     """Copies of these bytes, in a file that has no name and ends with them.
 
     It lies on the file system of the model that it is `beside`, whose owner trusts that with the weights, or else in
-    the temporary folder. There are none if the bytes are few, if no disk has room, or if the model is in memory.
+    the temporary folder. There are none if no disk has room, or if the model is in memory.
     """
     *starts, end = itertools.accumulate((part.nbytes + -part.nbytes % CACHE_LINE for part in parts), initial=0)
-    if beside and end >= _WORTH_SPILLING and (real := beside.resolve()).exists():
+    if (real := beside.resolve()).exists():
         for find_folder in lambda: real.parent, tempfile.gettempdir:
             flags = os.O_TMPFILE | os.O_EXCL | os.O_RDWR
             with contextlib.suppress(OSError), os.fdopen(os.open(find_folder(), flags, 0o600), "wb") as file:
@@ -94,7 +137,7 @@ def spilled(parts: Sequence[np.ndarray | Span], beside: Path | None) -> list[np.
 
 
 @contextlib.contextmanager
-def _opened(span: Span) -> Iterator[IO[bytes]]:
+def _opened(span: Span) -> Iterator[io.BufferedReader]:
     with span.path.open("rb") as file:
         yield file
         if os.fstat(file.fileno()).st_size < span.offset + span.nbytes:
@@ -102,9 +145,13 @@ def _opened(span: Span) -> Iterator[IO[bytes]]:
 
 
 def _read(span: Span) -> np.ndarray:
+    """Into small pages, since a virtual machine may have to get huge ones back from its host, which is slow."""
     with _opened(span) as file:
-        require_memory(span.nbytes)
-        return np.fromfile(file, np.uint8, span.nbytes, offset=span.offset)
+        require_memory(size := span.nbytes)
+        memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_POPULATE) if size >= HUGE_PAGE else bytearray(size)
+        file.seek(span.offset)
+        file.readinto(memory)
+        return np.frombuffer(memory, np.uint8)
 
 
 def _send(span: Span, target: IO[bytes]) -> None:
