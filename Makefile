@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 export ORT_DISABLE_TELEMETRY := 1
 
 .PHONY: demo test test-3.15 test-free-threaded test-gpu-versions test-clients test-optimum test-ray test-install \
-	test-gpu bench FORCE
+	test-arm test-gpu bench FORCE
 
 demo: $(VENV)/has-compare
 	$(BIN)/python -m examples.demo
@@ -37,6 +37,35 @@ test-gpu-versions:
 	build/3.12/bin/python -m pip install --quiet --requirement tests/cuda/oldest.txt
 	PYTHONPATH=src build/3.12/bin/python -c 'import bench.gpu'
 	PYTHONPATH=src build/3.12/bin/pytest -q tests/cuda -k 'gpu_sessions or (agrees_and_compiles and transformer)'
+
+# Each list in tests/arm runs where the target that it is named after is the best.
+test-arm:
+	$(MAKE) --jobs=2 --output-sync test-arm-neon test-arm-neondot
+
+ifneq ($(filter aarch64 arm64,$(shell uname -m)),)
+test-arm-%: $(VENV)/has-test
+	SARDONYX_TEST_TARGET=$* SARDONYX_TARGET=$* $(BIN)/pytest -q @tests/arm/$*.txt
+else
+# The first has no dot product, so a stray one is an illegal instruction. Sardonyx must detect each by itself.
+CPU_neon := cortex-a72
+CPU_neondot := neoverse-n1
+
+test-arm-%: build/arm/installed
+	SARDONYX_TEST_TARGET=$* QEMU_CPU=$(CPU_$*) QEMU_LD_PREFIX=build/arm/aarch64-conda-linux-gnu/sysroot \
+		PYTHONPATH=src:build/arm/packages qemu-aarch64 build/arm/bin/python -m pytest -q @tests/arm/$*.txt
+endif
+
+# The host's pip installs the wheels and compiles their bytecode, which would take minutes under emulation.
+build/arm/installed: pyproject.toml .python-version | $(VENV)/pyvenv.cfg
+	@command -v qemu-aarch64 >/dev/null && command -v micromamba >/dev/null || { \
+		echo 'This needs qemu-user, from your package manager, and micromamba: https://mamba.readthedocs.io.'; \
+		exit 1; } >&2
+	rm -rf $(@D)
+	micromamba create --quiet --yes --prefix $(CURDIR)/$(@D) --channel conda-forge --platform linux-aarch64 \
+		python=$(VERSION) sysroot_linux-aarch64=2.28
+	$(BIN)/python -m pip install --quiet --target $(@D)/packages --only-binary :all: \
+		--platform manylinux_2_28_aarch64 --platform manylinux2014_aarch64 '.[test-base]'
+	touch $@
 
 test-clients: $(VENV)/has-test $(VENV)/has-clients
 	$(BIN)/pytest -q tests/clients

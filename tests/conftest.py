@@ -17,6 +17,14 @@ from sardonyx.runtime.outputs import OutputMemory
 os.environ["SARDONYX_CACHE"] = "0"
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
+# A run that exists to execute one target's instructions names it here.
+REQUIRED_TARGET = os.environ.get("SARDONYX_TEST_TARGET")
+
+
+def pytest_sessionstart():
+    if REQUIRED_TARGET and (found := targets.current_target().name) != REQUIRED_TARGET:
+        raise pytest.UsageError(f"these tests must run {REQUIRED_TARGET} code, but the target is {found}")
+
 
 @pytest.fixture
 def rng(request):
@@ -30,6 +38,8 @@ def target(request, monkeypatch):
     available = targets.host_targets()
     if request.param in available:
         monkeypatch.setenv("SARDONYX_TARGET", request.param)
+    elif REQUIRED_TARGET:
+        pytest.fail(f"this processor cannot run {request.param} code")
     else:
         plain = targets.TARGETS[next(name for name in ("avx2", "sse4", "neon") if name in available)]
         stand_in = replace(targets.TARGETS[request.param], architecture=plain.architecture, features=plain.features)

@@ -1,6 +1,8 @@
 """Build small models, run them, and compare results."""
 
 import importlib
+import os
+import platform
 import sys
 
 import numpy as np
@@ -49,7 +51,9 @@ def run(nodes, inputs, weights=None, **options):
 
 
 def import_oracle(name="onnxruntime"):
-    """ONNX Runtime has no build for Python 3.15, so there its tests skip. Elsewhere it must be installed."""
+    """ONNX Runtime has no build for Python 3.15, and crashes under qemu, so there its tests skip, and only there."""
+    if platform.machine() == "aarch64" and "QEMU_CPU" in os.environ:
+        pytest.skip("ONNX Runtime crashes on import under qemu")
     return pytest.importorskip(name) if sys.version_info >= (3, 15) else importlib.import_module(name)
 
 
