@@ -29,9 +29,8 @@ def programs(monkeypatch):
     compiled, finish = [], Recorder.finish
 
     def recording(self, *arguments, **keywords):
-        loaded, outputs = finish(self, *arguments, **keywords)
-        compiled.append(loaded.program)
-        return loaded, outputs
+        compiled.append(finish(self, *arguments, **keywords))
+        return compiled[-1]
 
     monkeypatch.setattr(Recorder, "finish", recording)
     return compiled

@@ -11,7 +11,7 @@ from ..runtime.locks import Lock
 from ..runtime.native import REMEMBERED_SHAPES, Launch, Mismatch, Timing
 from ..runtime.randomness import Attempt
 
-type Traced = tuple[LoadedProgram, list[Any] | None]  # with its outputs, if it was run
+type Traced = tuple[LoadedProgram, Callable[[], list[Any]] | None]  # It may come with the rest of a run that it began.
 type Trace = Callable[[Sequence[Any] | None, list[Timing] | None], Traced | None]
 
 MAX_VARIANTS = 16
@@ -61,8 +61,9 @@ class Executable:
                         profile.clear()
             else:
                 with self._lock:
-                    if self.variants is variants and (outputs := self._trace(inputs, profile)) is not None:
-                        return outputs
+                    finish = self._trace(inputs, profile) if self.variants is variants else None
+                if finish:
+                    return finish()
         return launch.run(inputs, profile, into)
 
     __call__ = run
@@ -86,16 +87,16 @@ class Executable:
         if key is not None:
             self.launches[key] = launch
 
-    def _trace(self, inputs: Sequence[Any] | None, profile: list[Timing] | None) -> list[Any] | None:
+    def _trace(self, inputs: Sequence[Any] | None, profile: list[Timing] | None) -> Callable[[], list[Any]] | None:
         traced = self._new_variant(inputs, profile)
         if traced is None:
             return None
-        program, outputs = traced
+        program, finish = traced
         self.launches.clear()  # they would keep a dropped variant's code alive
         self.variants = (*self.variants[1 - MAX_VARIANTS :], program)
         if self.on_growth:
             self.on_growth()
-        return outputs
+        return finish
 
 
 def signature(inputs: Sequence[Any]) -> Hashable:

@@ -1,4 +1,4 @@
-"""Builds a program step by step while running it, so that sizes which depend on data have values to choose by."""
+"""Builds a program step by step. It runs the steps so far only where a size or a structure depends on data."""
 
 from __future__ import annotations
 
@@ -18,10 +18,10 @@ from ..plan.kernels import Kernel
 from ..plan.schedule import schedule
 from ..plan.tensor import Constant, Input, Tensor, ancestry, from_sizes
 from ..runtime.abi import LARGEST_SIZE
-from ..runtime.interpreter import Action, LoadedProgram, for_native_code, is_tensor, load_step
-from ..runtime.mapping import stowing
-from ..runtime.native import Settings, Timing
+from ..runtime.interpreter import for_native_code, is_tensor
+from ..runtime.native import Settings
 from ..runtime.program import DeviceStretch, Drop, Expect, HostCall, Match, Number, Program, Put, Ref, Step, Stretch
+from .first_run import FirstRun
 
 
 @dataclass(frozen=True)
@@ -32,46 +32,36 @@ class Hosted:
 
 
 class Recorder:
-    """Without `inputs` nothing is run. `live` lists the values that the rest of the graph may still read."""
+    """Without a `run`, nothing may depend on data. `live` lists the values that later nodes may read."""
 
     def __init__(
         self,
         backend: Backend,
         settings: Settings,
         input_count: int,
-        inputs: Sequence[Any] | None,
+        run: FirstRun | None,
         live: Callable[[], Iterable[Any]],
-        profile: list[Timing] | None = None,
     ) -> None:
-        self._backend, self._settings, self._live, self._profile = backend, settings, live, profile
+        self._backend, self._settings, self._live, self._run = backend, settings, live, run
         self._guards = guards.Guards()
-        self._steps: list[tuple[Step, Action]] = []
+        self._steps: list[Step] = []
         self._input_count = self._slot_count = input_count
-        self._slots = None if inputs is None else dict(enumerate(inputs))
-        self._sizes: list[int] = []
         self._named: dict[tuple[str, int], Symbol] = {}
         self.has_device = settings.device is not None
         self._fresh: set[int] = set()  # slots whose arrays nothing else refers to
-
-    def _add(self, step: Step) -> None:
-        action = load_step(step, self._settings)
-        self._steps.append((step, action))
-        if self._slots is not None:
-            with stowing(None):  # a run's data never reaches the disk
-                action(self._slots, self._sizes, self._profile)
 
     def _new_slot(self) -> int:
         self._slot_count += 1
         return self._slot_count - 1
 
     def peek(self, slot: int) -> Any:
-        if self._slots is None:
+        if self._run is None:
             raise NeedsData
-        return self._slots[slot]
+        return self._run.peek(slot, self._steps)
 
     def _match(self, slot: int, dtype: np.dtype, sizes: Sequence[Index], contents: bool = False) -> None:
         numbers: list[Number] = [Ref(size.number) if isinstance(size, Symbol) else hint(size) for size in sizes]
-        self._add(Match(slot, dtype, tuple(numbers), contents))
+        self._steps.append(Match(slot, dtype, tuple(numbers), contents))
 
     def declared(self, slot: int, dtype: np.dtype, shape: Sequence[int]) -> Tensor:
         self._match(slot, dtype, shape)
@@ -81,7 +71,7 @@ class Recorder:
         """What is in a slot. Its sizes are symbols, but for those `declared`; sizes of one name and value share one."""
         value = self.peek(slot)
         if not is_tensor(value):
-            self._add(Expect(slot, None))
+            self._steps.append(Expect(slot, None))
             return Hosted(slot)
         shape: list[Index] = []
         for size, name in zip(
@@ -105,7 +95,7 @@ class Recorder:
         assert slot is not None
         array = self.peek(slot)
         if not as_sizes:
-            self._add(Expect(slot, array.copy()))
+            self._steps.append(Expect(slot, array.copy()))
             return Constant(array.copy())
         sizes = [self._guards.symbol(size) if 0 <= size <= LARGEST_SIZE else size for size in array.ravel().tolist()]
         self._match(slot, array.dtype, sizes, contents=True)
@@ -120,15 +110,17 @@ class Recorder:
         origin: str,
     ) -> list[Any]:
         """Call a module-level function on the host. Each of its outputs that is not `wanted` is None."""
-        if self._slots is None:
+        if self._run is None:
             raise NeedsData
         slots = self._to_slots(inputs)
         outputs = tuple(self._new_slot() if is_wanted else None for is_wanted in wanted)
-        self._add(HostCall(f"{function.__module__}:{function.__qualname__}", attributes, tuple(slots), outputs, origin))
+        self._steps.append(
+            HostCall(f"{function.__module__}:{function.__qualname__}", attributes, tuple(slots), outputs, origin)
+        )
         return [None if slot is None else self.admit(slot) for slot in outputs]
 
     def _to_slots(self, values: Sequence[Any]) -> list[int | None]:
-        if self._slots is None:
+        if self._run is None:
             raise NeedsData
         outputs = {self._new_slot(): tensor for tensor in _worth_keeping(values, self._live())}
         self._stretch(outputs)
@@ -138,7 +130,7 @@ class Recorder:
 
     def _put(self, array: np.ndarray) -> int:
         slot = self._new_slot()
-        self._add(Put(slot, for_native_code(array)))
+        self._steps.append(Put(slot, for_native_code(array)))
         return slot
 
     def _stretch(self, outputs: Mapping[int, Tensor]) -> None:
@@ -151,7 +143,7 @@ class Recorder:
     def _on_host(self, outputs: Mapping[int, Tensor], kernels: Sequence[Kernel]) -> None:
         new_guards = self._guards.take_new()
         if outputs or new_guards:
-            self._add(self._backend.assemble(kernels, outputs, new_guards))
+            self._steps.append(self._backend.assemble(kernels, outputs, new_guards))
 
     def _share_with_device(self, outputs: dict[int, Tensor]) -> None:
         """Each tensor that has no form for the device cuts the stretch, and is computed by the CPU in between."""
@@ -161,7 +153,7 @@ class Recorder:
             kernels, stretch = schedule(part, self._backend.optimizing), None
             if on_device and kernels:
                 stretch = assemble(kernels, part, self._guards.take_new, self._backend, self._settings.device)
-            self._add(stretch) if stretch else self._on_host(part, kernels)
+            self._steps.append(stretch) if stretch else self._on_host(part, kernels)
 
         def keep(tensors: Sequence[Tensor], on_device: bool) -> None:
             wanted = {tensor: slot for slot, tensor in outputs.items()}
@@ -177,8 +169,8 @@ class Recorder:
                 keep([tensor], on_device=False)
         compute(outputs, on_device=True)
 
-    def finish(self, results: Sequence[Any], detached: bool = True) -> tuple[LoadedProgram, list[Any] | None]:
-        """The program that returns `results`, and what it returned if it was run.
+    def finish(self, results: Sequence[Any], detached: bool = True) -> Program:
+        """The program that returns `results`.
 
         Each is in memory of its own, but for what only Python holds if not `detached`: a loop that carries a growing
         sequence must not copy it in every trip.
@@ -191,21 +183,19 @@ class Recorder:
             elif not isinstance(x, Tensor) or not is_native(x.dtype):
                 slot = self._new_slot()
                 source = None if x is None else self._put(x.value()) if x.slot is None else x.slot
-                self._add(HostCall("sardonyx.runtime.interpreter:detach", {}, (source,), (slot,), "an output"))
+                self._steps.append(HostCall("sardonyx.runtime.interpreter:detach", {}, (source,), (slot,), "an output"))
             elif x.slot is not None and x.slot in self._fresh and x.slot not in slots:
                 slot = x.slot
             else:
                 outputs[slot := self._new_slot()] = x
             slots.append(slot)
         self._stretch(outputs)
-        steps, actions = zip(*self._with_drops(slots), strict=True) if self._steps else ((), ())
-        program = LoadedProgram(Program(steps, tuple(slots)), self._settings, actions)
-        return program, None if self._slots is None else [self._slots[slot] for slot in slots]
+        return Program(self._with_drops(slots), tuple(slots))
 
-    def _with_drops(self, kept: Iterable[int]) -> list[tuple[Step, Action]]:
+    def _with_drops(self, kept: Iterable[int]) -> tuple[Step, ...]:
         """Free each array after its last use."""
-        seen, result = {*kept, *range(self._input_count)}, list[tuple[Step, Action]]()
-        for step, action in reversed(self._steps):
+        seen, result = {*kept, *range(self._input_count)}, list[Step]()
+        for step in reversed(self._steps):
             used = (
                 step.inputs
                 if isinstance(step, Stretch | DeviceStretch | HostCall)
@@ -216,9 +206,9 @@ class Recorder:
             last = tuple({slot for slot in used if slot is not None} - seen)
             seen.update(last)
             if last and result:
-                result.append((Drop(last), load_step(Drop(last), self._settings)))
-            result.append((step, action))
-        return result[::-1]
+                result.append(Drop(last))
+            result.append(step)
+        return tuple(result[::-1])
 
 
 def _worth_keeping(values: Sequence[Any], later: Iterable[Any]) -> list[Tensor]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 import time
 from collections.abc import Sequence
@@ -14,9 +15,12 @@ from ..ops.registry import CustomOperator
 from ..ops.tracer import NeedsData, Subprogram
 from ..plan.dtypes import is_native
 from ..ports import Port
+from ..runtime.interpreter import LoadedProgram
 from ..runtime.mapping import Stowage, stowing
 from ..runtime.native import Settings, Timing
+from ..runtime.program import Program
 from .executable import Executable, Traced
+from .first_run import FirstRun
 from .lowering import Body, Lowering
 from .recorder import Recorder
 
@@ -34,23 +38,29 @@ class Tracing:
     nested: bool = False
 
     def __call__(self, inputs: Sequence[Any] | None, profile: list[Timing] | None) -> Traced | None:
+        if inputs is None:
+            try:
+                return LoadedProgram(self.compile(None), self.settings), None
+            except NeedsData:
+                return None
+        run = FirstRun(inputs, self.settings, profile)
+        loaded = run.load(self.compile(run))
+        return loaded, functools.partial(run.finish, loaded)
+
+    def compile(self, run: FirstRun | None) -> Program:
+        """Without a `run`, it raises `NeedsData` if any size is free."""
         began = time.perf_counter()
         lowering = Lowering(self._nest, self.custom)
-        recorder = Recorder(self.backend, self.settings, len(self.ports), inputs, lowering.live, profile)
-        lowering.recorder = recorder
+        lowering.recorder = recorder = Recorder(self.backend, self.settings, len(self.ports), run, lowering.live)
         try:
             with stowing(self.stowage):
-                given = [_admit(recorder, slot, port, inputs is not None) for slot, port in enumerate(self.ports)]
-                traced = recorder.finish(self.body(lowering, given), detached=not self.nested)
-        except NeedsData:
-            if inputs is not None:
-                raise
-            return None
+                given = [_admit(recorder, slot, port, run is not None) for slot, port in enumerate(self.ports)]
+                program = recorder.finish(self.body(lowering, given), detached=not self.nested)
         finally:
             del lowering.recorder  # a cycle would keep the weights until the collector ran
         if debug_level() >= 1:
             print(f"compiled variant in {time.perf_counter() - began:.2f} s", file=sys.stderr)
-        return traced
+        return program
 
     def _nest(self, body: Body, ports: Sequence[Port]) -> Subprogram:
         return Executable(replace(self, body=body, ports=ports, nested=True))

@@ -27,8 +27,8 @@ class LoadedProgram:
 
     def __init__(self, program: Program, settings: Settings, actions: Sequence[Action] | None = None) -> None:
         self.program = program
-        self._actions = actions or [load_step(step, settings) for step in program.steps]
-        self._only_stretch = self._actions[-1] if _is_one_stretch(program) else None
+        self.actions = actions or [load_step(step, settings) for step in program.steps]
+        self._only_stretch = self.actions[-1] if _is_one_stretch(program) else None
 
     def run(
         self,
@@ -40,7 +40,7 @@ class LoadedProgram:
         slots, sizes, flag = dict(enumerate(inputs)), list[int](), cancellation.current.get()
         if into:
             slots.update(zip(self.program.outputs, into, strict=True))
-        for action in self._actions:
+        for action in self.actions:
             if flag is not None:
                 flag.check()
             action(slots, sizes, profile)
@@ -51,7 +51,7 @@ class LoadedProgram:
         if not isinstance(self._only_stretch, NativeStretch):
             return None
         slots, sizes = dict(enumerate(inputs)), list[int]()
-        for action in self._actions[:-1]:
+        for action in self.actions[:-1]:
             action(slots, sizes, None)
         return self._only_stretch.prepare(sizes)
 
