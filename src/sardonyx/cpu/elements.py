@@ -52,6 +52,10 @@ class Elements:
                 for element in range(count - 1, -1, -CACHE_LINE // node.dtype.itemsize):
                     (first + element).prefetch()
 
+    def place(self, store: Store) -> Pointer:
+        """Where `store` writes the first lane."""
+        return self._access(self._place(store.target[store.indices]))[0]
+
     def store(self, store: Store) -> None:
         value = self(store.value).spread(self._lanes.width)
         pointer, step = self._access(self._place(store.target[store.indices]))

@@ -56,6 +56,7 @@ class Foresight:
     block: tuple[Index, int] | None = None
     streaming: bool = False  # just ahead in the weights, which are read once
     epilogue: bool = False  # what a tile stores to, and reads then
+    besides: Callable[[Index, Index], Sequence[Prefetch]] | None = None  # It adds more for a tile of rows and a panel.
 
 
 @dataclass(frozen=True)
@@ -231,6 +232,7 @@ class Multiplier:
             for source in sources:
                 coming = self._coming_weights(number, panel, panel_size, kernel.taps * tap_depth)
                 ahead = [*(x.after(done) for x in coming), *self._coming_rows(source, panel, tap)]
+                ahead += self.foresight.besides(number, panel) if self.foresight.besides else ()
                 weights = self.panels + panel * panel_size + shape.form.size(done, shape.columns)
                 if shape.form.needs_originals:
                     assert kernel.originals

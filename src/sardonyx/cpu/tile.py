@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from ..plan.dtypes import BF16, F32, U32
+from ..plan.dtypes import BF16, BOOL, F32, I64, U32
 from ..plan.index import Index
 from ..plan.kernels import BlockWeights, Product
 from ..plan.memory import CACHE_LINE
@@ -39,6 +39,7 @@ class Form:
     most_vectors: int = 8
     is_expanded: bool = False  # for many rows, a task turns its panels into floats first
     needs_originals: bool = False  # Some rows are multiplied by the plain weights.
+    skips_zeros: bool = False  # Rows mostly fail the test of their data for being sparse, so their fallback does this.
     chain: int = 0  # If set, sums begin afresh after so many steps, which keeps their rounding errors small.
     speed: float = 1  # beside float32
     encoding_cycles: float = 0.07  # for each value
@@ -150,6 +151,10 @@ class Form:
             self.add_step(tile, [row + d * step for row in rows], weights, d, way % len(tile.partials))
 
         k = tile.k
+        if self.skips_zeros:
+            for d in _steps_in_use(k, rows, depth, self.together):
+                add(d, 0)
+            return
         if self.chain:
             for start in k.loop(0, depth, self.chain):
                 part = Tile(
@@ -177,6 +182,19 @@ class Form:
         left = depth % stride // self.together
         for last in range(left) if isinstance(left, int) else k.loop(0, left):
             add(unrolled + last * self.together, 0)
+
+
+def _steps_in_use(k: TaskFunction, rows: Sequence[Pointer], depth: Index, together: int) -> Iterator[Index]:
+    """A loop over those steps of depth, so many `together`, at which any of the rows is not zero."""
+    for start in k.loop(0, depth, 32):
+        lanes = Lanes(32) if depth % 32 == 0 else k.first_lanes(depth - start, 32)
+        used = functools.reduce(Value.__or__, ((row + start).load(lanes).bitcast(U32) for row in rows)) << 1
+        bits = k.effect(f"bitcast {~used.equals(0)} to i32", U32)
+        steps = Variable(bits if together == 1 else (bits | bits >> 1) & 0x55555555)
+        with k.repeat() as go_on:
+            go_on((left := steps.get()) > 0)
+            yield start + k.bind(k.call("llvm.cttz.i32", U32, 1, left, k.const(True, BOOL)).cast(I64), 32)
+            steps.set(left & left - 1)
 
 
 def bfloat_words(low: np.ndarray, high: np.ndarray) -> np.ndarray:

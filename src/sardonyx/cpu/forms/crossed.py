@@ -183,7 +183,9 @@ class Crossed(Form):
             even, odd = ([(row + depth + parity).load() for row in rows] for parity in (0, 1))
             for is_direct in k.either(sum(even[1:], even[0]).is_nan()) if self.conditioning else [False]:
                 if is_direct:
-                    _TwoSteps(self.dtype, unroll=1, crossing=False).accumulate(sums, rows, 1, weights, depth, ahead)
+                    _TwoSteps(self.dtype, crossing=False, skips_zeros=True).accumulate(
+                        sums, rows, 1, weights, depth, ()
+                    )
                     continue
                 columns = notes(0)
                 for r, v in itertools.product(range(len(rows)), range(tile.vectors)):

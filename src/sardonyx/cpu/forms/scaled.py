@@ -138,7 +138,7 @@ class ScaledPairs(Form):
         with k.when(failed > 0):
             zeros = k.pointer(constant(np.zeros(hint(depth), F32)), [0])
             floats = [k.pointer_or(flag.load() > 0, flag + 1, zeros) for flag in flags]
-            Form(unroll=2).accumulate(tile, floats, 1, tile.originals, depth, ())
+            Form(skips_zeros=True).accumulate(tile, floats, 1, tile.originals, depth, ())
 
     def _accumulate_codes(
         self, tile: Tile, rows: Sequence[Pointer], weights: Pointer, depth: Index, ahead: Sequence[Prefetch]

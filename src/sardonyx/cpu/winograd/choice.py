@@ -30,7 +30,7 @@ from .toom_cook import PRODUCT_COUNTS, Transform
 _MIN_CHANNELS = 8
 _MOST_PLANES = 36  # With more, errors are several times a direct sum's.
 _MAX_TAPS = 5  # of one transform; a longer window is cut into pieces
-_MAX_BLOCK = 48  # tiles
+_MAX_BLOCK = 24  # tiles
 _WIDEST_BUNDLE = 128  # channels, if it has several groups
 _MOST_PRODUCTS_IN_INT16 = 6  # with more, the factors lose too many digits, or overflow
 _LONGEST_CHAIN = 96
@@ -126,7 +126,8 @@ def _costs(
         yield staged + resident + overlapped(multiplying, loading), Choice(transforms, tile, None)
         expanding = _EXPANDING_CYCLES * weight_bytes / (4 * target.lanes)
         is_simple = stack == 1 and form.dtype == F32 and form.depth(depth) == depth
-        if is_simple and weight_bytes > SHARED_CACHE_BYTES and expanding < _MOST_EXPANDING * multiplying:
+        fits = weight_bytes / max(t.n for t in transforms) * tile.columns / filters <= target.l2_bytes * 5 // 8
+        if is_simple and fits and weight_bytes > SHARED_CACHE_BYTES and expanding < _MOST_EXPANDING * multiplying:
             reading = loading * window.taps / planes
             yield staged + multiplying + expanding + reading, Choice(transforms, tile, None, expands=True)
     most = _WIDEST_BUNDLE // max(channels, filters) if stack == 1 and type(form) is Form else 1

@@ -60,7 +60,7 @@ def sum_directly(
         Window(window.kernel, strides, window.dilations, before, sums.shape[:-1]),
         layer.down.m * layer.across.m,
     )
-    shape = tallest(replace(layer.tile, form=Form(unroll=2)), pixels, k.target)
+    shape = tallest(replace(layer.tile, form=Form(skips_zeros=True)), pixels, k.target)
 
     images = [run.row(bundle).row(image) for run in layer.kernel.runs]
     for member in k.loop(0, layer.members):

@@ -12,14 +12,16 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 
-from ...plan.dtypes import BOOL
-from ...plan.index import Index, ceil_div, hint, minimum, product, round_up
+from ...plan.dtypes import BOOL, U8
+from ...plan.index import Index, ceil_div, dense_strides, flatten, hint, minimum, product, round_up
 from ...plan.kernels import Product
 from ...plan.memory import Buffer, allocate
+from ..elements import Elements
 from ..kernel import TaskFunction
 from ..multiplier import Foresight, Multiplier
 from ..product import describe, sweep
 from ..target import Target
+from ..tile import Prefetch
 from ..values import Value
 from ..weights import Weights
 from .choice import Choice
@@ -103,7 +105,7 @@ def _all_stages(k: TaskFunction, layer: Layer, block: int) -> None:
         layer.transform_input(k, bundle, minimum(first + t, layer.tiles - 1), factors, t, k.pointer(failed, (0, t)))
     is_crowded = Verdicts(replace(failed, shape=(1, count)), block).is_crowded(k, 0, 0) if layer.conditioning else None
     with nullcontext() if is_crowded is None else k.when(~is_crowded):
-        _multiply_block(k, layer, bundle, factors, products, count)
+        _multiply_block(k, layer, bundle, factors, products, first, count)
     for t in k.loop(0, count):
         is_direct = None if is_crowded is None else is_crowded | k.pointer(failed, (0, t)).load()
         if is_direct is not None:
@@ -112,15 +114,46 @@ def _all_stages(k: TaskFunction, layer: Layer, block: int) -> None:
         finish(k, layer, bundle, first + t, products, t, is_direct)
 
 
+def _images(
+    k: TaskFunction, layer: Layer, bundle: Index, first: Index, block: int, call: Index, calls: int
+) -> list[Prefetch]:
+    """Each of so many `calls` of the tile asks for a share of this block's outputs, and of the next block's inputs."""
+    lines, width = (layer.down.m, layer.across.m) if layer.across.n > 1 else (1, layer.down.m)
+    shares = max(calls // (block * lines), 1)
+    t, line, share = call // (shares * lines), call // shares % lines, call % shares
+    found, [run, *_], store = [], layer.kernel.runs, layer.kernel.store
+    depth = layer.depth // layer.members
+    if layer.spacing(k, run):
+        image, origin = layer.origin(k, minimum(first + block + minimum(t, block - 1), layer.tiles - 1))
+        place = layer.window.source(origin, layer.tap(0, layer.down.r - 1 + line, layer.across.r - 1))
+        rate = math.ceil(4 * width * hint(run.strides[-2]) / shares / depth)
+        found.append(Prefetch(k.pointer(run, (bundle, image, *place, 0)).of(U8) + share * rate * depth, rate))
+    if layer.spacing(k, store.target):
+        image, origin = layer.origin(k, minimum(first + minimum(t, block - 1), layer.tiles - 1))
+        origin[[t.n > 1 for t in layer.transforms].index(True)] += line
+        start = Elements(k, dict(zip(layer.kernel.axes, (bundle, image, *origin, 0), strict=True))).place(store)
+        rate = math.ceil(4 * width * layer.filters / shares / depth)
+        found.append(Prefetch(start.of(U8) + share * rate * depth, rate))
+    return found
+
+
 def _multiply_block(
-    k: TaskFunction, layer: Layer, bundle: Index, factors: Buffer, products: Buffer, count: Index
+    k: TaskFunction, layer: Layer, bundle: Index, factors: Buffer, products: Buffer, first: Index, count: Index
 ) -> None:
     tile, block = layer.tile, hint(factors.shape[1])
     planes, panels = layer.plane_products(factors, products), layer.planes_of(layer.panels, bundle)
+    step = layer.window.dilations[-1] * layer.window.strides[-1]
+    is_contiguous = layer.bundles == layer.members == step == 1 and layer.transforms[-1].m > 1
     cached = panels.dtype.itemsize * hint(panels.storage.size) <= k.target.l2_bytes // 4
     ahead = 0 if cached else math.ceil(_PREFETCHED / (hint(planes.depth) * tile.columns))
-    foresight = Foresight(ahead, (0, block // tile.rows))
     for batch in k.grid([(0, size) for size in planes.batch]):
+
+        def images(number: Index, panel: Index, batch: Sequence[Index] = batch) -> list[Prefetch]:
+            counts = (*planes.batch, panels.shape[2], block // tile.rows)
+            call = flatten((*batch, panel, number), dense_strides(counts))
+            return _images(k, layer, bundle, first, block, call, hint(product(counts)))
+
+        foresight = Foresight(ahead, (0, block // tile.rows), besides=images if is_contiguous else None)
         multiplier = Multiplier(k, planes, tile, batch, k.pointer(panels, [*batch, 0, 0]), layer.weights, foresight)
         for panel in k.loop(0, panels.shape[2]):
             multiplier.multiply((0, ceil_div(count, tile.rows)), (panel, panel + 1))
