@@ -70,7 +70,7 @@ class Floors:
     """The larger of a model's arithmetic at the float32 ceiling, and its weights at the speed of memory."""
 
     def __init__(self, threads: int) -> None:
-        from sardonyx.cli.ceilings import measure_ceilings
+        from sardonyx.cli.report.ceilings import measure_ceilings
 
         self.ceilings = in_a_fresh_process(measure_ceilings, threads)
 

@@ -54,7 +54,7 @@ def profile(name: str, threads: int, batch: int, precision: str, runs: int, numb
     Equal kernels share a row. A convolution's operations are counted as if it were direct, and bytes are the sizes of
     the buffers that a kernel touches.
     """
-    from sardonyx.cli.kernels import kernel_rows, kernel_table
+    from sardonyx.cli.report.kernels import kernel_rows, kernel_table
 
     cases = _cases(name, batch)
     if not 0 <= number < len(cases):

@@ -50,8 +50,8 @@ figures = {"clock": time.time(), "compiling": time.process_time() - began, "peak
 """
 
 _GROWTH = """
-for lap in range(int(count)):
-    if lap == int(count) // 10:
+for iteration in range(int(count)):
+    if iteration == int(count) // 10:
         figures["before"] = megabytes("VmRSS")
     {}.run(None, feed)
 figures["after"] = megabytes("VmRSS")

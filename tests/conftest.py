@@ -8,10 +8,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from sardonyx.api import feeds
-from sardonyx.cpu import target as targets
-from sardonyx.runtime import pages
+from sardonyx.processors import target as targets
 from sardonyx.runtime.outputs import OutputMemory
+from sardonyx.runtime.system import pages
+from sardonyx.session import feeds
 
 # Tests must compile what they test, and so must their subprocesses.
 os.environ["SARDONYX_CACHE"] = "0"

@@ -1,4 +1,5 @@
 import ast
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -6,24 +7,9 @@ import pytest
 import sardonyx
 
 ROOT = Path(sardonyx.__file__).parent
-LAYERS = [
-    "errors",
-    "maps",
-    "ports",
-    "interface",
-    "containment",
-    "image",
-    "runtime",
-    "cache",
-    "plan",
-    "graph",
-    "cpu",
-    "cuda",
-    "ops",
-    "rewrites",
-    "compiler",
-    "api",
-]
+SHARED = ["errors", "maps", "ports", "interface", "containment", "image"]
+MACHINE_SIDE = ["runtime", "cache", "symbolic", "tensors", "plan", "processors", "llvm", "codegen", "cpu", "cuda"]
+LAYERS = [*SHARED, *MACHINE_SIDE, "graph", "ops", "rewrites", "compiler", "session", "api"]
 
 
 def imports(path):
@@ -46,7 +32,7 @@ def test_imports_point_one_way(layer):
     assert used - {"__version__"} <= set(LAYERS[: LAYERS.index(layer) + 1])
 
 
-@pytest.mark.parametrize("layer", ["runtime", "cache", "plan", "cpu", "cuda"])
+@pytest.mark.parametrize("layer", MACHINE_SIDE)
 def test_the_machine_side_knows_nothing_of_onnx(layer):
     assert not {name.split(".")[0] for name in imported_by(layer)} & {"onnx", "onnx_ir"}
 
@@ -54,3 +40,8 @@ def test_the_machine_side_knows_nothing_of_onnx(layer):
 def test_no_other_engine_computes():
     names = {name for path in ROOT.rglob("*.py") for name in imports(path)}
     assert not [name for name in names if name.startswith(("onnxruntime", "openvino", "torch", "onnx.reference"))]
+
+
+def test_no_folder_has_more_than_16_files():
+    counts = Counter(path.parent for path in ROOT.rglob("*.py"))
+    assert not [folder for folder, count in counts.items() if count > 16]

@@ -24,14 +24,14 @@ from onnx import helper
 from support import assert_close, make_model, node, normal
 
 import sardonyx
-from sardonyx.api import prepared
 from sardonyx.cache import encoding, entry, folder, identity, lifetime
 from sardonyx.cache import model as cached_model
 from sardonyx.cache.model import wait_for_writes
 from sardonyx.cli.main import main
-from sardonyx.cpu import target as targets
-from sardonyx.runtime import pages
-from sardonyx.runtime.library import Library
+from sardonyx.processors import target as targets
+from sardonyx.runtime.system import pages
+from sardonyx.runtime.system.library import Library
+from sardonyx.session import prepared
 
 X = np.arange(8 * 64, dtype=np.float32).reshape(8, 64) / 100
 W = normal(np.random.default_rng(0), 64, 300)

@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 from support import make_model, node, normal, session
 
-from sardonyx.cpu import assemble
+from sardonyx.cpu import backend
 from sardonyx.cpu.generate import generate_steps
-from sardonyx.cpu.machine import compile_module
-from sardonyx.cpu.target import TARGETS
+from sardonyx.llvm.toolchain import compile_module
+from sardonyx.processors.target import TARGETS
 
 ROWS, DEPTH, COLUMNS = 240, 256, 384
 ZEN_5 = replace(TARGETS["avx512vnni"], cpu="znver5", spare_adders=True)
@@ -40,7 +40,7 @@ def assembly(rng, monkeypatch, capsys):
                     compile_module(f"{step.text}\n; not compiled before: {rng.random()}", target)
             return generate_steps(kernels, host, *rest)
 
-        monkeypatch.setattr(assemble, "generate_steps", also_for_the_target)
+        monkeypatch.setattr(backend, "generate_steps", also_for_the_target)
         layer, x, weights = product(kind, rng)
         model = make_model([layer], {"x": x}, weights, domains={"com.microsoft": 1})
         session(model, precision="fast" if kind == "fast" else "exact").run(None, {"x": x})

@@ -5,9 +5,9 @@ import itertools
 import numpy as np
 import pytest
 
-from sardonyx.plan import index
-from sardonyx.plan.evaluate import Grid
-from sardonyx.plan.guards import Guards
+from sardonyx.symbolic import index
+from sardonyx.symbolic.evaluate import Grid
+from sardonyx.symbolic.guards import Guards
 
 
 def combined(first, second, size):

@@ -26,7 +26,7 @@ from sardonyx.cache.model import wait_for_writes
 from sardonyx.cli.main import main
 from sardonyx.graph.files import read_image
 from sardonyx.graph.load import load
-from sardonyx.runtime import mapping, pages
+from sardonyx.runtime.system import mapping, pages
 
 # ruff: noqa: F811
 pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
@@ -379,7 +379,7 @@ def test_computed_weights_keep_their_values_and_order_on_disk(tmp_path, order):
     np.testing.assert_array_equal(copy, array)
 
 
-def test_stretches_share_an_arena_and_what_passes_between_them(monkeypatch, rng):
+def test_segments_share_an_arena_and_what_passes_between_them(monkeypatch, rng):
     def counted(name):
         sizes, allocate = [], getattr(pages, name)
         monkeypatch.setattr(pages, name, lambda size: sizes.append(size) or allocate(size))

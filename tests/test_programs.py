@@ -11,16 +11,16 @@ from support import assert_close, make_model, node, normal, oracle, session
 
 from bench import standins
 from sardonyx import InvalidArgument
-from sardonyx.compiler import executable
 from sardonyx.compiler.recorder import Recorder
-from sardonyx.cpu import assemble
-from sardonyx.cpu import target as targets
+from sardonyx.cpu import backend
+from sardonyx.cpu.executor import executor_code
 from sardonyx.cpu.generate import generate_steps
-from sardonyx.cpu.machine import compile_module
-from sardonyx.cpu.scheduler import scheduler_code
+from sardonyx.llvm.toolchain import compile_module
+from sardonyx.processors import target as targets
+from sardonyx.runtime import executable
 from sardonyx.runtime.interpreter import LoadedProgram
-from sardonyx.runtime.native import Settings
-from sardonyx.runtime.program import Stretch
+from sardonyx.runtime.program import Segment
+from sardonyx.runtime.segment import Settings
 
 
 @pytest.fixture
@@ -36,8 +36,8 @@ def programs(monkeypatch):
     return compiled
 
 
-def stretches(program):
-    return [step for step in program.steps if isinstance(step, Stretch)]
+def segments(program):
+    return [step for step in program.steps if isinstance(step, Segment)]
 
 
 @pytest.mark.parametrize(
@@ -57,7 +57,7 @@ def test_a_network_is_one_native_call_compiled_once(rng, programs, build, shapes
         feed = {model.graph.input[0].name: rng.random(shape, np.float32)}
         for actual, expected in zip(running.run(None, feed), oracle(model, feed), strict=True):
             assert np.linalg.norm(actual - expected) <= 1e-4 * np.linalg.norm(expected)
-    assert [len(stretches(program)) for program in programs] == [1]
+    assert [len(segments(program)) for program in programs] == [1]
 
 
 @pytest.fixture
@@ -103,13 +103,13 @@ def test_a_program_is_plain_data(mixed, programs):
 
 @pytest.mark.parametrize(("name", "machine"), [("neon", 183), ("avx512", 62), ("avx2", 62), ("sse4", 62)])
 def test_every_target_compiles_on_any_host(mixed, monkeypatch, name, machine):
-    target, objects = targets.TARGETS[name], [scheduler_code(targets.TARGETS[name])]
+    target, objects = targets.TARGETS[name], [executor_code(targets.TARGETS[name])]
 
     def also_for_the_target(kernels, host, *rest):
         objects.extend(compile_module(step.text, target) for step in generate_steps(kernels, target, *rest))
         return generate_steps(kernels, host, *rest)
 
-    monkeypatch.setattr(assemble, "generate_steps", also_for_the_target)
+    monkeypatch.setattr(backend, "generate_steps", also_for_the_target)
     session(mixed[0]).run(None, mixed[1])
     assert len(objects) > 8
     assert {int.from_bytes(code[18:20], "little") for code in objects if code.startswith(b"\x7fELF")} <= {machine}

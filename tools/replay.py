@@ -21,17 +21,17 @@ from unittest import mock
 import click
 import numpy as np
 
-from sardonyx.api.models import open_model
 from sardonyx.compiler.first_run import FirstRun
 from sardonyx.compiler.lowering import graph_body
 from sardonyx.compiler.tracing import Tracing
-from sardonyx.cpu import machine
-from sardonyx.cpu.assemble import Backend
-from sardonyx.cpu.target import _MODELS, TARGETS
+from sardonyx.cpu.backend import Backend
 from sardonyx.cuda import toolchain as cuda_toolchain
+from sardonyx.llvm import toolchain
+from sardonyx.processors.target import _MODELS, TARGETS
 from sardonyx.rewrites import basic_transformer
-from sardonyx.runtime.native import Settings
-from sardonyx.runtime.program import DeviceKernel, DeviceStretch, Program, Stretch
+from sardonyx.runtime.program import DeviceKernel, DeviceSegment, Program, Segment
+from sardonyx.runtime.segment import Settings
+from sardonyx.session.models import open_model
 
 from .replay_models import cases
 
@@ -61,13 +61,24 @@ def _as_cubins(sources: Iterable, _capability: int) -> dict[object, DeviceKernel
 def _summary(program: Program) -> dict[str, list[str]]:
     kernels, tables, weights = [], [], []
     for step in program.steps:
-        if isinstance(step, Stretch):
+        if isinstance(step, Segment):
             rows = step.table[: len(step.steps) * 6].reshape(-1, 6)
             kernels += (f"{info.label}: {step.kernels[row[0]]}" for info, row in zip(step.steps, rows, strict=True))
-            layout = step.table.tolist(), step.patches.tolist(), step.sizer, step.arena_bytes, step.scratch_bytes
-        elif isinstance(step, DeviceStretch):
+            layout = (
+                step.table.tolist(),
+                step.patches.tolist(),
+                step.shape_function,
+                step.arena_bytes,
+                step.scratch_bytes,
+            )
+        elif isinstance(step, DeviceSegment):
             kernels += (f"{call.info.label}: {_digest(step.kernels[call.kernel].image)}" for call in step.calls)
-            layout = [call[:-1] for call in step.calls], step.sizer and step.sizer[0], step.places, step.workspace_bytes
+            layout = (
+                [call[:-1] for call in step.calls],
+                step.shape_function and step.shape_function[0],
+                step.places,
+                step.workspace_bytes,
+            )
         else:
             continue
         tables.append(_digest(repr(layout).encode()))
@@ -84,7 +95,7 @@ def _record(name: str) -> Record:
         graph.inputs.remove(value)
     basic_transformer()(loaded.model)
     with (
-        mock.patch.object(machine, "compile_module", return_value=b"code"),
+        mock.patch.object(toolchain, "compile_module", return_value=b"code"),
         mock.patch.object(cuda_toolchain, "compile_kernels", _as_cubins),
     ):
         for target, backend, settings in _backends():

@@ -5,10 +5,10 @@ __lazy_modules__ = [
     "sardonyx.alias",
     "sardonyx.api.binding",
     "sardonyx.api.engine",
-    "sardonyx.api.environment",
-    "sardonyx.api.options",
+    "sardonyx.session.environment",
+    "sardonyx.session.options",
     "sardonyx.api.session",
-    "sardonyx.api.values",
+    "sardonyx.session.values",
     "sardonyx.interface",
     "sardonyx.runtime.randomness",
 ]
@@ -19,7 +19,12 @@ from typing import TYPE_CHECKING, Any
 from .alias import alias_onnxruntime
 from .api.binding import IOBinding
 from .api.engine import Engine, EngineConfig, EngineError, EngineErrorCode, InferenceResult, TensorData, TensorShape
-from .api.environment import (
+from .api.session import InferenceSession, NodeArg
+from .errors import EPFail, Error, Fail, InvalidArgument, InvalidGraph, InvalidProtobuf, NoSuchFile, RuntimeException
+from .errors import Unsupported as NotImplemented  # noqa: A004
+from .interface import ModelMetadata
+from .runtime.randomness import set_seed
+from .session.environment import (
     disable_telemetry_events,
     enable_telemetry_events,
     get_all_providers,
@@ -29,17 +34,12 @@ from .api.environment import (
     set_default_logger_severity,
     set_default_logger_verbosity,
 )
-from .api.options import ExecutionMode, ExecutionOrder, GraphOptimizationLevel, RunOptions, SessionOptions
-from .api.session import InferenceSession, NodeArg
-from .api.values import OrtValue
-from .errors import EPFail, Error, Fail, InvalidArgument, InvalidGraph, InvalidProtobuf, NoSuchFile, RuntimeException
-from .errors import Unsupported as NotImplemented  # noqa: A004
-from .interface import ModelMetadata
-from .runtime.randomness import set_seed
+from .session.options import ExecutionMode, ExecutionOrder, GraphOptimizationLevel, RunOptions, SessionOptions
+from .session.values import OrtValue
 
 if TYPE_CHECKING:
     from . import custom, rewrites
-    from .api.models import evaluate, optimize
+    from .session.models import evaluate, optimize
 
 __version__ = "0.1.0"
 
@@ -92,7 +92,7 @@ def __getattr__(name: str) -> Any:
     if name in ("custom", "rewrites"):
         return importlib.import_module(f"{__name__}.{name}")
     if name in ("evaluate", "optimize"):
-        return getattr(importlib.import_module(f"{__name__}.api.models"), name)
+        return getattr(importlib.import_module(f"{__name__}.session.models"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

@@ -7,9 +7,9 @@ import onnx
 from onnx import helper
 from onnx.backend.base import Backend, BackendRep, namedtupledict
 
-from .api.options import SessionOptions
 from .api.session import InferenceSession
 from .errors import InvalidArgument
+from .session.options import SessionOptions
 
 __all__ = ["SardonyxBackend", "is_compatible", "prepare", "run", "run_model", "run_node", "supports_device"]
 

@@ -1,12 +1,13 @@
 """What a custom operator is made of: its three kinds, and the primitives that a compiled one is built from."""
 
+from .ops.array.indexing import read_at
 from .ops.custom import CompiledOperator, ExtendedOperator, NumpyOperator
-from .ops.indexing import read_at
-from .plan import guards, views
-from .plan.contraction import matmul
-from .plan.expr import Expr, const, from_index, require, select
-from .plan.reductions import reduce_axes
-from .plan.tensor import Constant, Tensor, elementwise, reduce, tabulate
+from .symbolic import guards
+from .symbolic.expr import Expr, const, from_index, require, select
+from .tensors import views
+from .tensors.contraction import matmul
+from .tensors.reductions import reduce_axes
+from .tensors.tensor import Constant, Tensor, elementwise, reduce, tabulate
 
 __all__ = [
     "CompiledOperator",

@@ -11,10 +11,10 @@ from typing import Any
 import ray
 from filelock import FileLock
 
-from .api.options import SessionOptions
 from .api.session import InferenceSession
 from .cache import folder
 from .errors import InvalidArgument
+from .session.options import SessionOptions
 
 
 class Predictor:

@@ -6,7 +6,7 @@ from support import make_model, node, normal, session
 
 import sardonyx
 from sardonyx import OrtValue
-from sardonyx.runtime import pages
+from sardonyx.runtime.system import pages
 
 
 def bind(model, inputs, outputs):

@@ -9,9 +9,9 @@ from onnx import helper
 from support import assert_close, make_model, node, normal, session
 
 import sardonyx
-from sardonyx.cpu import assemble
-from sardonyx.runtime import pages
+from sardonyx.cpu import backend
 from sardonyx.runtime.cancellation import Cancellation
+from sardonyx.runtime.system import pages
 
 
 def test_terminate_stops_an_endless_loop():
@@ -59,9 +59,9 @@ def test_terminate_reaches_native_code_and_leaves_no_trace(monkeypatch, moment):
 
 @pytest.fixture
 def overlaps(monkeypatch):
-    """For each stretch compiled in parallel mode, which steps the next may overlap."""
-    found, original = [], assemble._overlaps
-    monkeypatch.setattr(assemble, "_overlaps", lambda *given: (found.append(original(*given)), found[-1])[1])
+    """For each segment compiled in parallel mode, which steps the next may overlap."""
+    found, original = [], backend._overlaps
+    monkeypatch.setattr(backend, "_overlaps", lambda *given: (found.append(original(*given)), found[-1])[1])
     return found
 
 

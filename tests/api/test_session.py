@@ -13,12 +13,13 @@ from onnx import helper
 from support import assert_close, make_model, node, normal, run, session
 
 import sardonyx
-from sardonyx.api.runner import MAX_OVERRIDING
-from sardonyx.compiler.executable import Executable
 from sardonyx.ops import registry
-from sardonyx.runtime import interpreter, pages
+from sardonyx.runtime import interpreter
+from sardonyx.runtime.executable import Executable
 from sardonyx.runtime.interpreter import LoadedProgram
-from sardonyx.runtime.native import REMEMBERED_SHAPES
+from sardonyx.runtime.segment import REMEMBERED_SHAPES
+from sardonyx.runtime.system import pages
+from sardonyx.session.runner import MAX_OVERRIDING
 
 X = np.arange(6, dtype=np.float32).reshape(2, 3) - 2
 

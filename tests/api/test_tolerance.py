@@ -9,7 +9,7 @@ import pytest
 from support import import_oracle, make_model, node, oracle, session
 
 import sardonyx
-from sardonyx.api import environment
+from sardonyx.session import environment
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 X = np.float32([1, 2, 3])

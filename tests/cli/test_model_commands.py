@@ -11,13 +11,13 @@ from support import assert_close, import_oracle, node, normal
 
 import sardonyx
 from sardonyx import InferenceSession
-from sardonyx.cli import ceilings
-from sardonyx.cli.ceilings import Ceilings
-from sardonyx.cli.differences import difference
-from sardonyx.cli.kernels import kernel_rows, kernel_table
+from sardonyx.cli.report import ceilings
+from sardonyx.cli.report.ceilings import Ceilings
+from sardonyx.cli.report.differences import difference
+from sardonyx.cli.report.kernels import kernel_rows, kernel_table
 from sardonyx.ops.registry import OPERATORS, Operator
 from sardonyx.rewrites import ConvMulFusion, Declined
-from sardonyx.runtime.native import Timing
+from sardonyx.runtime.segment import Timing
 
 CONV_FLOPS = 2 * 8 * 4 * 9 * 6 * 6
 

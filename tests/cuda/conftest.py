@@ -22,7 +22,7 @@ def simulated(triton, monkeypatch):
     """The driver's stand-in, with two devices."""
     import simulator
 
-    from sardonyx.cuda import device
+    from sardonyx.cuda.runtime import device
 
     monkeypatch.setattr(device, "driver", driver := simulator.Driver())
     monkeypatch.setattr(toolchain, "compile_kernel", lambda source, *_: simulator.as_image(source))

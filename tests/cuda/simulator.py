@@ -14,7 +14,7 @@ import interpretation
 import numpy as np
 from cuda.bindings import driver
 
-from sardonyx.cuda.source import Source
+from sardonyx.cuda.kernels.source import Source
 from sardonyx.runtime.program import DeviceKernel
 
 SUCCESS = driver.CUresult.CUDA_SUCCESS

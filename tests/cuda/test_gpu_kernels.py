@@ -11,7 +11,7 @@ from support import make_model, node, normal, session
 from test_random_networks import Network
 
 import sardonyx
-from sardonyx.cuda import ranges
+from sardonyx.cuda.kernels import ranges
 
 
 def agree(nodes, *feeds, weights=None, outputs=("y",), free=(), opset=23, **options):

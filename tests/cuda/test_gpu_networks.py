@@ -134,8 +134,8 @@ def test_float16_layers_stay_float16(simulated, rng, folder):
 
 
 def test_the_toolchain_leaves_no_files(triton, folder):
-    from sardonyx.cuda.maths import PRELUDE
-    from sardonyx.cuda.source import Source
+    from sardonyx.cuda.kernels.maths import PRELUDE
+    from sardonyx.cuda.kernels.source import Source
 
     source = Source(f"{PRELUDE}\n@triton.jit\ndef kernel(p0):\n    tl.store(p0, 1)\n", (("p0", "*i32"),), 1, 1)
     assert toolchain.compile_kernels([source], 90)[source].image[:4].tobytes() == b"\x7fELF"

@@ -82,7 +82,7 @@ def test_the_cpu_provider_imports_none_of_it():
     done = subprocess.run(
         [sys.executable, "-c", script], input=NEGATION.SerializeToString(), capture_output=True, check=True
     )
-    assert not {b"triton", b"cuda", b"sardonyx.cuda.device"} & set(done.stdout.split())
+    assert not {b"triton", b"cuda", b"sardonyx.cuda.runtime.device"} & set(done.stdout.split())
 
 
 def test_device_id_selects_the_card(simulated, layer):
@@ -139,7 +139,7 @@ def test_a_shape_that_comes_again_replays_a_graph(simulated, rng):
 
 
 def test_graphs_are_bounded(simulated, monkeypatch):
-    monkeypatch.setattr("sardonyx.cuda.launch.REMEMBERED_SHAPES", 3)
+    monkeypatch.setattr("sardonyx.cuda.runtime.launch.REMEMBERED_SHAPES", 3)
     gpu = on_gpu(NEGATION)
     for rows in [9, 9, 8, 8, 7, 7, 6, 6, 5, 5, 0, 0, 9]:
         assert gpu.run(None, {"x": np.ones((rows, 3), np.float32)})[0].sum() == -3 * rows

@@ -1,10 +1,10 @@
 import exact
 import numpy as np
 import pytest
-from forcing import force_folding, force_winograd
+from forcing import force_depth_split, force_winograd
 from support import assert_close, labels, make_model, node, normal, oracle, session
 
-from sardonyx.cpu.winograd import choice as winograd_choice
+from sardonyx.cpu.gemm.winograd import choice as winograd_choice
 
 
 def pick(rng, *choices):
@@ -46,7 +46,7 @@ def test_random_convolution(rng, case):
 
 @pytest.mark.parametrize(("together", "filters"), [(2, 11), (2, 1), (4, 3), (4, 9), (8, 2), (8, 5), (16, 1), (16, 3)])
 def test_few_filters_share_a_vector_between_steps(rng, monkeypatch, together, filters):
-    force_folding(monkeypatch, together)
+    force_depth_split(monkeypatch, together)
     x, w, b = normal(rng, 2, 48, 7, 9), normal(rng, filters, 48, 3, 2), normal(rng, filters)
     x[1, 5, 3, 4] = np.inf
     nodes = [node("Conv", "x w b", "c", pads=[1] * 4), node(pick(rng, "Identity", "Softplus"), "c")]
@@ -79,16 +79,16 @@ def test_resizing_keeps_a_pixel_together(rng):
 WINOGRAD_CASES = [
     ((3, 3), 3, None),
     ((3, 3), 7, None),
-    ((3, 3), 11, None),
+    ((3, 3), 8, None),
     ((3, 3), 6, 2),
-    ((3, 3), 11, 1),
+    ((3, 3), 7, 1),
     ((3, 3), 2, 1),
-    ((5, 5), 11, None),
+    ((5, 5), 7, None),
     ((2, 2), 8, 1),
     ((7, 1), 2, None),
     ((7,), 2, 2),
     ((11,), 1, None),
-    ((3, 7, 3), 10, 1),
+    ((3, 7, 3), 7, 1),
 ]
 
 
@@ -130,7 +130,7 @@ def test_winograd_that_transforms_weights_as_it_uses_them(rng, monkeypatch, kern
     [(6, 16, 8, 3, 1), (13, 8, 16, 13, 2), (4, 16, 24, 2, 1), (6, 9, 11, 6, 1), (2, 20, 70, 1, None), (3, 12, 9, 1, 2)],
 )
 def test_grouped_winograd(rng, monkeypatch, groups, depth, filters, members, block):
-    force_winograd(monkeypatch, rng.integers(3 * (members > 1), 12), block, members=members)  # bundles need both axes
+    force_winograd(monkeypatch, rng.integers(3 * (members > 1), 9), block, members=members)  # bundles need both axes
     attributes = {"group": groups, "pads": [1, 2, 1, 0], "dilations": [1, pick(rng, 1, 2)]}
     x, w = normal(rng, 2, groups * depth, 13, 17), normal(rng, groups * filters, depth, 3, 3)
     b, free = normal(rng, groups * filters), pick(rng, (), (0, 2, 3))
@@ -185,7 +185,7 @@ def test_winograd_that_takes_its_dilation_as_an_argument(rng, kernel, dilation):
 @pytest.mark.parametrize(
     ("kernel", "strides", "channels", "form", "block"),
     [
-        ((3, 3), (2, 2), 20, 11, None),
+        ((3, 3), (2, 2), 20, 8, None),
         ((3, 3), (2, 2), 17, 7, 1),
         ((7, 7), (2, 2), 3, 1, 1),
         ((5, 3), (3, 1), 16, 8, None),

@@ -5,13 +5,13 @@ from dataclasses import replace
 import exact
 import numpy as np
 import pytest
-from forcing import force_encoding, force_forms, force_winograd
+from forcing import force_encoding, force_microkernels, force_winograd
 from support import labels, make_model, node, normal, session
 
-from sardonyx.cpu import target as targets
-from sardonyx.cpu.forms.crossed import Crossed
-from sardonyx.cpu.forms.scaled import ScaledPairs
-from sardonyx.cpu.tile import Form
+from sardonyx.cpu.gemm.microkernels.fast_inner_product import FastInnerProduct
+from sardonyx.cpu.gemm.microkernels.scaled_int16 import ScaledInt16
+from sardonyx.cpu.gemm.tile import Microkernel
+from sardonyx.processors import target as targets
 
 ROUNDINGS = 512  # This is the multiple that docs/precision.md states.
 EPS = {"exact": 2.0**-24, "fast": 2.0**-15}
@@ -20,20 +20,20 @@ C = 64
 pytestmark = pytest.mark.parametrize("target", ["avx512vnni", "avx2"], indirect=True)
 
 
-def winograd(number, block, kind=Form, kernel=(3, 3), precision="exact", attributes=None, **forced):
+def winograd(number, block, kind=Microkernel, kernel=(3, 3), precision="exact", attributes=None, **forced):
     return lambda patch: force_winograd(patch, number, block, kind, **forced), kernel, precision, attributes or {}
 
 
 ALGORITHMS = {
     "winograd in one task": winograd(7, 2, attributes={"pads": [1] * 4}),
-    "winograd in stages": winograd(7, None, Crossed, attributes={"pads": [2] * 4, "dilations": [2, 2]}),
-    "winograd expanding": winograd(7, None, Crossed, expands=True),
+    "winograd in stages": winograd(7, None, FastInnerProduct, attributes={"pads": [2] * 4, "dilations": [2, 2]}),
+    "winograd expanding": winograd(7, None, FastInnerProduct, expands=True),
     "winograd in pieces": winograd(2, 1, kernel=(11,)),
     "winograd strided": winograd(7, None, attributes={"strides": [2, 2]}),
-    "winograd in int16": winograd(5, 1, ScaledPairs, precision="fast"),
-    "inner product": (force_forms, (1,), "exact", {}),
-    "inner product of windows": (force_forms, (3,), "exact", {"pads": [1, 1]}),
-    "int16": (force_forms, (1,), "fast", {}),
+    "winograd in int16": winograd(5, 1, ScaledInt16, precision="fast"),
+    "inner product": (force_microkernels, (1,), "exact", {}),
+    "inner product of windows": (force_microkernels, (3,), "exact", {"pads": [1, 1]}),
+    "int16": (force_microkernels, (1,), "fast", {}),
 }
 
 

@@ -3,17 +3,17 @@
 import exact
 import numpy as np
 import pytest
-from forcing import force_encoding, force_forms, force_winograd
+from forcing import force_encoding, force_microkernels, force_winograd
 from support import assert_close, labels, make_model, node, normal, session
 
-from sardonyx.cpu.forms.scaled import ScaledPairs
+from sardonyx.cpu.gemm.microkernels.scaled_int16 import ScaledInt16
 
 pytestmark = pytest.mark.parametrize("target", ["avx512vnni", "avx2"], indirect=True)
 
 
 @pytest.fixture
 def wherever_possible(monkeypatch):
-    force_forms(monkeypatch)
+    force_microkernels(monkeypatch)
 
 
 def error(actual, expected):
@@ -76,7 +76,7 @@ def test_convolution(rng, monkeypatch, group, depth, kernel):
     ("kernel", "number", "block"), [((3, 3), 5, None), ((3, 3), 5, 1), ((3, 3), 2, 2), ((7,), 1, 1)], ids=str
 )
 def test_winograd(rng, monkeypatch, kernel, number, block):
-    force_winograd(monkeypatch, number, block, ScaledPairs)
+    force_winograd(monkeypatch, number, block, ScaledInt16)
     channels, filters = rng.integers(16, 150, 2)
     x, w = normal(rng, 1, channels, *[19] * len(kernel)), normal(rng, filters, channels, *kernel)
     running = fast([node("Conv", "x w")], {"x": x}, {"w": w})

@@ -6,8 +6,8 @@ import pytest
 from forcing import force_encoding, force_winograd, with_each_dot
 from support import labels, make_model, node, run, session
 
-from sardonyx.cpu.forms.integers import Pairs
-from sardonyx.cpu.winograd import choice as winograd_choice
+from sardonyx.cpu.gemm.microkernels.integers import Int16Dot
+from sardonyx.cpu.gemm.winograd import choice as winograd_choice
 
 pytestmark = with_each_dot
 BYTES = np.array([np.uint8, np.int8])
@@ -58,7 +58,7 @@ def test_convolution(rng, monkeypatch, group, depth, filters):
     ids=str,
 )
 def test_winograd_is_exact(rng, monkeypatch, kernel, number, block):
-    force_winograd(monkeypatch, number, block, Pairs)
+    force_winograd(monkeypatch, number, block, Int16Dot)
     dtype, (channels, filters), rank = rng.choice(BYTES), rng.integers(16, 70, 2), len(kernel)
     x, w = codes(rng, dtype, 2, channels, *rng.integers(13, 20, rank)), codes(rng, np.int8, filters, channels, *kernel)
     zero, attributes = codes(rng, dtype), {"pads": rng.integers(0, 3, 2 * rank).tolist(), "dilations": [2] * rank}

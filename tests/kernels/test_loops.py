@@ -12,11 +12,11 @@ def random_shape(rng, rank=None):
 @pytest.mark.parametrize("case", range(14))
 def test_transpose_and_broadcast(rng, case):
     rank = rng.integers(2, 5)
-    order, stretched = rng.permutation(rank).tolist(), rng.random(rank) < 0.5
+    order, broadcast = rng.permutation(rank).tolist(), rng.random(rank) < 0.5
 
     def operands():
         shape = random_shape(rng, rank)
-        return {"x": normal(rng, *shape), "b": normal(rng, *np.where(stretched, 1, np.take(shape, order)))}
+        return {"x": normal(rng, *shape), "b": normal(rng, *np.where(broadcast, 1, np.take(shape, order)))}
 
     given = operands()
     nodes = [node("Transpose", "x", "t", perm=order), node("Add", "t b")]

@@ -7,7 +7,7 @@ from onnx import helper, numpy_helper
 from support import make_model, node, oracle, run
 
 from sardonyx.errors import InvalidArgument
-from sardonyx.plan import dtypes
+from sardonyx.symbolic import dtypes
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 

@@ -5,8 +5,8 @@ from onnx import TensorProto
 from support import labels, make_model, node, normal, run, session
 
 import sardonyx
-from sardonyx.compiler.executable import Executable
 from sardonyx.errors import InvalidArgument
+from sardonyx.runtime.executable import Executable
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ from ml_dtypes import bfloat16
 from onnx import TensorProto
 from support import node, run
 
-from sardonyx.cpu.target import host_targets
+from sardonyx.processors.target import host_targets
 
 OBSERVERS = {
     "IsInf": ("s", np.isinf),

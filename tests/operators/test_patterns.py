@@ -5,7 +5,7 @@ import pytest
 from support import make_model, node, oracle, run, session
 
 from sardonyx.errors import InvalidGraph
-from sardonyx.ops import patterns
+from sardonyx.ops.text import patterns
 
 TEXTS = np.array(
     ["inn in", "café 12 über", "a\nb\n", "", "K\u212a ſS", "İıiI", "ßẞss", "σςΣ", "a{,2}", "x\vy ٣", "a&&b]-.", "aab"],  # noqa: RUF001

@@ -6,7 +6,7 @@ from onnx.reference import ReferenceEvaluator
 from support import assert_close, make_model, node, normal, oracle, run, session
 
 from sardonyx.errors import InvalidArgument, Unsupported
-from sardonyx.ops.gguf import FORMATS
+from sardonyx.ops.quantized.gguf import FORMATS
 
 MICROSOFT = "com.microsoft"
 

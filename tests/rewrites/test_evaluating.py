@@ -7,7 +7,7 @@ from onnx import helper, numpy_helper
 from support import assert_close, make_model, node, normal
 
 import sardonyx
-from sardonyx.cpu.assemble import Backend
+from sardonyx.cpu.backend import Backend
 from sardonyx.rewrites import ConstantFolding
 
 X = np.arange(6, dtype=np.float32).reshape(2, 3) - 2

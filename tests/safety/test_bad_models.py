@@ -11,10 +11,10 @@ from support import make_model, node, run, session
 
 import sardonyx
 from sardonyx import Fail, InvalidArgument, InvalidGraph, InvalidProtobuf, NoSuchFile, RuntimeException
-from sardonyx.cpu import machine
 from sardonyx.errors import Error
 from sardonyx.graph import load
-from sardonyx.runtime import resources
+from sardonyx.llvm import toolchain
+from sardonyx.runtime.system import resources
 
 X = {"x": np.arange(4, dtype=np.float32)}
 
@@ -87,8 +87,8 @@ HOSTILE = '"\n}\ndefine void @unnamed() {\n\x1b[2J[ONNXRuntimeError] {0} %s'
 
 
 def test_names_stay_out_of_generated_code(monkeypatch):
-    texts, parse = [], machine.llvm.parse_assembly
-    monkeypatch.setattr(machine.llvm, "parse_assembly", lambda text, *rest: texts.append(text) or parse(text, *rest))
+    texts, parse = [], toolchain.llvm.parse_assembly
+    monkeypatch.setattr(toolchain.llvm, "parse_assembly", lambda text, *rest: texts.append(text) or parse(text, *rest))
     feed = {HOSTILE: ones(1237), "i": np.array([3] * 11)}
     nodes = [helper.make_node("Gather", [HOSTILE, "i"], [HOSTILE * 2], HOSTILE)]
     model = session(make_model(nodes, feed, outputs=[HOSTILE * 2], free=(1,)))

@@ -20,9 +20,10 @@ from onnx import TensorProto
 from support import assert_close, make_model, node, normal, run, session
 
 import sardonyx
-from sardonyx.cpu import target as targets
-from sardonyx.runtime import locks, pool, resources
-from sardonyx.runtime.compiling import compiling
+from sardonyx.processors import target as targets
+from sardonyx.runtime import pool
+from sardonyx.runtime.system import locks, resources
+from sardonyx.runtime.system.compiling import compiling
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
 

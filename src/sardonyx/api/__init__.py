@@ -1,1 +1,1 @@
-"""What users import."""
+"""The classes that users call."""

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
-from ..cuda.arrays import DeviceArray
+from ..cuda.runtime.arrays import DeviceArray
 from ..runtime.interpreter import detach, is_tensor
-from .values import Array, OrtValue, array_at, memory_of, overwrite
+from ..session.values import Array, OrtValue, array_at, memory_of, overwrite
 
 if TYPE_CHECKING:
-    from ..cuda.memory import Memory
+    from ..cuda.runtime.memory import Memory
     from .session import InferenceSession
 
 type Run = Callable[[Sequence[str], Mapping[str, Any], Mapping[str, Any]], list[Any]]

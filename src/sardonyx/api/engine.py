@@ -14,8 +14,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ..errors import EPFail, Error
-from .environment import CUDA_PROVIDER
-from .options import ExecutionMode, SessionOptions
+from ..session.environment import CUDA_PROVIDER
+from ..session.options import ExecutionMode, SessionOptions
 from .session import InferenceSession, NodeArg
 
 

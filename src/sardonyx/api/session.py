@@ -18,14 +18,14 @@ from ..errors import Error, InvalidArgument
 from ..interface import ModelMetadata
 from ..ports import Port
 from ..runtime.interpreter import HOST_LABEL, detach
-from ..runtime.native import Timing
+from ..runtime.segment import Timing
+from ..session.environment import CUDA_PROVIDER, ERROR, INFO, VERBOSE, choose_providers, log
+from ..session.options import RunOptions, SessionOptions
+from ..session.profiling import Trace
+from ..session.program_source import changed
+from ..session.runner import Runner
+from ..session.values import OrtValue
 from .binding import IOBinding
-from .environment import CUDA_PROVIDER, ERROR, INFO, VERBOSE, choose_providers, log
-from .options import RunOptions, SessionOptions
-from .profiling import Trace
-from .runner import Runner
-from .supplier import changed
-from .values import OrtValue
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ class InferenceSession:
         trace = Trace(options.profile_file_prefix) if options.enable_profiling else None
         start, card = time.monotonic(), providers.get(CUDA_PROVIDER)
         runner = Runner(source, options.copy(), int(card["device_id"]) if card else None)
-        if digests and digests != runner.supplier.digests:
+        if digests and digests != runner.program_source.digests:
             raise changed(self.__source)
         self.__runner = runner
         self.__trace, self._providers, self._provider_options = trace, list(providers), providers
@@ -87,7 +87,7 @@ class InferenceSession:
     def __getstate__(self) -> tuple[Path | bytes, Mapping[str, str], dict[str, Any]]:
         """The model's bytes or its full path, and the options, from which the copy loads it again."""
         public = {name: value for name, value in vars(self).items() if not name.startswith("_InferenceSession__")}
-        return self.__source, self.__runner.supplier.digests, public
+        return self.__source, self.__runner.program_source.digests, public
 
     def __setstate__(self, state: tuple[Path | bytes, Mapping[str, str], Mapping[str, Any]]) -> None:
         source, digests, public = state
@@ -196,7 +196,7 @@ class InferenceSession:
 
     def wait_for_cache(self) -> str:
         """Wait until what has been compiled is in the cache. The result is "", or the reason why it is not."""
-        return self.__runner.supplier.wait_for_cache()
+        return self.__runner.program_source.wait_for_cache()
 
     def end_profiling(self) -> str:
         """Write the Chrome trace and return its path, or "" if none is being taken."""
@@ -216,7 +216,7 @@ class InferenceSession:
         return list(map(_node_arg, self.__runner.overridable.values()))
 
     def get_modelmeta(self) -> ModelMetadata:
-        return copy.deepcopy(self.__runner.supplier.interface.metadata)
+        return copy.deepcopy(self.__runner.program_source.interface.metadata)
 
     def get_session_options(self) -> SessionOptions:
         return self._sess_options
@@ -232,7 +232,7 @@ class InferenceSession:
     ) -> None:
         """The model is loaded again, if they differ."""
         if (chosen := choose_providers(providers, provider_options)) != self._provider_options:
-            self.__load(self.__source, chosen, self.__runner.supplier.digests)
+            self.__load(self.__source, chosen, self.__runner.program_source.digests)
 
     def disable_fallback(self) -> None:
         """A run never moves to another provider."""

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from ..session.values import dtype_for
 from .session import InferenceSession, NodeArg
-from .values import dtype_for
 
 
 def _ports(session: InferenceSession) -> list[NodeArg]:

@@ -14,8 +14,8 @@ from ..interface import Interface, ModelMetadata
 from ..maps import TypedMap
 from ..ports import Port
 from ..runtime import program
-from ..runtime.mapping import evict
 from ..runtime.randomness import Stream
+from ..runtime.system.mapping import evict
 
 _PIECE = 16 << 20  # bytes
 

@@ -14,8 +14,8 @@ from typing import IO, Any
 import numpy as np
 
 from ..image import Extent, ModelImage
-from ..runtime.mapping import evict, mapped
-from ..runtime.pages import CACHE_LINE, HUGE_PAGE
+from ..runtime.system.mapping import evict, mapped
+from ..runtime.system.pages import CACHE_LINE, HUGE_PAGE
 from . import folder, lifetime
 from .encoding import checksum, checksum_in_passing, decode, encode
 

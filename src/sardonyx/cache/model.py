@@ -14,8 +14,8 @@ import numpy as np
 
 from ..image import OWN_FILE, Extent, ModelImage
 from ..interface import Interface
-from ..runtime.mapping import Span, copied
 from ..runtime.program import HostCall, Program, Variants
+from ..runtime.system.mapping import Span, copied
 from . import entry, folder, lifetime
 from .encoding import NotPlainData
 from .identity import digest, file_at, file_digests, software_digest

@@ -8,7 +8,7 @@ import click
 from .. import __version__
 from ..errors import Error, printable
 
-# The command `x` is `x_command` in the module `x`. Its summary is here, so that `--help` imports none of them.
+# The command `x` is `x_command` in the module `commands.x`. Its summary is here, so that `--help` imports none of them.
 _SUMMARIES = {
     "run": "Run a model on files or on random inputs.",
     "inspect": "Show a model's ports, operators, size and anything unsupported.",
@@ -32,7 +32,7 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _SUMMARIES:
             return None
-        return getattr(importlib.import_module(f".{cmd_name}", __package__), f"{cmd_name}_command")
+        return getattr(importlib.import_module(f".commands.{cmd_name}", __package__), f"{cmd_name}_command")
 
     @override
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:

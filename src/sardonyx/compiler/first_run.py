@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..runtime.interpreter import Action, LoadedProgram, load_step
-from ..runtime.mapping import stowing
-from ..runtime.native import Settings, Timing
 from ..runtime.program import Drop, Program, Step
+from ..runtime.segment import Settings, Timing
+from ..runtime.system.mapping import stowing
 
 
 class FirstRun:

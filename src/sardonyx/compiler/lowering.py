@@ -14,10 +14,10 @@ from ..graph.scopes import needed_nodes, outer_values, reads
 from ..graph.tensors import array_of
 from ..ops.registry import Call, CustomOperator, bind, given_inputs
 from ..ops.tracer import Subprogram
-from ..plan.dtypes import is_native
-from ..plan.tensor import Constant, NeedsValue, Tensor, ancestry
 from ..ports import Port
-from .recorder import Hosted, Recorder
+from ..symbolic.dtypes import is_native
+from ..tensors.tensor import Constant, NeedsValue, Tensor, ancestry
+from .recorder import HostValue, Recorder
 
 type Scope = dict[ir.Value, Any]
 type Body = Callable[[Lowering, list[Any]], Sequence[Any]]
@@ -139,4 +139,4 @@ def _ports(shapes: Sequence[Sequence[Any] | None]) -> list[Port]:
 
 
 def _stays_in_python(value: Any) -> bool:
-    return isinstance(value, Hosted) or (isinstance(value, Tensor) and not is_native(value.dtype))
+    return isinstance(value, HostValue) or (isinstance(value, Tensor) and not is_native(value.dtype))

@@ -8,24 +8,24 @@ from typing import Any
 
 import numpy as np
 
-from ..cpu.assemble import Backend
+from ..cpu.backend import Backend
 from ..ops.tracer import NeedsData
-from ..plan import guards
-from ..plan.dtypes import is_native
 from ..plan.fusion import is_given
-from ..plan.index import Index, Symbol, hint
 from ..plan.kernels import Kernel
-from ..plan.schedule import schedule
-from ..plan.tensor import Constant, Input, Tensor, ancestry, from_sizes
+from ..plan.planner import plan_kernels
 from ..runtime.abi import LARGEST_SIZE
 from ..runtime.interpreter import for_native_code, is_tensor
-from ..runtime.native import Settings
-from ..runtime.program import DeviceStretch, Drop, Expect, HostCall, Match, Number, Program, Put, Ref, Step, Stretch
+from ..runtime.program import DeviceSegment, Drop, Expect, HostCall, Match, Number, Program, Put, Ref, Segment, Step
+from ..runtime.segment import Settings
+from ..symbolic import guards
+from ..symbolic.dtypes import is_native
+from ..symbolic.index import Index, Symbol, hint
+from ..tensors.tensor import Constant, Input, Tensor, ancestry, from_sizes
 from .first_run import FirstRun
 
 
 @dataclass(frozen=True)
-class Hosted:
+class HostValue:
     """A value that only Python handles: strings, a sequence, a map or an empty optional."""
 
     slot: int
@@ -67,12 +67,12 @@ class Recorder:
         self._match(slot, dtype, shape)
         return Input(shape, dtype, slot)
 
-    def admit(self, slot: int, declared: Sequence[int | str | None] | None = None) -> Tensor | Hosted:
+    def admit(self, slot: int, declared: Sequence[int | str | None] | None = None) -> Tensor | HostValue:
         """What is in a slot. Its sizes are symbols, but for those `declared`; sizes of one name and value share one."""
         value = self.peek(slot)
         if not is_tensor(value):
             self._steps.append(Expect(slot, None))
-            return Hosted(slot)
+            return HostValue(slot)
         shape: list[Index] = []
         for size, name in zip(
             value.shape, declared if declared and len(declared) == value.ndim else [None] * value.ndim, strict=True
@@ -123,7 +123,7 @@ class Recorder:
         if self._run is None:
             raise NeedsData
         outputs = {self._new_slot(): tensor for tensor in _worth_keeping(values, self._live())}
-        self._stretch(outputs)
+        self._segment(outputs)
         for slot, tensor in outputs.items():
             tensor.slot = slot
         return [None if x is None else self._put(x.value()) if x.slot is None else x.slot for x in values]
@@ -133,11 +133,11 @@ class Recorder:
         self._steps.append(Put(slot, for_native_code(array)))
         return slot
 
-    def _stretch(self, outputs: Mapping[int, Tensor]) -> None:
+    def _segment(self, outputs: Mapping[int, Tensor]) -> None:
         if self._settings.device:
             self._share_with_device(dict(outputs))
         else:
-            self._on_host(outputs, schedule(outputs, self._backend.optimizing))
+            self._on_host(outputs, plan_kernels(outputs, self._backend.optimizing))
         self._fresh.update(outputs)
 
     def _on_host(self, outputs: Mapping[int, Tensor], kernels: Sequence[Kernel]) -> None:
@@ -146,14 +146,14 @@ class Recorder:
             self._steps.append(self._backend.assemble(kernels, outputs, new_guards))
 
     def _share_with_device(self, outputs: dict[int, Tensor]) -> None:
-        """Each tensor that has no form for the device cuts the stretch, and is computed by the CPU in between."""
-        from ..cuda.assemble import assemble, needs_host
+        """Each tensor that has no form for the device cuts the segment, and is computed by the CPU in between."""
+        from ..cuda.backend import assemble, needs_host
 
         def compute(part: Mapping[int, Tensor], on_device: bool) -> None:
-            kernels, stretch = schedule(part, self._backend.optimizing), None
+            kernels, segment = plan_kernels(part, self._backend.optimizing), None
             if on_device and kernels:
-                stretch = assemble(kernels, part, self._guards.take_new, self._backend, self._settings.device)
-            self._steps.append(stretch) if stretch else self._on_host(part, kernels)
+                segment = assemble(kernels, part, self._guards.take_new, self._backend, self._settings.device)
+            self._steps.append(segment) if segment else self._on_host(part, kernels)
 
         def keep(tensors: Sequence[Tensor], on_device: bool) -> None:
             wanted = {tensor: slot for slot, tensor in outputs.items()}
@@ -178,7 +178,7 @@ class Recorder:
         slots: list[int] = []
         outputs: dict[int, Tensor] = {}
         for x in results:
-            if isinstance(x, Hosted) and not detached:
+            if isinstance(x, HostValue) and not detached:
                 slot = x.slot
             elif not isinstance(x, Tensor) or not is_native(x.dtype):
                 slot = self._new_slot()
@@ -189,7 +189,7 @@ class Recorder:
             else:
                 outputs[slot := self._new_slot()] = x
             slots.append(slot)
-        self._stretch(outputs)
+        self._segment(outputs)
         return Program(self._with_drops(slots), tuple(slots))
 
     def _with_drops(self, kept: Iterable[int]) -> tuple[Step, ...]:
@@ -198,7 +198,7 @@ class Recorder:
         for step in reversed(self._steps):
             used = (
                 step.inputs
-                if isinstance(step, Stretch | DeviceStretch | HostCall)
+                if isinstance(step, Segment | DeviceSegment | HostCall)
                 else ()
                 if isinstance(step, Drop)
                 else (step.slot,)

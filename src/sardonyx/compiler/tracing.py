@@ -9,17 +9,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ..cpu.assemble import Backend
-from ..cpu.machine import debug_level
+from ..cpu.backend import Backend
+from ..llvm.toolchain import debug_level
 from ..ops.registry import CustomOperator
 from ..ops.tracer import NeedsData, Subprogram
-from ..plan.dtypes import is_native
 from ..ports import Port
+from ..runtime.executable import Executable, Traced
 from ..runtime.interpreter import LoadedProgram
-from ..runtime.mapping import Stowage, stowing
-from ..runtime.native import Settings, Timing
 from ..runtime.program import Program
-from .executable import Executable, Traced
+from ..runtime.segment import Settings, Timing
+from ..runtime.system.mapping import Stowage, stowing
+from ..symbolic.dtypes import is_native
 from .first_run import FirstRun
 from .lowering import Body, Lowering
 from .recorder import Recorder

@@ -5,12 +5,12 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from ..plan.dtypes import F32, I64, U32
-from ..plan.expr import Expr, walk
-from ..plan.index import product, typical
-from ..plan.kernels import Kernel, Product, Rows, Stencil
-from .builder import Function
-from .values import Value
+from ..llvm.builder import Function
+from ..llvm.values import Value
+from ..plan.kernels import Gemm, Kernel, RowFusion, Stencil
+from ..symbolic.dtypes import F32, I64, U32
+from ..symbolic.expr import Expr, walk
+from ..symbolic.index import product, typical
 
 _DEFAULT, _READ_AS_ZERO, _WRITE_AS_ZERO = 0x1F80, 0x40, 0x8000  # These are bits of x86's MXCSR.
 _FEWEST_PRODUCTS = 1 << 20  # fewer are soon done at any speed, and stay exact
@@ -69,16 +69,16 @@ def is_blind(epilogue: Expr) -> bool:
 def may_ignore_denormals(kernel: Kernel) -> bool:
     """Whether it sums many float32 products, none of which changes by more than 2**-116 if it does."""
     match kernel:
-        case Product(weights=np.ndarray() as weights):
+        case Gemm(weights=np.ndarray() as weights):
             return _is_large_and_moderate(typical(product(kernel.rows)) * weights.size, weights)
         case Stencil(weights=taps) if taps is not None and taps.storage.array is not None:
             outputs = typical(product(axis.extent for axis in kernel.axes))
             is_large = _is_large_and_moderate(outputs * kernel.window.taps, taps.storage.array)
             return is_large and is_blind(kernel.store.value)  # Its sums are too short to change the mode for each.
-        case Rows(members=[*_, Product() as last]):
+        case RowFusion(members=[*_, Gemm() as last]):
             # Attention, where a peaked softmax leaves denormal shares beside one that is near 1.
             products = typical(product(axis.extent for axis in last.axes) * last.depth)
-            return sum(isinstance(member, Product) for member in kernel.members) > 1 and products >= _FEWEST_PRODUCTS
+            return sum(isinstance(member, Gemm) for member in kernel.members) > 1 and products >= _FEWEST_PRODUCTS
     return False
 
 

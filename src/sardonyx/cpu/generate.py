@@ -8,22 +8,26 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ..plan.dtypes import F32
+from ..codegen.weights import Weights
+from ..llvm.task_function import Argument, Base, Offset, TaskFunction
 from ..plan.fingerprint import Fingerprint
-from ..plan.index import Index, hint
-from ..plan.index import product as product_of
-from ..plan.kernels import Kernel, Nest, Product, Ranking, Repeat, Rows, Stencil, Walk
+from ..plan.kernels import Gemm, Kernel, LoopNest, Repeat, RowFusion, Stencil, TopKKernel, TreeWalkKernel
 from ..plan.memory import Storage
-from . import descent, loops, packing, product, rows, selection, stencil
-from .conditioning import examine
+from ..processors.target import Target
+from ..symbolic.dtypes import F32
+from ..symbolic.index import Index, hint
+from ..symbolic.index import product as product_of
 from .denormals import may_ignore_denormals
-from .forms import choice as forms
-from .kernel import Argument, Base, Offset, TaskFunction
-from .target import Target
-from .tile import TileShape, choose_tile
-from .weights import Weights
-from .winograd import choice as winograd_choice
-from .winograd import steps as winograd
+from .gemm import packing, tasks
+from .gemm.conditioning import examine
+from .gemm.microkernels import choice as microkernels
+from .gemm.tile import TileShape, choose_tile
+from .gemm.winograd import choice as winograd_choice
+from .gemm.winograd import steps as winograd
+from .kernels import loops, stencil
+from .kernels import row_fusion as rows
+from .kernels import top_k as selection
+from .kernels import tree_walk as descent
 
 type Algorithm = TileShape | tuple[TileShape, ...] | winograd_choice.Choice | None
 
@@ -40,7 +44,7 @@ class GeneratedStep:
     flops: Index
     origins: tuple[str, ...] = ()
     written: frozenset[Storage] = frozenset()  # all that it may write, and maybe more
-    laps: Index = 1  # how many times the `span` steps that end with this one are run
+    iterations: Index = 1  # how many times the `span` steps that end with this one are run
     span: int = 0
 
     @property
@@ -55,7 +59,7 @@ def generate_steps(
     for planned in kernels:
         if isinstance(planned, Repeat):
             *body, last = generate_steps(planned.body, target, weights, optimizing, fast)
-            yield from (*body, replace(last, laps=planned.laps, span=len(body) + 1))
+            yield from (*body, replace(last, iterations=planned.iterations, span=len(body) + 1))
             continue
         if optimizing and target.slow_denormals and may_ignore_denormals(planned):
             planned = replace(planned, ignores_denormals=True)
@@ -87,27 +91,27 @@ def _prepared(
     kernel: Kernel, target: Target, weights: Weights, optimizing: bool, fast: bool
 ) -> list[tuple[Kernel, Algorithm]]:
     """The kernels that pack operands, and last the kernel itself with its operands packed."""
-    if isinstance(kernel, Rows):
+    if isinstance(kernel, RowFusion):
         members = [_prepared(member, target, weights, optimizing, fast) for member in kernel.members]
-        packed = tuple(x for *_, (x, _tile) in members if isinstance(x, Nest | Product))
+        packed = tuple(x for *_, (x, _tile) in members if isinstance(x, LoopNest | Gemm))
         tiles = tuple(tile for *_, (_x, tile) in members if isinstance(tile, TileShape))
         return [*(step for member in members for step in member[:-1]), (replace(kernel, members=packed), tiles)]
-    if not isinstance(kernel, Product):
+    if not isinstance(kernel, Gemm):
         return [(kernel, None)]
     if narrow := stencil.from_narrow_groups(kernel, target):
         return [(narrow, None)]
-    source, direct = kernel.weights, forms.candidates(kernel, target, optimizing, fast)
+    source, direct = kernel.weights, microkernels.candidates(kernel, target, optimizing, fast)
     examined = functools.cache(lambda: examine(source) if isinstance(source, np.ndarray) else None)
     if optimizing and (choice := winograd_choice.choose(kernel, direct[0], target, fast, examined)):
         return [(winograd_choice.packed(kernel, choice, weights), choice)]
-    form = forms.first_fitted(direct, kernel, examined)
-    kernel = form.adapted(kernel)
+    microkernel = microkernels.first_fitted(direct, kernel, examined)
+    kernel = microkernel.adapted(kernel)
     if kernel.padded and isinstance(kernel.weights, np.ndarray) and kernel.runs[0].dtype == F32:
         kernel = replace(kernel, skips_padding=bool(np.isfinite(kernel.weights.sum())))
-    tile = choose_tile(target, form, _tuned_for(product_of(kernel.rows)), _tuned_for(kernel.columns))
+    tile = choose_tile(target, microkernel, _tuned_for(product_of(kernel.rows)), _tuned_for(kernel.columns))
     if kernel.window:  # the height is no part of the packed form, so it may suit the first run's image
         tile = tile.with_height_for(hint(product_of(kernel.rows)), target)
-    if form.needs_originals:
+    if microkernel.needs_originals:
         kernel = replace(kernel, originals=packing.pack_originals(kernel, tile, weights))
     panels, fills = packing.pack(kernel, tile, weights)
     return [*((fill, None) for fill in fills), (replace(kernel, weights=panels), tile)]
@@ -120,17 +124,17 @@ def _tuned_for(size: Index) -> int:
 
 def _functions(kernel: Kernel, algorithm: Algorithm, target: Target, weights: Weights) -> Iterator[TaskFunction]:
     match kernel, algorithm:
-        case Nest() as nest, _:
+        case LoopNest() as nest, _:
             yield loops.generate(nest, target)
-        case Rows() as chain, tuple() as tiles:
+        case RowFusion() as chain, tuple() as tiles:
             yield rows.generate(chain, tiles, target, weights)
-        case Ranking() as ranking, _:
+        case TopKKernel() as ranking, _:
             yield selection.generate(ranking, target)
-        case Walk() as walk, _:
+        case TreeWalkKernel() as walk, _:
             yield descent.generate(walk, target)
         case Stencil() as window, _:
             yield stencil.generate(window, target, weights)
-        case Product() as layer, winograd_choice.Choice() as choice:
+        case Gemm() as layer, winograd_choice.Choice() as choice:
             yield from winograd.generate(layer, choice, target, weights)
-        case Product() as layer, TileShape() as tile:
-            yield from product.generate(layer, tile, target, weights)
+        case Gemm() as layer, TileShape() as tile:
+            yield from tasks.generate(layer, tile, target, weights)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from ..errors import EPFail
 
 if TYPE_CHECKING:
-    from .memory import Memory
+    from .runtime.memory import Memory
 
 _TRITONS = "3.6", "3.7", "3.8", "3.9"  # `device.py` launches kernels by the conventions that these share
 
@@ -34,8 +34,8 @@ def triton_version() -> str:
 def open_device(number: int) -> Memory:
     """The card with this number and its memory, or an `EPFail` that says what is missing."""
     triton_version()
-    from .device import Device, device_count
-    from .memory import Memory
+    from .runtime.device import Device, device_count
+    from .runtime.memory import Memory
 
     if not 0 <= number < (count := device_count()):
         raise EPFail(f"there is no CUDA device {number}: the driver shows {count}")

@@ -10,14 +10,14 @@ from pathlib import Path
 
 import numpy as np
 
-from ..cpu.machine import debug_level
 from ..errors import EPFail
-from ..runtime.locks import Lock
+from ..llvm.toolchain import debug_level
 from ..runtime.pool import default_threads
 from ..runtime.program import DeviceKernel
-from .source import Source
+from ..runtime.system.locks import Lock
+from .kernels.source import Source
 
-_REMEMBERED = 1024  # kernels, for the next stretch or variant
+_REMEMBERED = 1024  # kernels, for the next segment or variant
 _lock = Lock()
 _recent: collections.OrderedDict[tuple[Source, int], DeviceKernel] = collections.OrderedDict()
 

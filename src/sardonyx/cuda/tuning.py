@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 
-from ..plan.index import Atom, hint
 from ..plan.memory import Storage
 from ..runtime.program import DeviceKernel
+from ..symbolic.index import Atom, hint
 from . import toolchain
-from .device import Call, Function, Graph, Stream
 from .generate import Step
-from .launch import Provider
-from .memory import Memory
-from .source import Failure, Generated, NoDeviceForm, Source
+from .kernels.source import Failure, Generated, NoDeviceForm, Source
+from .runtime.device import Call, Function, Graph, Stream
+from .runtime.launch import Provider
+from .runtime.memory import Memory
 
 _CALLS = 4  # in a graph, so that the time to launch it matters less
 _ROUNDS = 3

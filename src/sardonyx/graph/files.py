@@ -16,7 +16,7 @@ from onnx import TensorProto
 from ..containment import contained_path
 from ..errors import Error, Fail, InvalidArgument, InvalidProtobuf, NoSuchFile
 from ..image import OWN_FILE, Extent, ModelImage
-from ..runtime.mapping import Span, copied
+from ..runtime.system.mapping import Span, copied
 from .limits import MAX_OPSET
 from .tensors import read_tensor, stored_bytes
 from .wire import TENSOR_FIELDS, point_at, without_weights

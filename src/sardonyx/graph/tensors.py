@@ -10,8 +10,8 @@ import onnx_ir as ir
 from onnx import TensorProto, numpy_helper
 
 from ..errors import InvalidGraph
-from ..runtime.mapping import stowed
-from ..runtime.resources import require_memory
+from ..runtime.system.mapping import stowed
+from ..runtime.system.resources import require_memory
 from .limits import MAX_EXPANDED_BYTES, within
 
 

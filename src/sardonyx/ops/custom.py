@@ -10,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ..errors import Fail, InvalidArgument
-from ..plan.tensor import Tensor
+from ..tensors.tensor import Tensor
 from .registry import Call, Operator, defined_operator, fit
 from .tracer import Tracer
 

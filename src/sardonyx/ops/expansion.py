@@ -9,7 +9,7 @@ from onnx import helper
 
 from ..errors import InvalidGraph, Unsupported
 from ..graph.load import load
-from ..plan.tensor import Tensor
+from ..tensors.tensor import Tensor
 from .tracer import Tracer
 
 _DOMAIN = "sardonyx.expansion"

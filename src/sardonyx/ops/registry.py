@@ -19,9 +19,9 @@ from ..errors import Error, Fail, InvalidGraph, Unsupported
 from ..graph.functions import opset_of
 from ..graph.load import describe
 from ..graph.tensors import array_of
-from ..plan.dtypes import HALVES
-from ..plan.tensor import Constant, NeedsValue, Tensor
 from ..runtime.interpreter import call_host
+from ..symbolic.dtypes import HALVES
+from ..tensors.tensor import Constant, NeedsValue, Tensor
 from .expansion import expansion
 from .tracer import NeedsData, Tracer
 

@@ -1,1 +1,1 @@
-"""The primitives that operators are written in, and the choices over them: fusion, layout and memory."""
+"""The choices that every backend shares: fusion, layout and memory."""

@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .evaluate import Grid
-from .expr import Expr
-from .index import Axis, Index, from_terms, hint, terms_of
+from ..symbolic.evaluate import Grid
+from ..symbolic.expr import Expr
+from ..symbolic.index import Axis, Index, from_terms, hint, terms_of
 from .memory import Buffer
 
 _MAX_RUNS = 16  # each has its own loop in the generated code
@@ -73,7 +73,7 @@ def _channel_part(x: Index, channel: Axis) -> Index:
 
 
 def progressions(channels: np.ndarray) -> Iterator[tuple[int, int, int]]:
-    """Cut a run's channel numbers into evenly spaced stretches: (position in the run, count, spacing)."""
+    """Cut a run's channel numbers into evenly spaced segments: (position in the run, count, spacing)."""
     start = 0
     while start < len(channels):
         gaps = np.diff(channels[start:])

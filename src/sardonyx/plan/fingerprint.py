@@ -7,8 +7,8 @@ import functools
 
 import numpy as np
 
-from .expr import Expr
-from .index import Atom, Axis, Compound, Computed, Lap, Poly
+from ..symbolic.expr import Expr
+from ..symbolic.index import Atom, Axis, Compound, Computed, Iteration, Poly
 from .memory import Storage
 
 _PLAIN = {int, str, bool, type(None)}
@@ -45,7 +45,7 @@ class Fingerprint:
                 children = x.op, x.dtype, x.operands, x.indices, x.detail
             case Axis():
                 children = (x.extent,)
-            case Lap():
+            case Iteration():
                 children = ()
             case Compound(varies=True):
                 children = x.kind, x.left, x.right

@@ -7,17 +7,17 @@ from collections import defaultdict
 from collections.abc import Collection, Hashable, Sequence
 from typing import TypeGuard
 
-from . import guards
-from .contraction import Convolution, Pattern, Pooling
-from .descent import Descent
-from .expr import Expr, loads, walk
-from .functions import FLOAT_FUNCTIONS
-from .index import Computed, atoms_of, hint, product
-from .pixels import Pixels
-from .recurrence import Recurrence
-from .selection import Selection
-from .tensor import Constant, Map, Reduce, Table, Tensor, work
-from .updates import Update
+from ..symbolic import guards
+from ..symbolic.expr import Expr, loads, walk
+from ..symbolic.functions import FLOAT_FUNCTIONS
+from ..symbolic.index import Computed, atoms_of, hint, product
+from ..tensors.contraction import Convolution, Pattern, Pooling
+from ..tensors.pixels import Pixels
+from ..tensors.recurrence import Recurrence
+from ..tensors.tensor import Constant, Map, Reduce, Table, Tensor, work
+from ..tensors.top_k import TopK
+from ..tensors.tree_walk import TreeWalk
+from ..tensors.updates import Update
 
 _MAX_DEPTH = 64  # of a fused expression, which is rebuilt recursively
 _MAX_COPIES = 32  # of a view, each inlined at other indices
@@ -151,10 +151,10 @@ def _count_reduction(tensor: Reduce, root: Tensor, reads: dict[Tensor, dict[_Use
 
 
 def _count_routine(tensor: Tensor, reads: dict[Tensor, dict[_Use, float]]) -> None:
-    if isinstance(tensor, Selection):
+    if isinstance(tensor, TopK):
         reads[tensor.sources[0]][tensor, tensor] = math.inf
         return
-    if isinstance(tensor, Recurrence | Descent):
+    if isinstance(tensor, Recurrence | TreeWalk):
         for source in tensor.sources:
             reads[source][tensor, _OPERAND] = math.inf
         return

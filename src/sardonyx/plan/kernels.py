@@ -8,11 +8,11 @@ from typing import override
 
 import numpy as np
 
-from .contraction import BlockCodes, Window
-from .expr import Expr
-from .index import Axis, Index
+from ..symbolic.expr import Expr
+from ..symbolic.index import Axis, Index
+from ..symbolic.substitute import Substitution
+from ..tensors.contraction import BlockCodes, Window
 from .memory import Buffer
-from .substitute import Substitution
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ class Kernel:
 
 
 @dataclass
-class Nest(Kernel):
+class LoopNest(Kernel):
     """Plain loops. Those `in_order` are besides `axes`, and then the store, done once, may read its own target."""
 
     reduction: Reduction | None = None
@@ -89,14 +89,14 @@ class Nest(Kernel):
 
 
 @dataclass
-class Rows(Kernel):
+class RowFusion(Kernel):
     """`members` one after another for each point of `axes`, which stand for those numbered `shared` of each target.
 
     Nothing else reads the targets that are `private`.
     """
 
     shared: tuple[int, ...]
-    members: tuple[Nest | Product, ...]
+    members: tuple[LoopNest | Gemm, ...]
     private: tuple[Buffer, ...]
 
     @property
@@ -107,9 +107,9 @@ class Rows(Kernel):
 
 @dataclass
 class Repeat(Kernel):
-    """`body`, `laps` times over. Its buffers move with the `Lap`."""
+    """`body`, `iterations` times over. Its buffers move with the `Iteration`."""
 
-    laps: Index
+    iterations: Index
     body: tuple[Kernel, ...]
 
     @property
@@ -119,7 +119,7 @@ class Repeat(Kernel):
 
 
 @dataclass
-class Ranking(Kernel):
+class TopKKernel(Kernel):
     """Stores, along the last of `axes`, where on `over` the store's value is largest. `keys` is workspace."""
 
     over: Axis
@@ -132,8 +132,8 @@ class Ranking(Kernel):
 
 
 @dataclass
-class Walk(Kernel):
-    """Stores a `Descent`. `axes` are its rows and trees."""
+class TreeWalkKernel(Kernel):
+    """Stores a `TreeWalk`. `axes` are its rows and trees."""
 
     x: Buffer
     roots: Buffer
@@ -142,7 +142,7 @@ class Walk(Kernel):
 
 
 @dataclass
-class Product(Kernel):
+class Gemm(Kernel):
     """A matrix product or a convolution. `axes` are `batch_rank` batch axes, then row axes, then the column.
 
     The left operand is `runs` joined along their last axis, each (*batch, *rows, depth). A `window` slides over the
@@ -181,7 +181,7 @@ class Product(Kernel):
         """The terms in each sum."""
         return sum(run.shape[-1] for run in self.runs) * self.taps
 
-    def bundled(self, members: int) -> Product:
+    def bundled(self, members: int) -> Gemm:
         """A convolution with so many neighbouring groups as one, in all but its weights."""
         if members == 1:
             return self

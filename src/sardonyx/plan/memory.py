@@ -9,9 +9,9 @@ from typing import Literal, override
 
 import numpy as np
 
-from ..runtime.pages import CACHE_LINE
-from .expr import Expr, load
-from .index import Axis, Index, dense_strides, flatten, hint, maximum, product, round_up, stride, varies
+from ..runtime.system.pages import CACHE_LINE
+from ..symbolic.expr import Expr, load
+from ..symbolic.index import Axis, Index, dense_strides, flatten, hint, maximum, product, round_up, stride, varies
 
 _serials = itertools.count()
 

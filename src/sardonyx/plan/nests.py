@@ -6,25 +6,25 @@ import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from . import guards
-from .dtypes import BOOL
-from .expr import Expr, const, walk
-from .index import Axis, Compound, Index, atoms_of, ceil_div, hint, hinted_stride, product, stride, varies
-from .kernels import Nest, Reduction, Store
+from ..symbolic import guards
+from ..symbolic.dtypes import BOOL
+from ..symbolic.expr import Expr, const, walk
+from ..symbolic.index import Axis, Compound, Index, atoms_of, ceil_div, hint, hinted_stride, product, stride, varies
+from ..symbolic.substitute import Substitution
+from .kernels import LoopNest, Reduction, Store
 from .memory import Buffer
-from .substitute import Substitution
 
 _WORTH_CUTTING = 512  # elements
 _MAX_PIECES = 1024
 
 
-def expressions(nest: Nest) -> list[Expr]:
+def expressions(nest: LoopNest) -> list[Expr]:
     """All that a nest evaluates. The first is its target, in the form of a load."""
     reduction = [nest.reduction.start, nest.reduction.term] if nest.reduction else []
     return [nest.store.target[nest.store.indices], nest.store.value, *reduction]
 
 
-def changed(nest: Nest, new_axes: dict[Axis, Sequence[Axis]], change: Substitution) -> Nest:
+def changed(nest: LoopNest, new_axes: dict[Axis, Sequence[Axis]], change: Substitution) -> LoopNest:
     def renamed(axes: Sequence[Axis]) -> tuple[Axis, ...]:
         return tuple(new for axis in axes for new in new_axes.get(axis, [axis]))
 
@@ -33,11 +33,11 @@ def changed(nest: Nest, new_axes: dict[Axis, Sequence[Axis]], change: Substituti
     return replace(nest, axes=renamed(nest.axes), store=nest.store.substituted(change), reduction=reduction)
 
 
-def cut_at_branches(nest: Nest) -> list[Nest]:
+def cut_at_branches(nest: LoopNest) -> list[LoopNest]:
     """Cut a join or a padding into one nest for each side."""
     if nest.reduction or hint(product(axis.extent for axis in nest.axes)) < _WORTH_CUTTING:
         return [nest]
-    done: list[Nest] = []
+    done: list[LoopNest] = []
     pending = [nest]
     while pending:
         piece = pending.pop()
@@ -58,7 +58,7 @@ def cut_at_branches(nest: Nest) -> list[Nest]:
     return done
 
 
-def _cuts(nest: Nest) -> Iterator[tuple[Expr, Axis, int]]:
+def _cuts(nest: LoopNest) -> Iterator[tuple[Expr, Axis, int]]:
     conditions = [node.operands[0] for node in walk(nest.store.value) if node.op == "branch"]
     for condition in walk(*conditions):
         if condition.op == "negative" and len(condition.axes) == 1:
@@ -68,12 +68,12 @@ def _cuts(nest: Nest) -> Iterator[tuple[Expr, Axis, int]]:
                 yield condition, axis, step
 
 
-def without_unit_axes(nest: Nest) -> Nest:
+def without_unit_axes(nest: LoopNest) -> LoopNest:
     units = [axis for axis in (*nest.axes, *nest.over) if axis.extent == 1]
     return changed(nest, dict.fromkeys(units, ()), Substitution(dict.fromkeys(units, 0))) if units else nest
 
 
-def without_division(nest: Nest) -> Nest:
+def without_division(nest: LoopNest) -> LoopNest:
     """Split in two each axis that an index divides evenly."""
     while split := next(_divisions(nest), None):
         axis, divisor = split
@@ -82,7 +82,7 @@ def without_division(nest: Nest) -> Nest:
     return nest
 
 
-def simplified(nest: Nest) -> Nest:
+def simplified(nest: LoopNest) -> LoopNest:
     """The same work on flat addresses, with axes in the target's order, split to remove division, then merged."""
     nest = without_division(_flattened(nest))
 
@@ -100,7 +100,7 @@ def simplified(nest: Nest) -> Nest:
     return nest
 
 
-def _flattened(nest: Nest) -> Nest:
+def _flattened(nest: LoopNest) -> LoopNest:
     flat: dict[Buffer, Buffer] = {}
 
     def flat_load(buffer: Buffer, indices: Sequence[Index]) -> Expr:
@@ -112,11 +112,11 @@ def _flattened(nest: Nest) -> Nest:
     return replace(nest, store=Store(target.detail, target.indices, nest.store.value))
 
 
-def _indices(nest: Nest) -> list[Index]:
+def _indices(nest: LoopNest) -> list[Index]:
     return [i for node in walk(*expressions(nest)) for i in node.indices]
 
 
-def _divisions(nest: Nest) -> Iterator[tuple[Axis, Index]]:
+def _divisions(nest: LoopNest) -> Iterator[tuple[Axis, Index]]:
     pending, own = _indices(nest), {*nest.axes, *nest.over}
     while pending:
         for atom in atoms_of(pending.pop()):
@@ -132,7 +132,7 @@ def _divisions(nest: Nest) -> Iterator[tuple[Axis, Index]]:
                     yield atom.left, atom.right
 
 
-def _mergeable(nest: Nest) -> Iterator[tuple[Axis, Axis]]:
+def _mergeable(nest: LoopNest) -> Iterator[tuple[Axis, Axis]]:
     indices = _indices(nest)
     for axes in nest.axes, nest.over:
         for outer, inner in itertools.pairwise(axes):

@@ -8,19 +8,19 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from ..symbolic.dtypes import F32, extremes
+from ..symbolic.expr import Expr, const
+from ..symbolic.index import Axis, Index, hint
+from ..symbolic.substitute import Substitution
+from ..tensors.contraction import Convolution, MatMul, Pattern, Pooling, Window
+from ..tensors.tensor import Tensor
+from ..tensors.views import expand, reshape, transpose
 from .channels import Run, channel_runs, progressions
-from .contraction import Convolution, MatMul, Pattern, Pooling, Window
-from .dtypes import F32, extremes
-from .expr import Expr, const
-from .index import Axis, Index, hint
-from .kernels import BlockWeights, Computation, Kernel, Nest, Product, Stencil, Store
+from .kernels import BlockWeights, Computation, Gemm, Kernel, LoopNest, Stencil, Store
 from .memory import Buffer, allocate, channels_last, constant
-from .substitute import Substitution
-from .tensor import Tensor
-from .views import expand, reshape, transpose
 
 if TYPE_CHECKING:
-    from .schedule import Plan
+    from .planner import Plan
 
 _FEW_CHANNELS = 16  # below this, finding each tap's pixel costs more than padding a copy of the input
 
@@ -62,7 +62,7 @@ def _weights(plan: Plan, weights: Tensor) -> Computation | np.ndarray:
     return weights.value() if weights.is_constant else Computation(axes, plan.element(weights, axes))
 
 
-def _matmul(plan: Plan, pattern: MatMul, axes: tuple[Axis, ...], store: Store, start: Expr) -> Product:
+def _matmul(plan: Plan, pattern: MatMul, axes: tuple[Axis, ...], store: Store, start: Expr) -> Gemm:
     shape = [axis.extent for axis in axes[:-2]]
     left, right = pattern.x, pattern.weights
     own = (1,) * (len(axes) - right.rank) + right.shape[:-2]
@@ -77,7 +77,7 @@ def _matmul(plan: Plan, pattern: MatMul, axes: tuple[Axis, ...], store: Store, s
         weights = _weights(plan, reshape(right, (*(own[i] for i in batch), 1, *right.shape[-2:])))
     if isinstance(right.shape[-2], int):
         run = replace(run, shape=(*run.shape[:-1], right.shape[-2]))
-    return Product(tuple(axes[i] for i in order), store, len(batch), (run,), weights, start)
+    return Gemm(tuple(axes[i] for i in order), store, len(batch), (run,), weights, start)
 
 
 def _runs(plan: Plan, x: Tensor) -> list[Run]:
@@ -105,7 +105,7 @@ def _single_run(plan: Plan, x: Tensor) -> Buffer:
         for first, count, spacing in progressions(channels):
             n, c, *space = axes = tuple(Axis(size) for size in (x.shape[0], count, *x.shape[2:]))
             place = n, int(channels[first]) + c * spacing, *space
-            copies.append(Nest(axes, Store(target, place, buffer[n, first + c, *space])))
+            copies.append(LoopNest(axes, Store(target, place, buffer[n, first + c, *space])))
     plan.add(*copies)
     return target
 
@@ -126,7 +126,7 @@ def _stencil(
     return Stencil(tuple(axes[i] for i in order), store, source, window, weights, combine, start, fill)
 
 
-def _convolution(plan: Plan, pattern: Convolution, axes: tuple[Axis, ...], store: Store, start: Expr) -> Product:
+def _convolution(plan: Plan, pattern: Convolution, axes: tuple[Axis, ...], store: Store, start: Expr) -> Gemm:
     x, window, groups = pattern.x, pattern.window, pattern.groups
     filters, depth = hint(pattern.weights.shape[0]) // groups, hint(pattern.weights.shape[1])
     taps = transpose(reshape(pattern.weights, (groups, filters, depth, window.taps)), (0, 3, 2, 1))
@@ -156,7 +156,7 @@ def _convolution(plan: Plan, pattern: Convolution, axes: tuple[Axis, ...], store
 
     group, column = Axis(groups), Axis(filters)
     change = Substitution({axes[1]: column + (group * filters if groups > 1 else 0)})
-    return Product(
+    return Gemm(
         (group, axes[0], *axes[2:], column),
         store.substituted(change),
         1,

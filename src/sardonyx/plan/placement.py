@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from .index import Axis, Index, product
-from .kernels import Nest
+from ..symbolic.index import Axis, Index, product
+from .kernels import LoopNest
 from .memory import Buffer
 from .nests import without_division, without_unit_axes
 
@@ -14,10 +14,10 @@ class Placement:
     """The copies that have been spared. When a buffer moves, those that were moved into it go along."""
 
     def __init__(self) -> None:
-        self._guests: dict[Buffer, list[Nest]] = {}
+        self._guests: dict[Buffer, list[LoopNest]] = {}
         self._moved: set[Buffer] = set()
 
-    def spares(self, copy: Nest) -> bool:
+    def spares(self, copy: LoopNest) -> bool:
         source = copy.store.value.detail
         if copy.reduction or copy.store.value.op != "load" or source in self._moved or not self._is_free(source):
             return False
@@ -33,7 +33,7 @@ class Placement:
         guests = self._guests.get(buffer, ())
         return not buffer.pinned and all(_is_by_axes(x) and self._is_free(x.store.value.detail) for x in guests)
 
-    def _move(self, copy: Nest, layout: tuple[tuple[Index, ...], Index]) -> None:
+    def _move(self, copy: LoopNest, layout: tuple[tuple[Index, ...], Index]) -> None:
         source = copy.store.value.detail
         source.storage, (source.strides, source.offset) = copy.store.target.storage, layout
         for guest in self._guests.get(source, ()):
@@ -42,14 +42,14 @@ class Placement:
             self._move(guest, followed)
 
 
-def _is_by_axes(copy: Nest) -> bool:
+def _is_by_axes(copy: LoopNest) -> bool:
     """Whether each axis of the source is one of the copy's, so that it can take on any strides of the target's."""
     indices, shape = copy.store.value.indices, copy.store.value.detail.shape
     whole = all(size == 1 or (isinstance(i, Axis) and i.extent == size) for i, size in zip(indices, shape, strict=True))
     return whole and all(axis in indices for axis in copy.axes)
 
 
-def _layout(copy: Nest, may_keep_strides: bool) -> tuple[tuple[Index, ...], Index] | None:
+def _layout(copy: LoopNest, may_keep_strides: bool) -> tuple[tuple[Index, ...], Index] | None:
     """The strides and offset with which the source is that part of the target. Adjacent elements must stay so."""
     value, target = copy.store.value, copy.store.target
     source: Buffer = value.detail

@@ -9,8 +9,8 @@ import onnx_ir as ir
 from ..errors import Error, InvalidGraph
 from ..graph.load import describe
 from ..ops.registry import CustomOperator, bind, read_only
-from ..plan.index import hint
-from ..plan.tensor import Constant, NeedsValue, Tensor
+from ..symbolic.index import hint
+from ..tensors.tensor import Constant, NeedsValue, Tensor
 
 
 class NotEvaluated(Exception):

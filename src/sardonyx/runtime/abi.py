@@ -1,7 +1,7 @@
 """The layout, in 64-bit words, of the records that Python and generated code share.
 
-A kernel is `void(arguments, context, scratch, task, lap)`. It names memory by a base's number and an offset, so one
-table of steps serves every run.
+A kernel is `void(arguments, context, scratch, task, iteration)`. It names memory by a base's number and an offset,
+so one table of steps serves every run.
 """
 
 from enum import IntEnum
@@ -42,7 +42,7 @@ class Step(IntEnum):
     TASKS = 1
     ARGUMENTS = 2
     OVERLAPS = 3  # whether the next step may begin before this one has ended
-    LAPS = 4  # how many times the SPAN steps that end with this one are run
+    ITERATIONS = 4  # how many times the SPAN steps that end with this one are run
     SPAN = 5
     WORDS = 6
 

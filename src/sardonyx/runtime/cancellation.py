@@ -11,7 +11,7 @@ import numpy as np
 
 from ..errors import Fail
 from .abi import CANCELLED, Context
-from .locks import Lock
+from .system.locks import Lock
 
 # Subprograms are called by host functions that know nothing of runs, so the flag travels beside the arguments.
 current: ContextVar[Cancellation | None] = ContextVar("cancellation", default=None)

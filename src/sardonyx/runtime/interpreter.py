@@ -12,10 +12,10 @@ import numpy as np
 from ..errors import Error, InvalidGraph, RuntimeException
 from . import cancellation
 from .abi import HOST_KINDS, LARGEST_SIZE
-from .native import Launch, Mismatch, NativeStretch, Settings, Timing
-from .program import DeviceStretch, Drop, Expect, HostCall, Match, Program, Put, Ref, Step, Stretch
+from .program import DeviceSegment, Drop, Expect, HostCall, Match, Program, Put, Ref, Segment, Step
 from .randomness import Stream
-from .resources import require_memory
+from .segment import Launch, LoadedSegment, Mismatch, Settings, Timing
+from .system.resources import require_memory
 
 type Action = Callable[[dict[int, Any], list[int], list[Timing] | None], None]
 
@@ -28,7 +28,7 @@ class LoadedProgram:
     def __init__(self, program: Program, settings: Settings, actions: Sequence[Action] | None = None) -> None:
         self.program = program
         self.actions = actions or [load_step(step, settings) for step in program.steps]
-        self._only_stretch = self.actions[-1] if _is_one_stretch(program) else None
+        self._only_segment = self.actions[-1] if _is_one_segment(program) else None
 
     def run(
         self,
@@ -48,26 +48,26 @@ class LoadedProgram:
 
     def prepare(self, inputs: Sequence[Any]) -> Launch | None:
         """One launch that does all that `run` does for inputs of these shapes and types, if any can, or `Mismatch`."""
-        if not isinstance(self._only_stretch, NativeStretch):
+        if not isinstance(self._only_segment, LoadedSegment):
             return None
         slots, sizes = dict(enumerate(inputs)), list[int]()
         for action in self.actions[:-1]:
             action(slots, sizes, None)
-        return self._only_stretch.prepare(sizes)
+        return self._only_segment.prepare(sizes)
 
 
-def _is_one_stretch(program: Program) -> bool:
+def _is_one_segment(program: Program) -> bool:
     *checks, last = program.steps or [None]
     return (
-        isinstance(last, Stretch | DeviceStretch)
+        isinstance(last, Segment | DeviceSegment)
         and all(isinstance(step, Match) and not step.contents for step in checks)
         and program.outputs == tuple(output.slot for output in last.outputs)
     )
 
 
 def load_step(step: Step, settings: Settings) -> Action:
-    if isinstance(step, Stretch | DeviceStretch):
-        return NativeStretch(step, settings)
+    if isinstance(step, Segment | DeviceSegment):
+        return LoadedSegment(step, settings)
     if isinstance(step, HostCall) and isinstance(stream := step.attributes.get("stream"), Stream):
         shared = settings.streams.setdefault((step.origin, repr(stream.seed)), stream)
         step = replace(step, attributes={**step.attributes, "stream": shared})

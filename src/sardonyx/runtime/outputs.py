@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from . import pages
+from .system import pages
 
 SMALLEST = 128 << 10  # bytes; the system's allocator reuses smaller blocks well
 
 
 class OutputMemory:
-    """Shared by a session's stretches, since what passes between them are outputs too."""
+    """Shared by a session's segments, since what passes between them are outputs too."""
 
     def __init__(self, outputs: int = 0) -> None:
         self.serve(outputs)

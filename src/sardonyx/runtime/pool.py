@@ -10,10 +10,10 @@ import threading
 import llvmlite.binding as llvm
 import numpy as np
 
-from . import pages, resources
 from .abi import Mailbox, PoolHeader
-from .library import Library
-from .locks import Lock
+from .system import pages, resources
+from .system.library import Library
+from .system.locks import Lock
 
 MAX_THREADS = 256
 
@@ -88,7 +88,7 @@ os.register_at_fork(before=_llvm_lock.acquire, after_in_parent=_llvm_lock.releas
 
 
 def shared_pool(code: bytes) -> Pool:
-    """The pool, made from the first scheduler `code` that is offered."""
+    """The pool, made from the first executor `code` that is offered."""
     with _creating:
         if not _pools:
             _pools.append(Pool(code))

@@ -11,7 +11,7 @@ import numpy as np
 
 
 class Ref(NamedTuple):
-    """A number that is known only in a run: a position in its sizes, or in what a stretch derives from them."""
+    """A number that is known only in a run: a position in its sizes, or in what a segment derives from them."""
 
     position: int
 
@@ -78,17 +78,17 @@ class KernelInfo(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Stretch:
+class Segment:
     """Kernels that run in one native call.
 
-    The function `sizer` takes the run's sizes and writes `derived` numbers, or returns 0 if a guard fails. In `table`,
+    `shape_function` takes the run's sizes and writes `derived` numbers, or returns 0 if a guard fails. In `table`,
     a step's kernel is a position in `kernels`, and the words at `patches[0]` take the derived numbers at `patches[1]`.
     """
 
     code: Mapping[str, bytes]
-    scheduler: bytes
+    executor: bytes
     kernels: tuple[str, ...]
-    sizer: str | None
+    shape_function: str | None
     derived: int
     table: np.ndarray
     patches: np.ndarray
@@ -110,7 +110,7 @@ class DeviceKernel(NamedTuple):
 
 
 class Address(NamedTuple):
-    """On the device: one of a stretch's constants, or with None a place in the run's workspace."""
+    """On the device: one of a segment's constants, or with None a place in the run's workspace."""
 
     constant: int | None
     offset: Number = 0
@@ -127,13 +127,13 @@ class DeviceCall(NamedTuple):
 
 
 @dataclass(frozen=True)
-class DeviceStretch:
-    """Kernels that run on a GPU. `sizer` is as in `Stretch`, with its name and object code.
+class DeviceSegment:
+    """Kernels that run on a GPU. `shape_function` is as in `Segment`, with its name and object code.
 
     The workspace starts with a word for failures. `places` has the offsets in it of the inputs, then of the outputs.
     """
 
-    sizer: tuple[str, bytes] | None
+    shape_function: tuple[str, bytes] | None
     derived: int
     kernels: tuple[DeviceKernel, ...]
     calls: tuple[DeviceCall, ...]
@@ -145,7 +145,7 @@ class DeviceStretch:
     failures: tuple[str, ...]
 
 
-type Step = Match | Expect | Put | Drop | HostCall | Stretch | DeviceStretch
+type Step = Match | Expect | Put | Drop | HostCall | Segment | DeviceSegment
 
 
 @dataclass(frozen=True)

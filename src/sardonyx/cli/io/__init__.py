@@ -1,0 +1,1 @@
+"""How the commands read models and inputs, and write results."""

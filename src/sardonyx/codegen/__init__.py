@@ -1,0 +1,1 @@
+"""What the backends share: their protocol, the linker, packed weights and the shape function."""

@@ -1,0 +1,1 @@
+"""Matrix products and convolutions, which all run on one register tile."""

@@ -1,0 +1,66 @@
+"""Float32 products with too few columns to fill whole vectors. Each column takes several lanes, one for each step."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import override
+
+import numpy as np
+
+from ....llvm import dots
+from ....llvm.builder import Lanes, Pointer
+from ....llvm.values import Value
+from ....processors.target import Target
+from ....symbolic.index import Index
+from ..tile import Microkernel
+
+
+@dataclass(frozen=True)
+class SplitDepth(Microkernel):
+    """A column's lanes are added up once, after all its `taps`."""
+
+    taps: int = 1
+
+    @override
+    def lanes(self, target: Target) -> int:
+        return target.lanes // self.together
+
+    @override
+    def overhead(self, depth: int, columns: int, lanes: int) -> float:
+        return math.ceil(columns * self.together / lanes) * (2 + 1.5 * math.log2(self.together)) / self.taps
+
+    @override
+    def pack(self, panel: np.ndarray, lanes: int) -> np.ndarray:
+        *outer, depth, columns = panel.shape
+        return panel.reshape(*outer, depth // self.together, self.together, columns).swapaxes(-1, -2)
+
+    @override
+    def row_value(self, row: Pointer) -> Value:
+        width = row.base.function.target.lanes
+        return row.load(Lanes(self.together)).shuffle([lane % self.together for lane in range(width)])
+
+    @override
+    def weight_vector(self, weights: Pointer, d: Index, pitch: int, number: int, lanes: int) -> Value:
+        width = lanes * self.together
+        return (weights + d * pitch + number * width).load(Lanes(width))
+
+    @override
+    def opened(self, start: Value, lanes: int) -> Value:
+        first = start.resized(lanes).padded(2 * lanes)
+        return first.shuffle([i if step == 0 else lanes for i in range(lanes) for step in range(self.together)])
+
+    @override
+    def closed(self, total: Value, lanes: int) -> Value:
+        # At full width. LLVM would take x86's horizontal addition, which confines sums to half the registers.
+        for bit in range(self.together.bit_length() - 1):
+            total = dots.added(total, total.shuffle([lane ^ 1 << bit for lane in range(total.width)]))
+        return total.shuffle(range(0, total.width, self.together))
+
+
+def depth_splits(depths: Sequence[int], taps: int, target: Target) -> Iterator[SplitDepth]:
+    """Those that divide each run of a row."""
+    for together in 2, 4, 8, 16:
+        if math.gcd(target.lanes, *depths) % together == 0:
+            yield SplitDepth(together=together, speed=together, taps=taps)

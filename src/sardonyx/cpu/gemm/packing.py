@@ -1,0 +1,101 @@
+"""A product's right operand, laid out in panels as wide as the tile: (*batch, panels, the elements of a panel)."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import override
+
+import numpy as np
+
+from ...codegen.weights import Weights
+from ...plan.kernels import BlockWeights, Computation, Gemm, LoopNest, Store
+from ...plan.memory import Buffer, allocate
+from ...symbolic.dtypes import BF16, F16, F32, I32
+from ...symbolic.expr import Expr, below, branch
+from ...symbolic.index import Axis, Index, ceil_div, hint, minimum
+from .tile import Microkernel, TileShape
+
+_WORTH_NARROWING = 1 << 16  # elements; fewer stay in the cache anyway
+
+
+def exact_type(weights: np.ndarray, any_size: bool = False) -> np.dtype:
+    """The narrowest type that loses nothing. Most language models were trained in 16 bits and exported in 32."""
+    if weights.size < _WORTH_NARROWING and not any_size:
+        return F32
+    bits, sample = weights.view(np.uint32), weights[..., :8, :8]
+    if not (sample.view(np.uint32) & 0xFFFF).any() and not np.bitwise_or.reduce(bits, axis=None) & 0xFFFF:
+        return BF16
+    with np.errstate(over="ignore"):
+        return F16 if all((part.astype(F16) == part).all() for part in (sample, weights)) else F32
+
+
+def pack(kernel: Gemm, tile: TileShape, weights: Weights) -> tuple[Buffer, list[LoopNest]]:
+    """The panels, and the loops that fill them unless they are constant."""
+    source, microkernel = kernel.weights, tile.microkernel
+    taps, depth = source.shape[-3:-1]
+    shape = (
+        *kernel.batch,
+        ceil_div(kernel.columns, tile.columns),
+        taps * microkernel.size(microkernel.depth(depth), tile.columns),
+    )
+    if isinstance(source, Computation) and not isinstance(source, BlockWeights):
+        panels = allocate(shape, microkernel.dtype)
+        stores = _packing(source, panels, tile)
+        return panels, [LoopNest(axes, store, origins=kernel.origins) for axes, store in stores]
+    assert not isinstance(source, Buffer)
+
+    def fill(out: np.ndarray) -> None:
+        for number, panel in enumerate(microkernel.panels(source, tile.columns, tile.lanes)):
+            out[..., number, :] = panel.reshape(*out.shape[:-2], out.shape[-1])
+
+    given = source if isinstance(source, np.ndarray) else (source.codes.codes, source.codes.scales, source.codes.zeros)
+    return weights.packed(
+        given, (repr(microkernel), tile.columns), [hint(size) for size in shape], fill, microkernel.dtype
+    ), []
+
+
+def pack_originals(kernel: Gemm, tile: TileShape, weights: Weights) -> Buffer:
+    """The weights as they are, in panels of the same width and depth as the tile's own."""
+    depth = (
+        tile.microkernel.depth(kernel.weights.shape[-2])
+        if tile.microkernel.needs_originals
+        else kernel.weights.shape[-2]
+    )
+    return pack(kernel, replace(tile, microkernel=_Padded(padded_depth=hint(depth))), weights)[0]
+
+
+@dataclass(frozen=True)
+class _Padded(Microkernel):
+    padded_depth: int = 0
+
+    @override
+    def depth(self, given: Index) -> Index:
+        return self.padded_depth
+
+    @override
+    def pack(self, panel: np.ndarray, lanes: int) -> np.ndarray:
+        missing = self.padded_depth - panel.shape[-2]
+        return np.pad(panel, [*[(0, 0)] * (panel.ndim - 2), (0, missing), (0, 0)]) if missing else panel
+
+
+def _packing(source: Computation, panels: Buffer, tile: TileShape) -> Iterator[tuple[tuple[Axis, ...], Store]]:
+    """The whole panels need no condition, so that they can be transposed in registers."""
+    (*_, taps, depth, columns), width, together = source.shape, tile.columns, tile.microkernel.together
+    pieces: list[tuple[Index, Index, Index]] = [(0, columns // width, width)]
+    pieces += [(columns // width, minimum(columns % width, 1), columns % width)]
+    for first, count, present in pieces:
+        if count != 0:
+            axes = tuple(map(Axis, (*panels.shape[:-2], count, taps, depth // together, width)))
+            *batch, panel, tap, step, lane = axes
+            column = (first + panel) * width + lane
+            word = functools.reduce(
+                _pair, (source.at((*batch, tap, step * together + i, column)) for i in range(together))
+            )
+            place = (*batch, first + panel, (tap * step.extent + step) * width + lane)
+            yield axes, Store(panels, place, branch(below(lane, present), word, 0))
+
+
+def _pair(low: Expr, high: Expr) -> Expr:
+    return low.cast(I32) & 0xFFFF | high.cast(I32) << 16

@@ -1,0 +1,1 @@
+"""Emitters for the kernels that are not matrix products."""

@@ -1,0 +1,45 @@
+"""Code that walks decision trees, several at once and without branches, so that their loads overlap."""
+
+from __future__ import annotations
+
+import functools
+
+from ...llvm.builder import Pointer, Variable
+from ...llvm.task_function import TaskFunction
+from ...llvm.values import Value
+from ...plan.kernels import TreeWalkKernel
+from ...processors.target import Target
+from ...symbolic.dtypes import I32, I64
+from ...symbolic.index import ceil_div, hint, maximum, minimum
+
+_TOGETHER = 8  # trees
+_ROWS = 256  # in a task, which keeps its trees in the cache
+_WALKS = 256  # the fewest that are worth a task
+
+
+def generate(kernel: TreeWalkKernel, target: Target) -> TaskFunction:
+    rows, trees = kernel.axes[0].extent, hint(kernel.axes[1].extent)
+    k = TaskFunction(target, f"walk {trees} trees", rows * trees)
+    together, value_words = min(_TOGETHER, trees), kernel.x.dtype.itemsize // 4
+    groups = ceil_div(trees, together)
+    chunk = ceil_div(_WALKS // together, minimum(maximum(rows, 1), _WALKS))
+    band, number = k.task([ceil_div(rows, _ROWS), ceil_div(groups, chunk)])
+
+    def step(node: Value, values: Pointer) -> Value:
+        record = k.pointer(kernel.records, (k.bind(node), 0))
+        limit = Pointer(record.address(), kernel.x.dtype).load()
+        value = (values + k.bind((record + value_words + 4).load().cast(I64)) * kernel.x.strides[1]).load()
+        outcome = (~(value <= limit)).cast(I64) * 2 + (~((value < limit) | (value > limit))).cast(I64)
+        return (record + value_words + k.bind(outcome)).load().cast(I64)
+
+    for group in k.loop(number * chunk, minimum(number * chunk + chunk, groups)):
+        first = k.let(minimum(group * together, trees - together), trees)
+        for row in k.loop(band * _ROWS, minimum(band * _ROWS + _ROWS, rows)):
+            nodes = [Variable(k.pointer(kernel.roots, [first + n]).load().cast(I64)) for n in range(together)]
+            with k.repeat() as go_on:
+                for node in nodes * 2:
+                    node.set(step(node.get(), k.pointer(kernel.x, (row, 0))))
+                go_on(functools.reduce(Value.min, (node.get() for node in nodes)) < kernel.first_leaf)
+            for n, node in enumerate(nodes):
+                k.pointer(kernel.store.target, (row, first + n)).store((node.get() - kernel.first_leaf).cast(I32))
+    return k

@@ -1,0 +1,1 @@
+"""Emitters of Triton source, one for each kind of kernel."""

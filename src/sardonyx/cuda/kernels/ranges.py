@@ -1,0 +1,52 @@
+"""Where indices fit in 32 bits, which a GPU handles several times faster. For free sizes the answer is a guard."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ...symbolic import guards
+from ...symbolic.dtypes import I32, I64
+from ...symbolic.index import Atom, Axis, Compound, Computed, Index, bounds, maximum, terms_of, varies
+
+NARROW = 1 << 30  # leaves room for the lanes past the end of a last block
+
+
+def fits(x: Index) -> bool:
+    low, high = bounds(x)
+    if low > -NARROW and high < NARROW:
+        return True
+    reach = _reach(x)
+    return reach is not None and guards.less(reach, NARROW)
+
+
+def index_type(extent: Index) -> np.dtype:
+    return I32 if fits(extent) else I64
+
+
+def _reach(x: Index) -> Index | None:
+    """A size that the magnitude of `x` never exceeds, if there is one."""
+    total: Index = 0
+    for monomial, factor in terms_of(x).items():
+        term: Index = abs(factor)
+        for atom in monomial:
+            if (reach := _atom_reach(atom)) is None:
+                return None
+            term *= reach
+        total += term
+    return total
+
+
+def _atom_reach(atom: Atom) -> Index | None:
+    if not atom.varies:
+        return atom if atom.low >= 0 else maximum(atom, -atom)
+    if isinstance(atom, Axis | Computed):
+        return atom.extent
+    assert isinstance(atom, Compound)
+    left, right = _reach(atom.left), _reach(atom.right)
+    if atom.kind == "%" or (atom.kind == "min" and atom.low >= 0):
+        return right
+    if left is None or right is None:
+        return None
+    if atom.kind == "//":
+        return left if varies(atom.right) else left // atom.right + 1
+    return left + right

@@ -1,0 +1,1 @@
+"""The driver, memory on the card, and launches."""

@@ -1,0 +1,88 @@
+"""DLPack for tensors on a GPU. This module needs nothing from the `cuda` extra.
+
+NumPy makes and consumes the capsules, and never reads the elements. It refuses any device but the CPU, so the
+device field is changed around it.
+"""
+
+import ctypes
+from typing import Any
+
+import numpy as np
+
+from .. import open_device
+from .arrays import DeviceArray, viewed
+
+CPU, CUDA = 1, 2
+LEGACY_STREAM = 1  # as DLPack numbers it
+_DEVICE_OFFSETS = {b"dltensor": 8, b"dltensor_versioned": 40}  # the field follows the data's address
+
+_is_capsule = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_IsValid", ctypes.pythonapi)
+)
+_contents = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+class _Offer:
+    """NumPy takes a capsule only from an object that offers it."""
+
+    def __init__(self, capsule: Any) -> None:
+        self._capsule = capsule
+
+    def __dlpack__(self, **_: Any) -> Any:
+        return self._capsule
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return CPU, 0
+
+
+def _device_field(capsule: Any) -> Any:
+    """The device's type and number, in place."""
+    for name, offset in _DEVICE_OFFSETS.items():
+        if _is_capsule(capsule, name):
+            return (ctypes.c_int32 * 2).from_address(_contents(capsule, name) + offset)
+    raise RuntimeError(f"this {type(capsule).__name__} is no DLPack capsule, or one that has been used")
+
+
+def device_of(value: object) -> tuple[int, int]:
+    return (CUDA, value.memory.device.number) if isinstance(value, DeviceArray) else (CPU, 0)
+
+
+def exported(
+    array: DeviceArray,
+    stream: object = None,
+    max_version: tuple[int, int] | None = None,
+    dl_device: tuple[int, int] | None = None,
+    copy: bool | None = None,
+) -> Any:
+    """No `stream` has to wait, since every call that writes a tensor has finished doing so when it returns."""
+    if dl_device is not None and tuple(dl_device) != device_of(array):
+        raise BufferError("a tensor on a GPU can only be exported to that GPU")
+    array = array.memory.copy_of(array) if copy else array
+    capsule = viewed(array.address, array.shape, array.dtype, array).__dlpack__(max_version=max_version)
+    _device_field(capsule)[:] = device_of(array)
+    return capsule
+
+
+def imported(data: Any) -> np.ndarray | DeviceArray:
+    """From a capsule, or from anything that has `__dlpack__`. The memory is shared."""
+    if hasattr(data, "__dlpack__"):
+        if data.__dlpack_device__()[0] != CUDA:
+            return np.from_dlpack(data)
+        data = data.__dlpack__(stream=LEGACY_STREAM)
+    field = _device_field(data)
+    kind, number = field
+    if kind != CUDA:
+        return np.from_dlpack(_Offer(data))
+    memory = open_device(number)
+    field[:] = CPU, 0
+    try:
+        view = np.from_dlpack(_Offer(data))
+    finally:
+        field[:] = kind, number
+    array, in_order = DeviceArray(memory, view.ctypes.data, view.shape, view.dtype, view.base), view.flags.c_contiguous
+    del view  # a debugger that printed it would read the card's address on the host
+    if not in_order:
+        raise RuntimeError("a tensor on a GPU must be contiguous")
+    return array

@@ -1,0 +1,369 @@
+"""The kernel language: Python runs, and LLVM IR text is written.
+
+An instruction with no effect is placed in the outermost scope that has its operands, and only once. So generators state
+each address where it is used, and still get loop-invariant code.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from ..processors.target import Target
+from ..symbolic.dtypes import BOOL, I32, I64, U8, U64
+from ..symbolic.index import Atom, Axis, Compound, Index, LocalSize, Monomial, bounds, ceil_div, terms_of
+from .values import POINTER, Value, literal, suffix, type_name
+
+_RARELY = '!{!"branch_weights", i32 1, i32 2000}'
+
+
+@dataclass(eq=False)
+class Scope:
+    depth: int
+    conditional: bool = False
+    lines: list[str] = field(default_factory=list)
+    known: dict[str, Value] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Lanes:
+    """How many adjacent elements an access covers, and with a `mask`, which of them exist."""
+
+    width: int = 1
+    mask: Value | None = None
+
+
+ONE = Lanes()
+
+
+@dataclass(frozen=True)
+class Pointer:
+    """`offset` elements past `base`."""
+
+    base: Value
+    dtype: np.dtype
+    offset: Index = 0
+
+    def __add__(self, offset: Index) -> Pointer:
+        return Pointer(self.base, self.dtype, self.offset + offset)
+
+    def of(self, dtype: np.dtype) -> Pointer:
+        """The same place, read as another type."""
+        return Pointer(self.address(), dtype)
+
+    def address(self, resolve: Callable[[Atom], Value] | None = None) -> Value:
+        k, address = self.base.function, self.base
+        for part in k.index_parts(self.offset, resolve):
+            address = k.step(address, self.dtype.itemsize, part)
+        return address
+
+    def load(self, lanes: Lanes = ONE, invariant: bool = False) -> Value:
+        """An `invariant` load reads memory that this function does not write, and may leave the loops around it."""
+        k, address = self.base.function, self.address()
+        stored = U8 if self.dtype == BOOL else self.dtype
+        if lanes.mask is None:
+            text = f"load {type_name(stored, lanes.width)}, {address}, align 1"
+            value = (
+                k.pure(text, stored, lanes.width, address, reads=True)
+                if invariant
+                else k.effect(text, stored, lanes.width)
+            )
+        else:
+            name = _masked_intrinsic("gather" if address.width > 1 else "load", stored, lanes, address)
+            value = k.call(name, stored, lanes.width, address, lanes.mask, k.zeros(stored, lanes.width))
+        return value.cast(self.dtype)
+
+    def store(self, value: Value, lanes: Lanes | None = None) -> None:
+        k, address = self.base.function, self.address()
+        lanes = lanes or Lanes(value.width)
+        value = (value.cast(U8) if self.dtype == BOOL else value).spread(lanes.width)
+        if lanes.mask is None:
+            k.write(f"store {value}, {address}, align 1")
+        else:
+            name = _masked_intrinsic("scatter" if address.width > 1 else "store", value.dtype, lanes, address)
+            k.call(name, None, 1, value, address, lanes.mask)
+
+    def prefetch(self) -> None:
+        """Ask for its cache line. Any address is safe."""
+        k = self.base.function
+        k.call(
+            "llvm.prefetch.p0", None, 1, self.address(), *(k.const(n, I32) for n in (0, 4 - k.target.prefetch_level, 1))
+        )
+
+    def atomic(self, instruction: str, *operands: Value) -> Value:
+        """`load`, `xchg`, `add`, or `cmpxchg` from one value to another. Each returns the old value."""
+        k, address = self.base.function, self.address()
+        if instruction == "load":
+            return k.effect(f"load atomic i64, {address} seq_cst, align 8", I64)
+        if instruction == "cmpxchg":
+            pair = k.effect(f"cmpxchg {address}, {operands[0]}, {operands[1]} seq_cst seq_cst", I64)
+            return k.effect(f"extractvalue {{i64, i1}} {pair.name}, 0", I64)
+        return k.effect(f"atomicrmw {instruction} {address}, {operands[0]} seq_cst", I64)
+
+
+def _masked_intrinsic(access: str, dtype: np.dtype, lanes: Lanes, address: Value) -> str:
+    return f"llvm.masked.{access}.{suffix(dtype, lanes.width)}.{suffix(POINTER, address.width)}"
+
+
+class Variable:
+    """A value that changes. It ends up in a register."""
+
+    def __init__(self, initial: Value) -> None:
+        self._k, self.dtype, self.width = initial.function, initial.dtype, initial.width
+        self._slot = self._k.in_entry(f"alloca {initial.type}")
+        self.set(initial)
+
+    def get(self) -> Value:
+        return self._k.effect(f"load {type_name(self.dtype, self.width)}, {self._slot}", self.dtype, self.width)
+
+    def set(self, value: Value) -> None:
+        self._k.write(f"store {value.spread(self.width)}, {self._slot}")
+
+
+class Function:
+    """One native function under construction."""
+
+    def __init__(self, target: Target, parameters: Sequence[np.dtype]) -> None:
+        self.target = target
+        self._scopes = [Scope(0)]
+        self._numbers = itertools.count()
+        self._bound: dict[Atom, Value] = {}
+        self._terms: dict[tuple[Monomial, int], Value] = {}
+        self._addresses: dict[tuple[str, int, str], Value] = {}
+        self.declarations: dict[str, str] = {}
+        self.parameters = [Value(self, f"%p{n}", dtype, 1, self._scopes[0]) for n, dtype in enumerate(parameters)]
+
+    def text(self, name: str, result: Value | None = None) -> str:
+        """The finished function, without the `declarations` that it needs."""
+        parameters = ", ".join(map(str, self.parameters))
+        header = f"define {'void' if result is None else result.type} @{name}({parameters}) nounwind {{"
+        return "\n".join([header, *self._scopes[0].lines, f"ret {'void' if result is None else result}", "}\n"])
+
+    def module(self, name: str, result: Value | None = None) -> str:
+        return self.text(name, result) + "\n".join(self.declarations.values())
+
+    # Instructions
+
+    def write(self, line: str) -> None:
+        self._scopes[-1].lines.append(line)
+
+    def _define(self, scope: Scope, text: str, dtype: np.dtype, width: int) -> Value:
+        value = Value(self, f"%v{next(self._numbers)}", dtype, width, scope)
+        scope.lines.append(f"{value.name} = {text}")
+        return value
+
+    def effect(self, text: str, dtype: np.dtype, width: int = 1) -> Value:
+        return self._define(self._scopes[-1], text, dtype, width)
+
+    def pure(self, text: str, dtype: np.dtype, width: int, *operands: Value, reads: bool = False) -> Value:
+        depth = max([operand.scope.depth for operand in operands])
+        if reads:  # a condition may be what makes the address valid
+            depth = max([depth, *(scope.depth for scope in self._scopes if scope.conditional)])
+        scope = self._scopes[depth]
+        if text not in scope.known:
+            scope.known[text] = self._define(scope, text, dtype, width)
+        value = scope.known[text]
+        return value if value.dtype == dtype else Value(self, value.name, dtype, width, scope)
+
+    def in_entry(self, allocation: str) -> Value:
+        value = Value(self, f"%v{next(self._numbers)}", POINTER, 1, self._scopes[0])
+        self._scopes[0].lines.insert(0, f"{value.name} = {allocation}")
+        return value
+
+    def call(
+        self, callee: str | Value, dtype: np.dtype | None, width: int, *arguments: Value, pure: bool = False
+    ) -> Value:
+        result = "void" if dtype is None else type_name(dtype, width)
+        if isinstance(callee, str):
+            self.declarations[callee] = (
+                f"declare {result} @{callee}({', '.join(argument.type for argument in arguments)})"
+            )
+        name = f"@{callee}" if isinstance(callee, str) else callee.name
+        text = f"call {result} {name}({', '.join(map(str, arguments))})"
+        if dtype is None:
+            self.write(text)
+            return self.const(0)
+        return self.pure(text, dtype, width, *arguments) if pure else self.effect(text, dtype, width)
+
+    def const(self, value: Any, dtype: np.dtype = I64, width: int = 1) -> Value:
+        text = literal(value, dtype)
+        return Value(
+            self, text if width == 1 else f"splat ({type_name(dtype)} {text})", dtype, width, self._scopes[0], value
+        )
+
+    def zeros(self, dtype: np.dtype, width: int = 1) -> Value:
+        return Value(self, "zeroinitializer", dtype, width, self._scopes[0])
+
+    def ramp(self, width: int, dtype: np.dtype, step: int = 1) -> Value:
+        """0, step, 2 * step and so on."""
+        lanes = ", ".join(f"{type_name(dtype)} {lane * step}" for lane in range(width))
+        return Value(self, f"<{lanes}>" if width > 1 else "0", dtype, width, self._scopes[0])
+
+    def local(self, count: int, dtype: np.dtype) -> Pointer:
+        """A few elements on the stack."""
+        return Pointer(self.in_entry(f"alloca [{count * dtype.itemsize} x i8], align 64"), dtype)
+
+    # Indices
+
+    def bind(self, value: Value, extent: Index = 1 << 62) -> Axis:
+        """A register that lies in `[0, extent)`, for use in indices."""
+        axis = Axis(extent)
+        self._bound[axis] = value
+        return axis
+
+    def _opaque(self, x: Index) -> Value:
+        """LLVM's loop optimiser would work a minimum out again in each inner loop, if it could see it."""
+        value = self.index(x)
+        return self.pure(f"freeze {value}", I64, 1, value)
+
+    def size(self, x: Index, most: int) -> LocalSize:
+        """`x`, which lies in `[1, most]`, for use as an extent."""
+        share = LocalSize(most)
+        self._bound[share] = self._opaque(x)
+        return share
+
+    def let(self, x: Index, extent: Index) -> Index:
+        """`x`, which lies in `[0, extent)`, as one register: what is derived from it is then quick to simplify."""
+        if isinstance(x, int) or extent == 1:
+            return x if isinstance(x, int) else 0
+        return self.bind(self._opaque(x), extent)
+
+    def index(self, x: Index, resolve: Callable[[Atom], Value] | None = None) -> Value:
+        return functools.reduce(Value.__add__, self.index_parts(x, resolve) or [self.const(0)])
+
+    def index_parts(self, x: Index, resolve: Callable[[Atom], Value] | None = None) -> list[Value]:
+        """Values that sum to `x`, in the order that lets the most leave the loops."""
+        terms = terms_of(x)
+        parts = [self._term(monomial, factor, resolve) for monomial, factor in terms.items() if monomial]
+        parts.sort(key=lambda value: (value.width, value.scope.depth))
+        return [*parts, self._term((), terms[()], None)] if terms.get(()) else parts
+
+    def _term(self, monomial: Monomial, factor: int, resolve: Callable[[Atom], Value] | None) -> Value:
+        if (monomial, factor) in self._terms:
+            return self._terms[monomial, factor]
+        factors = [resolve(atom) if resolve else self.atom(atom) for atom in monomial]
+        factors += [self.const(factor)] * (factor != 1 or not monomial)
+        value = functools.reduce(Value.__mul__, sorted(factors, key=lambda value: value.scope.depth))
+        if resolve is None:  # then it depends only on loop counters, and is valid wherever they are
+            self._terms[monomial, factor] = value
+        return value
+
+    def step(self, address: Value, size: int, count: Value) -> Value:
+        """An address moved by `count` elements of `size` bytes."""
+        key = address.name, size, count.name
+        if key not in self._addresses:
+            text = f"getelementptr i{8 * size}, {address}, {count}"
+            self._addresses[key] = self.pure(text, POINTER, max(address.width, count.width), address, count)
+        return self._addresses[key]
+
+    def atom(self, atom: Atom, resolve: Callable[[Atom], Value] | None = None) -> Value:
+        if not isinstance(atom, Compound):
+            return self._bound[atom]
+        a, b = self.index(atom.left, resolve), self.index(atom.right, resolve)
+        if atom.kind in ("min", "max"):
+            return a.apply(atom.kind, b)
+        divisor = b.bitcast(U64) if b.constant is None else self.const(b.constant, U64)
+        if bounds(atom.left)[0] >= 0:
+            return a.bitcast(U64).apply("div" if atom.kind == "//" else "rem", divisor).bitcast(I64)
+        sign = a >> 63  # the floor of a negative quotient is the complement of the complement's
+        quotient = ((a ^ sign).bitcast(U64) / divisor).bitcast(I64) ^ sign
+        return quotient if atom.kind == "//" else a - quotient * b
+
+    def below(self, a: Index, b: Index) -> Value:
+        return self.index(a) < self.index(b)
+
+    def first_lanes(self, count: Index, width: int) -> Lanes:
+        """A vector of which only the first `count` lanes exist."""
+        return Lanes(width, self.ramp(width, I32) < self.index(count).max(0).min(width).cast(I32))
+
+    # Control flow
+
+    def _label(self) -> str:
+        return f"b{next(self._numbers)}"
+
+    @contextmanager
+    def _nested(self, conditional: bool) -> Iterator[None]:
+        self._scopes.append(Scope(len(self._scopes), conditional))
+        yield
+        inner = self._scopes.pop()
+        self._scopes[-1].lines += inner.lines
+
+    def _branch(self, condition: Value, otherwise: str) -> None:
+        taken = self._label()
+        self.write(f"br {condition}, label %{taken}, label %{otherwise}\n{taken}:")
+
+    @contextmanager
+    def when(self, condition: Value) -> Iterator[None]:
+        done = self._label()
+        with self._nested(conditional=True):
+            self._branch(condition, done)
+            yield
+            self.write(f"br label %{done}\n{done}:")
+
+    def either(self, condition: Value) -> Iterator[bool]:
+        """Use as `for holds in k.either(condition)`, which traces both sides. The condition should rarely hold."""
+        then, otherwise, done = self._label(), self._label(), self._label()
+        with self._nested(conditional=False):  # what either side hoists goes before the branch
+            self.write(f"br {condition}, label %{then}, label %{otherwise}, !prof {_RARELY}")
+            for holds, label in (True, then), (False, otherwise):
+                with self._nested(conditional=True):
+                    self.write(f"{label}:")
+                    yield holds
+                    self.write(f"br label %{done}")
+            self.write(f"{done}:")
+
+    @contextmanager
+    def repeat(self) -> Iterator[Callable[[Value], None]]:
+        """An endless loop. It yields `go_on(condition)`, which leaves the loop unless the condition holds."""
+        top, done = self._label(), self._label()
+        with self._nested(conditional=True):
+            self.write(f"br label %{top}\n{top}:")
+            yield lambda condition: self._branch(condition, done)
+            self.write(f"br label %{top}\n{done}:")
+
+    def loop(self, start: Index, stop: Index, step: int = 1) -> Iterator[Index]:
+        """Use as `for i in k.loop(...)`. The body is traced once, or not at all if it can never run."""
+        trips = ceil_div(stop - start, step)
+        if isinstance(trips, int) and trips <= 1:
+            yield from [start] * trips
+            return
+        count, counter = self.index(trips), Variable(self.const(0))
+        top, done = self._label(), self._label()
+        with self._nested(conditional=False):
+            self._branch(count > 0, done)
+            self.write(f"br label %{top}\n{top}:")
+            trip = counter.get()
+            yield start + self.bind(trip, trips) * step
+            following = self.effect(f"add nuw nsw {trip}, 1", I64)
+            counter.set(following)
+            self.write(f"br {following < count}, label %{top}, label %{done}\n{done}:")
+
+    def grid(self, ranges: Sequence[tuple[Index, Index]]) -> Iterator[tuple[Index, ...]]:
+        """Nested loops, the first outermost."""
+        if not ranges:
+            yield ()
+            return
+        for i in self.loop(*ranges[0]):
+            for rest in self.grid(ranges[1:]):
+                yield i, *rest
+
+    def vector_loop(
+        self, start: Index, stop: Index, width: int, remainder: int | None = None
+    ) -> Iterator[tuple[Index, Lanes]]:
+        """Whole vectors, then what is left. A known `remainder`, which is that or nothing, needs no mask."""
+        count = stop - start
+        end = start + count // width * width
+        for i in self.loop(0, count // width):
+            yield start + i * width, Lanes(width)
+        left = count % width
+        if isinstance(left, int):
+            yield from [(end, Lanes(left))] * (left > 0)
+        elif remainder != 0:
+            with self.when(self.below(0, left)):
+                yield end, Lanes(remainder) if remainder else self.first_lanes(left, width)

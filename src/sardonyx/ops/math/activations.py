@@ -1,0 +1,168 @@
+"""Activation functions."""
+
+import math
+
+import ml_dtypes
+
+from ...symbolic import guards
+from ...symbolic.dtypes import F64, is_float
+from ...symbolic.expr import Expr, require, select
+from ...tensors.tensor import Tensor, elementwise
+from ...tensors.views import reshape
+from ..registry import op
+
+
+@op("Relu")
+def relu(x: Tensor) -> Tensor:
+    return x.max(0)
+
+
+@op("LeakyRelu")
+def leaky_relu(x: Tensor, *, alpha: float = 0.01) -> Tensor:
+    return elementwise(lambda v: select(v < 0, v * alpha, v), x)
+
+
+@op("ThresholdedRelu", stepwise=True)
+def thresholded_relu(x: Tensor, *, alpha: float = 1) -> Tensor:
+    return elementwise(lambda v: select(v > alpha, v, 0), x)
+
+
+@op("PRelu")
+def prelu_by_channel(x: Tensor, slope: Tensor) -> Tensor:
+    by_channel = slope.rank == 1 and x.rank > 2 and guards.equal(slope.size, x.shape[1])
+    return prelu(x, reshape(slope, slope.shape + (1,) * (x.rank - 2)) if by_channel else slope)
+
+
+@op("PRelu", since=7)
+def prelu(x: Tensor, slope: Tensor) -> Tensor:
+    return elementwise(lambda v, s: select(v < 0, v * s, v), x, slope)
+
+
+@op("Elu")
+def elu(x: Tensor, *, alpha: float = 1) -> Tensor:
+    return elementwise(lambda v: select(v < 0, v.apply("expm1") * alpha, v), x)
+
+
+@op("Selu", widen=True)
+def selu_with_short_defaults(x: Tensor, *, alpha: float = 1.6732, gamma: float = 1.0507) -> Tensor:
+    return selu(x, alpha=alpha, gamma=gamma)
+
+
+@op("Selu", since=6, widen=True)
+def selu(x: Tensor, *, alpha: float = 1.67326319217681884765625, gamma: float = 1.05070102214813232421875) -> Tensor:
+    return elu(x, alpha=alpha) * gamma
+
+
+@op("Celu")
+def celu(x: Tensor, *, alpha: float = 1) -> Tensor:
+    require(alpha != 0, "alpha must not be zero")
+    return elementwise(lambda v: select(v < 0, (v if alpha == 1 else v / alpha).apply("expm1") * alpha, v), x)
+
+
+@op("Shrink", stepwise=True)
+def shrink(x: Tensor, *, bias: float = 0, lambd: float = 0.5) -> Tensor:
+    def shrunk(v: Expr) -> Expr:
+        real = v if is_float(v.dtype) else v.cast(F64)
+        up, down = (v, v) if bias == 0 else ((real + bias).cast(v.dtype), (real - bias).cast(v.dtype))
+        return select(real < -lambd, up, select(real > lambd, down, 0))
+
+    return elementwise(shrunk, x)
+
+
+@op("Sigmoid")
+def sigmoid(x: Tensor) -> Tensor:
+    return elementwise(lambda v: 1 / (1 + (-v).apply("exp")), x)
+
+
+@op("HardSigmoid")
+def hard_sigmoid(x: Tensor, *, alpha: float = 0.2, beta: float = 0.5) -> Tensor:
+    return elementwise(lambda v: (v * alpha + beta).min(1).max(0), x)
+
+
+@op("Swish")
+def swish(x: Tensor, *, alpha: float = 1) -> Tensor:
+    return elementwise(lambda v: v * (1 / (1 + (v * -alpha).apply("exp"))), x)
+
+
+@op("HardSwish", widen=True)
+def hard_swish(x: Tensor) -> Tensor:
+    return x * hard_sigmoid(x, alpha=1 / 6)
+
+
+@op("Softsign")
+def softsign(x: Tensor) -> Tensor:
+    return elementwise(lambda v: v / (1 + abs(v)), x)
+
+
+@op("Softplus")
+def softplus(x: Tensor) -> Tensor:
+    return x.apply("softplus")
+
+
+@op("Mish")
+def mish(x: Tensor) -> Tensor:
+    return elementwise(lambda v: v * v.apply("softplus").apply("tanh"), x)
+
+
+@op("Gelu")
+def gelu(x: Tensor, *, approximate: str = "none") -> Tensor:
+    require(approximate in ("none", "tanh"), f"approximate must be 'none' or 'tanh', not {approximate!r}")
+    if approximate == "none":
+        return elementwise(lambda v: v * v.apply("normal_cdf"), x)
+    slope = -2 * math.sqrt(2 / math.pi)  # (1 + tanh(u)) / 2 is the sigmoid of 2u, which does not cancel
+    return elementwise(lambda v: v / (1 + (v * (v * v * (0.044715 * slope) + slope)).apply("exp")), x)
+
+
+def _gated(gate: Tensor, value: Tensor) -> Tensor:
+    require(
+        guards.same_shape(gate.shape, value.shape),
+        f"its inputs must have one shape, not {guards.show(gate.shape)} and {guards.show(value.shape)}",
+    )
+    return gate * value
+
+
+@op("SwiGLU", widen=True)
+def swiglu(gate: Tensor, value: Tensor, *, alpha: float = 1) -> Tensor:
+    return _gated(swish(gate, alpha=alpha), value)
+
+
+@op("GeGLU", widen=True)
+def geglu(gate: Tensor, value: Tensor, *, approximate: str = "none") -> Tensor:
+    return _gated(gelu(gate, approximate=approximate), value)
+
+
+@op("Clip")
+def clip_by_attributes(x: Tensor, *, min: float = -3.4028234663852886e38, max: float = 3.4028234663852886e38) -> Tensor:  # noqa: A002
+    return elementwise(lambda v: v.max(min).min(max), x)
+
+
+@op("Clip", since=11)
+def clip(x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Tensor:
+    """A missing bound is the type's largest finite value, so an infinity does not pass."""
+    largest = float(ml_dtypes.finfo(x.dtype).max) if is_float(x.dtype) else None
+    for function, bound, sign in ("max", low, -1), ("min", high, 1):
+        if bound is not None:
+            x = x.apply(function, reshape(bound, ()))
+        elif largest is not None:
+            x = x.apply(function, sign * largest)
+    return x
+
+
+@op("Gelu", domain="com.microsoft")
+def exact_gelu(x: Tensor) -> Tensor:
+    return gelu(x)
+
+
+@op("BiasGelu", domain="com.microsoft", widen=True)
+def bias_gelu(x: Tensor, bias: Tensor) -> Tensor:
+    return gelu(x + bias)
+
+
+@op("FastGelu", domain="com.microsoft", widen=True)
+def fast_gelu(x: Tensor, bias: Tensor | None = None) -> Tensor:
+    return gelu(x if bias is None else x + bias, approximate="tanh")
+
+
+@op("QuickGelu", domain="com.microsoft")
+def quick_gelu(x: Tensor, *, alpha: float = 1.702) -> Tensor:
+    return swish(x, alpha=alpha)

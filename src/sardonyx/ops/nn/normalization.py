@@ -1,0 +1,302 @@
+"""Normalisations and Softmax. A variance takes a second pass over the data, so that a large mean costs no accuracy."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from ...errors import InvalidGraph
+from ...symbolic import guards
+from ...symbolic.dtypes import F32, F64, is_float
+from ...symbolic.expr import Expr, require, select
+from ...symbolic.index import Index
+from ...tensors.reductions import reduce_axes
+from ...tensors.tensor import Tensor, broadcastable, elementwise, reduce, tabulate
+from ...tensors.views import axes_of, axis_of, padded_at, replaced, reshape
+from ..registry import op
+from .centring import Centre, centre_of, mean_of, pivot_of
+
+
+def _widened(x: Tensor, stash: np.dtype = F32) -> Tensor:
+    """Statistics are never computed in less than float32, or than the input has."""
+    if not is_float(x.dtype):
+        raise InvalidGraph(f"its input must be floating point, not {x.dtype}")
+    return x.cast(F64 if F64 in (x.dtype, stash) else F32)
+
+
+def _stash(stash_type: int) -> np.dtype:
+    for choice in ir.DataType.FLOAT, ir.DataType.DOUBLE, ir.DataType.FLOAT16, ir.DataType.BFLOAT16:
+        if choice == stash_type:
+            return choice.numpy()
+    raise InvalidGraph(f"stash_type {stash_type} is not a floating-point type")
+
+
+def _moments(x: Tensor, axes: Sequence[int]) -> tuple[Centre, Tensor]:
+    """The mean and the variance."""
+    centre = centre_of(x, axes)
+    return centre, centre.variance(x, lambda squares: mean_of(squares, axes))
+
+
+def _inverse_deviation(variance: Tensor, epsilon: float) -> Tensor:
+    return 1 / (variance + epsilon).apply("sqrt")
+
+
+def _fitted(parameter: Tensor, x: Tensor) -> Tensor:
+    return broadcastable(parameter, x.shape).cast(x.dtype)
+
+
+@op("LayerNormalization", since=17)
+def layer_normalization(
+    x: Tensor, scale: Tensor, bias: Tensor | None = None, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The result, the mean and the inverse standard deviation."""
+    stash, axes = _stash(stash_type), range(axis_of(axis, x.rank), x.rank)
+    wide = _widened(x, stash)
+    centre, variance = _moments(wide, axes)
+    inverse = _inverse_deviation(variance, epsilon)
+    y = centre.distances(wide) * inverse * _fitted(scale, wide)
+    y = y if bias is None else y + _fitted(bias, wide)
+    return y.cast(x.dtype), centre.mean().cast(stash), inverse.cast(stash)
+
+
+@op("LayerNormalization")
+def layer_normalization_1(
+    x: Tensor,
+    scale: Tensor,
+    bias: Tensor | None = None,
+    *,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+    **_: object,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """ONNX Runtime's own, older operator. It gives the type of `scale`, and ignores unknown attributes."""
+    wide = x.cast(scale.dtype) if scale.dtype.itemsize > x.dtype.itemsize else x
+    y, mean, inverse = layer_normalization(wide, scale, bias, axis=axis, epsilon=epsilon, stash_type=stash_type)
+    return y.cast(scale.dtype), mean, inverse
+
+
+@op("SimplifiedLayerNormalization")
+def simplified_layer_normalization(
+    x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1, **_: object
+) -> tuple[Tensor, Tensor]:
+    """The result, in the type of `scale`, and the inverse of the root mean square."""
+    stash = _stash(stash_type)
+    wide = _widened(x, stash)
+    inverse = _inverse_deviation(mean_of(wide * wide, range(axis_of(axis, x.rank), x.rank)), epsilon)
+    return (wide * inverse * _fitted(scale, wide)).cast(scale.dtype), inverse.cast(stash)
+
+
+@op("RMSNormalization", since=23)
+def rms_normalization(
+    x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+) -> Tensor:
+    return simplified_layer_normalization(x, scale, axis=axis, epsilon=epsilon, stash_type=stash_type)[0]
+
+
+def per_channel(parameter: Tensor, x: Tensor) -> Tensor:
+    """A vector of one value for each channel, ready to broadcast against `x`."""
+    channels = x.shape[1:2] or (1,)
+    require(
+        guards.same_shape(parameter.shape, channels),
+        f"{guards.show(parameter.shape)} is not one value for each channel of {guards.show(x.shape)}",
+    )
+    return reshape(parameter.cast(x.dtype), (*channels, *(1,) * (x.rank - 2)))
+
+
+def _standardized(distances: Tensor, variance: Tensor, scale: Tensor, bias: Tensor, epsilon: float) -> Tensor:
+    gain = per_channel(scale, distances) / (variance + epsilon).apply("sqrt")
+    return distances * gain + per_channel(bias, distances)
+
+
+@op("InstanceNormalization", widen=True)
+def instance_normalization(x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float = 1e-5) -> Tensor:
+    require(x.rank >= 3, f"its input must have a batch, channels and space, not shape {guards.show(x.shape)}")
+    if (image := _grouped_from(x)) is not None:
+        groups = guards.fixed(x.shape[1])
+        scale, bias = (reshape(per_channel(parameter, x), [groups]) for parameter in (scale, bias))
+        return reshape(group_normalization_18(image, scale, bias, num_groups=groups, epsilon=epsilon), x.shape)
+    centre, variance = _moments(x, range(2, x.rank))
+    return _standardized(centre.distances(x), variance, scale, bias, epsilon)
+
+
+def _grouped_from(x: Tensor) -> Tensor | None:
+    """The image whose groups of channels are the channels of `x`, which is how exporters spell GroupNormalization."""
+    image = x.unreshaped
+    if image is None or x.slot is not None or x.dtype != F32 or image.rank < 3 or image.shape[0] != x.shape[0]:
+        return None
+    channels, groups = image.shape[1], x.shape[1]
+    fits = isinstance(channels, int) and isinstance(groups, int) and 0 < groups <= channels and channels % groups == 0
+    return image if fits else None
+
+
+def _group_size(x: Tensor, groups: int) -> int:
+    require(
+        x.rank >= 2 and groups > 0 and guards.fixed(x.shape[1]) % groups == 0,
+        f"the channels of {guards.show(x.shape)} do not divide into {groups} groups",
+    )
+    return guards.fixed(x.shape[1]) // groups
+
+
+@op("GroupNormalization", since=21)
+def group_normalization(
+    x: Tensor, scale: Tensor, bias: Tensor, *, num_groups: int, epsilon: float = 1e-5, stash_type: int = 1
+) -> Tensor:
+    size, space = _group_size(x, num_groups), range(2, x.rank)
+
+    def over_group(parts: Tensor, combine: str) -> Tensor:
+        """As a reduction it is stored for each channel, so that the image is read without regard to groups."""
+        return reduce(parts.shape, [size], combine, lambda i, j: parts[i[0], i[1] // size * size + j[0], *i[2:]])
+
+    def average(terms: Tensor) -> Tensor:
+        """Each channel is summed first, which suits either layout."""
+        return over_group(mean_of(terms, space), "add") / size
+
+    wide = _widened(x, _stash(stash_type))
+    pivots = pivot_of(wide, space)
+    pivot = over_group(pivots, "min").max(over_group(pivots, "max").min(0))
+    centre = Centre(pivot, average(wide - pivot))
+    return _standardized(centre.distances(wide), centre.variance(wide, average), scale, bias, epsilon).cast(x.dtype)
+
+
+@op("GroupNormalization", since=18)
+def group_normalization_18(x: Tensor, scale: Tensor, bias: Tensor, *, num_groups: int, epsilon: float = 1e-5) -> Tensor:
+    size = _group_size(x, num_groups)
+
+    def repeated(parameter: Tensor) -> Tensor:
+        require(guards.same_shape(parameter.shape, [num_groups]), "scale and bias must have one value for each group")
+        return tabulate([num_groups * size], lambda c: parameter[c // size])
+
+    return group_normalization(x, repeated(scale), repeated(bias), num_groups=num_groups, epsilon=epsilon)
+
+
+@op("BatchNormalization", since=14)
+def batch_normalization(
+    x: Tensor,
+    scale: Tensor,
+    bias: Tensor,
+    mean: Tensor,
+    variance: Tensor,
+    *,
+    epsilon: float = 1e-5,
+    momentum: float = 0.9,
+    training_mode: int = 0,
+) -> tuple[Tensor, ...]:
+    """In training, the result is followed by the running mean and variance, then those of this batch."""
+    require(x.rank > 0, "its input cannot be a scalar")
+    wide = _widened(x)
+    running = per_channel(mean, wide), per_channel(variance, wide)
+    if not training_mode:
+        return (_standardized(wide - running[0], running[1], scale, bias, epsilon).cast(x.dtype),)
+    centre, spread = _moments(wide, [0, *range(2, x.rank)])
+    current = centre.mean(), spread
+    updated = [old * momentum + new * (1 - momentum) for old, new in zip(running, current, strict=True)]
+    statistics = (reshape(statistic, mean.shape).cast(mean.dtype) for statistic in (*updated, *current))
+    return _standardized(centre.distances(wide), spread, scale, bias, epsilon).cast(x.dtype), *statistics
+
+
+@op("BatchNormalization")
+def batch_normalization_1(
+    x: Tensor,
+    scale: Tensor,
+    bias: Tensor,
+    mean: Tensor,
+    variance: Tensor,
+    *,
+    outputs: int,
+    epsilon: float = 1e-5,
+    is_test: int = 0,
+    momentum: float = 0.9,
+    spatial: int = 1,
+) -> tuple[Tensor, ...]:
+    given, parameters = x, [scale, bias, mean, variance]
+    if not spatial and scale.rank > 1:  # each position is a channel of its own
+        require(
+            all(guards.same_shape(parameter.shape, x.shape[1:]) for parameter in parameters),
+            f"with spatial=0 its parameters must have shape {guards.show(x.shape[1:])}",
+        )
+        x = reshape(x, (x.shape[0], scale.size))
+        parameters = [reshape(parameter, [scale.size]) for parameter in parameters]
+    y, *statistics = batch_normalization(
+        x, *parameters, epsilon=epsilon, momentum=momentum, training_mode=outputs > 1 and not is_test
+    )
+    return reshape(y, given.shape), *(reshape(statistic, mean.shape) for statistic in statistics)
+
+
+@op("MeanVarianceNormalization", since=9, widen=True)
+def mean_variance_normalization(x: Tensor, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9) -> Tensor:
+    centre, variance = _moments(x, axes_of(axes or range(x.rank), x.rank))
+    return centre.distances(x) * (1 / (variance.apply("sqrt") + epsilon))
+
+
+@op("MeanVarianceNormalization", widen=True)
+def mean_variance_normalization_1(x: Tensor, *, across_channels: int = 0, normalize_variance: int = 1) -> Tensor:
+    axes = [axis for axis in range(x.rank) if across_channels or axis != 1]
+    return mean_variance_normalization(x, axes=axes) if normalize_variance else centre_of(x, axes).distances(x)
+
+
+@op("LpNormalization", widen=True)
+def lp_normalization(x: Tensor, *, axis: int = -1, p: int = 2) -> Tensor:
+    require(p in (1, 2), f"p must be 1 or 2, not {p}")
+    total = reduce_axes(abs(x) if p == 1 else x * x, "add", [axis_of(axis, x.rank)])
+    return elementwise(lambda v, norm: select(norm.equals(0), 0, v / norm), x, total if p == 1 else total.apply("sqrt"))
+
+
+@op("LRN", widen=True)
+def local_response_normalization(
+    x: Tensor, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
+) -> Tensor:
+    require(x.rank >= 2 and size > 0, "it needs an input with channels, and a positive size")
+    require(size <= 1 << 16, f"a size of {size} is past the limit of {1 << 16}")
+
+    def square(i: list[Index], tap: list[Index]) -> Expr:
+        neighbour = padded_at(x, replaced(i, 1, i[1] + tap[0] - (size - 1) // 2), 0)
+        return neighbour * neighbour
+
+    def damped(value: Expr, squares: Expr) -> Expr:
+        base = squares * (alpha / size) + bias
+        if beta == 0.75:  # nearly every model's choice, and two roots cost far less than a power
+            root = base.apply("sqrt")
+            return value / (root * root.apply("sqrt"))
+        return value / base.apply("pow", beta)
+
+    return elementwise(damped, x, reduce(x.shape, [size], "add", square))
+
+
+def _softmax(x: Tensor, axes: Sequence[int]) -> Tensor:
+    powers = (x - reduce_axes(x, "max", axes)).apply("decay")
+    return powers * (1 / reduce_axes(powers, "add", axes))
+
+
+def _log_softmax(x: Tensor, axes: Sequence[int]) -> Tensor:
+    largest = reduce_axes(x, "max", axes)
+    # The largest element's power is 1. Left in the sum, it would round away the logarithm of a near certainty.
+    smaller = elementwise(lambda v, top: select((v - top).equals(0), 0, (v - top).apply("decay")), x, largest)
+    ties = reduce_axes(x.equals(largest).cast(x.dtype), "add", axes)
+    return x - largest - (reduce_axes(smaller, "add", axes) + (ties - 1)).apply("log1p")
+
+
+def _row_axes(axis: int, rank: int) -> range:
+    """Before opset 13, everything from `axis` on is one row."""
+    require(-rank <= axis <= rank, f"axis {axis} is out of range for rank {rank}")
+    return range(rank)[axis:]
+
+
+@op("Softmax", since=13, widen=True)
+def softmax(x: Tensor, *, axis: int = -1) -> Tensor:
+    return _softmax(x, [axis_of(axis, x.rank)])
+
+
+@op("Softmax", widen=True)
+def softmax_of_rows(x: Tensor, *, axis: int = 1) -> Tensor:
+    return _softmax(x, _row_axes(axis, x.rank))
+
+
+@op("LogSoftmax", since=13, widen=True)
+def log_softmax(x: Tensor, *, axis: int = -1) -> Tensor:
+    return _log_softmax(x, [axis_of(axis, x.rank)])
+
+
+@op("LogSoftmax", widen=True)
+def log_softmax_of_rows(x: Tensor, *, axis: int = 1) -> Tensor:
+    return _log_softmax(x, _row_axes(axis, x.rank))

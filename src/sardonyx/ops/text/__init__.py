@@ -1,0 +1,1 @@
+"""Operators on strings, and the regular expressions that they match."""

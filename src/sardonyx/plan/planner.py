@@ -1,0 +1,241 @@
+"""Turn tensors into a list of kernels, giving each stored tensor its layout."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from ..symbolic.expr import Expr, loads, walk
+from ..symbolic.index import Axis, Index, Iteration, hint, stride, terms_of
+from ..symbolic.substitute import Substitution
+from ..tensors.contraction import Convolution, MatMul, Pooling
+from ..tensors.pixels import Pixels
+from ..tensors.recurrence import Recurrence
+from ..tensors.tensor import Constant, Map, Reduce, Tensor, ancestry
+from ..tensors.top_k import TopK
+from ..tensors.tree_walk import TreeWalk
+from ..tensors.updates import Update
+from .fusion import fuse, is_given, is_stencil
+from .kernels import Kernel, LoopNest, Reduction, Repeat, Store, TopKKernel, TreeWalkKernel, total
+from .memory import Buffer, Storage, allocate, channels_last, constant, dense
+from .nests import cut_at_branches
+from .operands import contraction_kernel, strided
+from .placement import Placement
+from .row_fusion import fuse_rows
+
+_WRITTEN_OUT = 25  # taps
+_SHORTEST_ROW = 24  # that a stencil is written out along
+
+
+def plan_kernels(outputs: Mapping[int, Tensor], fusing: bool = True) -> list[Kernel]:
+    """The kernels that fill each slot of `outputs` with its tensor, in row-major order."""
+    targets: dict[Tensor, list[Buffer]] = {}
+    for slot, tensor in outputs.items():
+        targets.setdefault(tensor, []).append(dense(Storage("slot", tensor.dtype, tensor.size, slot), tensor.shape))
+    plan = Plan(fusing)
+    plan.fill(ancestry(outputs.values(), stop=is_given), targets)
+    return fuse_rows(plan.kernels) if fusing else plan.kernels
+
+
+class Plan:
+    """The kernels so far, and the buffer of each tensor that they or the run have stored."""
+
+    def __init__(self, fusing: bool) -> None:
+        self.kernels: list[Kernel] = []
+        self._fusing, self._placement = fusing, Placement()
+        self._buffers: dict[Tensor, Buffer] = {}
+        self._inlined: dict[tuple[Tensor, tuple[Index, ...]], Expr] = {}
+        self._origins: dict[Tensor, None] = {}
+
+    def fill(self, tensors: Sequence[Tensor], targets: dict[Tensor, list[Buffer]]) -> None:
+        """Add the kernels that compute `tensors` and leave some of them in their `targets`."""
+        stored = fuse(tensors, targets, self._fusing)
+        patterns = [anchor.pattern for anchor in stored.values() if anchor is not None]
+        windowed = {pattern.x for pattern in patterns if isinstance(pattern, Convolution | Pooling)}
+        for tensor in tensors:
+            unfilled = targets.pop(tensor, [])
+            if tensor in stored:
+                anchor, first = stored[tensor], len(self.kernels)
+                own = not unfilled or isinstance(tensor, Pixels) or (anchor is not None and anchor.pattern is not None)
+                target = None if own else unfilled.pop()
+                if isinstance(tensor, Map):
+                    self._compute(tensor, anchor, target, tensor in windowed or isinstance(tensor, Pixels))
+                else:
+                    self._routine(tensor, target or allocate(tensor.shape, tensor.dtype))
+                self._attribute(first, tensor if anchor is None else anchor)
+            for target in unfilled:
+                self.copy(tensor, target)
+        for tensor, unfilled in targets.items():
+            for target in unfilled:
+                self.copy(tensor, target)
+
+    def element(self, tensor: Tensor, indices: Sequence[Index]) -> Expr:
+        """An element in terms of buffers, with every tensor that has none inlined."""
+        indices = tuple(0 if size == 1 else i for i, size in zip(indices, tensor.shape, strict=True))
+        known = self._inlined[tensor, indices] if (tensor, indices) in self._inlined else tensor.element(indices)
+        if known is not None:
+            return known
+        if is_given(tensor) and tensor not in self._buffers:
+            self._buffers[tensor] = _given_buffer(tensor)
+        if tensor in self._buffers:
+            return self._buffers[tensor][indices]
+        assert isinstance(tensor, Map)
+        self._origins[tensor] = None
+        value = total(tensor.dtype) if isinstance(tensor, Reduce) else self._inliner(tensor, indices)(tensor.body)
+        return self._inlined.setdefault((tensor, indices), value)
+
+    def _inliner(self, tensor: Map, indices: Sequence[Index], over: Sequence[Axis] = ()) -> Substitution:
+        return Substitution(dict(zip((*tensor.axes, *over), indices, strict=True)), self.element, origin=tensor.origin)
+
+    def _compute(self, tensor: Tensor, anchor: Reduce | None, target: Buffer | None, windowed: bool) -> None:
+        """Add the kernels that store `tensor`, which is the epilogue of `anchor`."""
+        axes = tuple(Axis(size) for size in tensor.shape)
+        value = self.element(tensor, axes)
+        if anchor is not None and not windowed and (planar := self._along_rows(anchor, axes)) is not None:
+            target = target or allocate(tensor.shape, tensor.dtype)
+            epilogue = Substitution({}, nodes={node: planar for node in walk(value) if node.op == "total"})
+            self.add(LoopNest(axes, Store(target, axes, epilogue(value))))
+        elif anchor is not None and anchor.pattern:
+            order = None if isinstance(anchor.pattern, MatMul) else channels_last(tensor.rank)
+            target = allocate(tensor.shape, tensor.dtype, order, spaced=True)
+            start = self._inliner(anchor, axes)(anchor.start)
+            origins = self._take_origins()
+            if tensor.size != 0:
+                kernel = contraction_kernel(
+                    self, anchor.pattern, axes, Store(target, axes, value), anchor.combine, start
+                )
+                views = self._take_origins()  # those that it reads its operands through
+                self.kernels.append(replace(kernel, origins=tuple(dict.fromkeys(views + origins))))
+        else:
+            reduction = None
+            if anchor is not None:
+                inline = self._inliner(anchor, axes)
+                reduction = Reduction(anchor.over, anchor.combine, inline(anchor.start), inline(anchor.body))
+            if target is None:
+                reads = reduction.term if reduction else value
+                order = channels_last(tensor.rank) if windowed else _order_of_reads(axes, reads)
+                target = allocate(tensor.shape, tensor.dtype, order, spaced=windowed)
+            self.add(LoopNest(axes, Store(target, axes, value), reduction))
+        self._buffers[tensor] = target
+        self._inlined.clear()
+
+    def _along_rows(self, anchor: Reduce, axes: Sequence[Axis]) -> Expr | None:
+        """A small stencil written out tap by tap, if its input lies row by row: that spares two transpositions."""
+        pattern = anchor.pattern
+        if not is_stencil(pattern):
+            return None
+        extents = [hint(axis.extent) for axis in anchor.over]
+        if math.prod(extents) > min(_WRITTEN_OUT, pattern.window.taps) or hint(axes[-1].extent) < _SHORTEST_ROW:
+            return None
+        places = [Axis(size) for size in pattern.x.shape]
+        pixel = self.element(pattern.x, places)
+        if pixel.op != "load" or stride(pixel.detail.address(pixel.indices), places[-1]) != 1:
+            return None
+        terms = (self._inliner(anchor, [*axes, *tap], anchor.over)(anchor.body) for tap in np.ndindex(*extents))
+        return functools.reduce(
+            lambda a, b: a.apply(anchor.combine, b), terms, self._inliner(anchor, axes)(anchor.start)
+        )
+
+    def _routine(self, tensor: Tensor, target: Buffer) -> None:
+        match tensor:
+            case Update():
+                self._update(tensor, target)
+            case TopK():
+                self._select(tensor, target)
+            case Recurrence():
+                self._recur(tensor, target)
+            case TreeWalk():
+                self._descend(tensor, target)
+
+    def _descend(self, tensor: TreeWalk, target: Buffer) -> None:
+        self._buffers[tensor], axes = target, tuple(map(Axis, tensor.shape))
+        tables = constant(tensor.roots), constant(tensor.records), tensor.first_leaf
+        store, x = Store(target, axes, total(tensor.dtype)), strided(self, tensor.sources[0])
+        self._origins[tensor] = None
+        if tensor.size != 0:
+            self.kernels.append(TreeWalkKernel(axes, store, x, *tables, origins=self._take_origins()))
+
+    def _recur(self, tensor: Recurrence, history: Buffer) -> None:
+        iteration = Iteration()
+        self.copy(tensor.initial, history.row(0))
+        for row, scanned in zip(tensor.rows, tensor.scanned, strict=True):
+            self._buffers[row] = strided(self, scanned).row(iteration)
+        self._buffers[tensor.state], self._buffers[tensor] = history.row(iteration), history
+        # Nothing that was computed before the loop may be moved into memory that changes with the iteration.
+        for buffer in self._buffers.values():
+            buffer.pinned = True
+        before, self.kernels = self.kernels, []
+        self.fill(tensor.body, {tensor.result: [history.row(iteration + 1)]})
+        body = tuple(replace(kernel, origins=(tensor.origin,)) for kernel in self.kernels)
+        self.kernels = before + [Repeat((), kernel.store, tensor.steps, body) for kernel in body[-1:]]
+
+    def _update(self, tensor: Update, target: Buffer) -> None:
+        self.copy(tensor.base, target, sharing=False)
+        self._buffers[tensor.current] = self._buffers[tensor] = target
+        self._origins[tensor] = None
+        inline = Substitution({}, self.element, origin=tensor.origin)
+        store = Store(target, inline(tensor.place).indices, inline(tensor.written))
+        self.kernels.append(LoopNest(tensor.axes, store, in_order=tensor.in_order, origins=self._take_origins()))
+
+    def _select(self, tensor: TopK, target: Buffer) -> None:
+        self._origins[tensor], self._buffers[tensor], target.pinned = None, target, True
+        axes, key = (*tensor.axes, Axis(tensor.shape[-1])), Substitution({}, self.element)(tensor.key)
+        if tensor.size != 0:
+            keys = allocate(tensor.shape, key.dtype)
+            self.kernels.append(
+                TopKKernel(axes, Store(target, axes, key), tensor.over, keys, origins=self._take_origins())
+            )
+
+    def copy(self, tensor: Tensor, target: Buffer, sharing: bool = True) -> Buffer:
+        """Fill `target`. With `sharing`, it may become the very memory of what `tensor` is a view of."""
+        axes = tuple(Axis(size) for size in tensor.shape)
+        self._origins[tensor] = None
+        self.add(LoopNest(axes, Store(target, axes, self.element(tensor, axes))), sharing=sharing)
+        return target
+
+    def add(self, *nests: LoopNest, sharing: bool = True) -> None:
+        """Add nests that do one job together, but for the copies that `sharing` spares."""
+        origins = self._take_origins()
+        for nest in nests:
+            nest.origins = origins
+            pieces = cut_at_branches(nest) if all(axis.extent != 0 for axis in nest.axes) else []
+            self.kernels += (piece for piece in pieces if not (sharing and self._placement.spares(piece)))
+
+    def _attribute(self, first: int, reader: Tensor) -> None:
+        """Of the kernels from `first` on, those that only lay out an operand belong to the node that reads it."""
+        for kernel in self.kernels[first:]:
+            if reader.origin and not kernel.origins:
+                kernel.origins = (reader.origin,)
+
+    def _take_origins(self) -> tuple[str, ...]:
+        tensors, self._origins = sorted(self._origins, key=lambda tensor: tensor.serial), {}
+        return tuple(dict.fromkeys(tensor.origin for tensor in tensors if tensor.origin))
+
+
+def _given_buffer(tensor: Tensor) -> Buffer:
+    if isinstance(tensor, Constant):
+        return constant(tensor.array)
+    assert tensor.slot is not None
+    return dense(Storage("slot", tensor.dtype, tensor.size, tensor.slot), tensor.shape)
+
+
+def _least_step(address: Index, axis: Axis) -> int:
+    """The stride along an axis, also if data or a division decides how many steps are taken."""
+    if (step := stride(address, axis)) is not None:
+        return abs(hint(step))
+    moving = [(atoms, factor) for atoms, factor in terms_of(address).items() if any(axis in x.axes for x in atoms)]
+    return min(abs(factor) * math.prod(hint(x) for x in atoms if not x.varies) for atoms, factor in moving)
+
+
+def _order_of_reads(axes: Sequence[Axis], value: Expr) -> list[int] | None:
+    """The layout of the first operand that spans every axis, so that reading and writing both run in order."""
+    for node in loads(value):
+        address = node.detail.address(node.indices)
+        steps = {i: _least_step(address, axis) for i, axis in enumerate(axes) if axis.extent != 1}
+        if all(steps.values()):
+            return sorted(range(len(axes)), key=lambda i: (i in steps, -steps.get(i, 0)))
+    return None

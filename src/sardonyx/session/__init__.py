@@ -1,0 +1,1 @@
+"""What stands behind a session: its options, its values, and where its programs come from."""

@@ -1,0 +1,1 @@
+"""The algebra of indices, sizes and values that every later stage shares."""
