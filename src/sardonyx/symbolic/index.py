@@ -243,6 +243,12 @@ def hint(size: Index) -> int:
     return total
 
 
+def static(size: Index) -> int:
+    """A size that the model itself fixes, such as one of its weights'."""
+    assert isinstance(size, int), f"{size} depends on the run"
+    return size
+
+
 def typical(size: Index) -> int:
     """A size to tune for. A first run is often a tiny warm-up, so a free size is taken to be at least moderate."""
     return max(hint(size), 64 if guards_of(size) else 0)
