@@ -1,9 +1,7 @@
 """Inputs and outputs that are bound to a session once, and may lie in the caller's own memory."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
@@ -14,15 +12,21 @@ from ..session.values import Array, OrtValue, array_at, memory_of, overwrite
 
 if TYPE_CHECKING:
     from ..cuda.runtime.memory import Memory
-    from .session import InferenceSession
 
 type Run = Callable[[Sequence[str], Mapping[str, Any], Mapping[str, Any]], list[Any]]
+
+
+class Session(Protocol):
+    """What a binding needs of an `InferenceSession`."""
+
+    def get_inputs(self) -> Sequence[Any]: ...
+    def get_overridable_initializers(self) -> Sequence[Any]: ...
 
 
 class IOBinding:
     """Mistakes raise `RuntimeError`, as in ONNX Runtime."""
 
-    def __init__(self, session: InferenceSession) -> None:
+    def __init__(self, session: Session) -> None:
         self.session = session
         self._input_names = {port.name for port in (*session.get_inputs(), *session.get_overridable_initializers())}
         self._inputs: dict[str, Any] = {}
