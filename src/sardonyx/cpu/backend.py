@@ -88,7 +88,9 @@ class _Linker:
         if debug_level() >= 2:
             print(f"{step.label}, {hint(step.tasks)} tasks: {', '.join(step.origins)}", file=sys.stderr)
         moved = sum(storage.size * storage.dtype.itemsize for storage in step.storages)
-        return KernelInfo(step.label, step.origins, self._number(step.flops), self._number(moved))
+        return KernelInfo(
+            step.label, step.origins, self._number(step.flops), self._number(moved), step.schedule, step.cycles
+        )
 
     def link(
         self, steps: Sequence[GeneratedStep], outputs: Mapping[int, Tensor], guards: Sequence[Guard], weights: Weights

@@ -46,6 +46,8 @@ class GeneratedStep:
     written: frozenset[Storage] = frozenset()  # all that it may write, and maybe more
     iterations: Index = 1  # how many times the `span` steps that end with this one are run
     span: int = 0
+    schedule: str = ""
+    cycles: float = 0
 
     @property
     def storages(self) -> list[Storage]:

@@ -88,7 +88,9 @@ class _Linker:
         if debug_level() >= 2:
             print(f"{step.label}, {hint(call.programs)} programs: {', '.join(step.origins)}", file=sys.stderr)
         moved = sum(map(self._bytes, _storages(call)))
-        return KernelInfo(step.label, step.origins, self._number(step.flops), self._number(moved))
+        return KernelInfo(
+            step.label, step.origins, self._number(step.flops), self._number(moved), step.schedule, step.cycles
+        )
 
     def link(
         self,

@@ -21,6 +21,8 @@ class Step:
     label: str
     flops: Index
     origins: tuple[str, ...]
+    schedule: str = ""
+    cycles: float = 0
 
 
 def generate_steps(kernels: Sequence[Kernel], target: Target) -> Iterator[Step]:

@@ -75,6 +75,8 @@ class KernelInfo(NamedTuple):
     origins: tuple[str, ...]
     flops: Number
     bytes: Number
+    schedule: str = ""
+    cycles: float = 0
 
 
 @dataclass(frozen=True)

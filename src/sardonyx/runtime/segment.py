@@ -93,6 +93,8 @@ class Timing(NamedTuple):
     tasks: int
     start: float = 0.0
     on_device: bool = False
+    schedule: str = ""
+    cycles: float = 0
 
 
 class _Code:
@@ -254,8 +256,8 @@ class Launch:
             context.words[Context.CLOCKS] = 0
         spans = itertools.pairwise((clocks @ [10**9, 1]).tolist())
         for step, (start, end), tasks in zip(steps, spans, self._tasks.tolist(), strict=True):
-            flops, moved = self._number(step.flops), self._number(step.bytes)
-            profile.append(Timing(step.label, step.origins, (end - start) / 1e9, flops, moved, tasks, start / 1e9))
+            work = (end - start) / 1e9, self._number(step.flops), self._number(step.bytes), tasks, start / 1e9
+            profile.append(Timing(step.label, step.origins, *work, False, step.schedule, step.cycles))
         return stop
 
 

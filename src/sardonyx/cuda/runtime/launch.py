@@ -218,7 +218,7 @@ class DeviceLaunch:
     def _profile(self, stream: Stream, calls: Sequence[Call], profile: list[Timing]) -> None:
         start = time.monotonic()
         for planned, call, seconds in zip(self._code.segment.calls, calls, stream.timed(calls), strict=True):
-            label, origins, flops, moved = planned.info
+            label, origins, flops, moved, schedule, cycles = planned.info
             work = self._number(flops), self._number(moved), call.programs
-            profile.append(Timing(label, origins, seconds, *work, start, on_device=True))
+            profile.append(Timing(label, origins, seconds, *work, start, True, schedule, cycles))
             start += seconds
