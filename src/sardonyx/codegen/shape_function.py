@@ -11,8 +11,9 @@ from ..llvm.task_function import TaskFunction
 from ..llvm.values import Value
 from ..processors.target import Target
 from ..symbolic.dtypes import BOOL, F64, I64
+from ..symbolic.expr import Computed
 from ..symbolic.guards import Guard
-from ..symbolic.index import Atom, Computed, Index, Symbol, terms_of
+from ..symbolic.index import Atom, Index, Symbol, terms_of
 from ..tensors.tensor import MAX_BYTES
 
 

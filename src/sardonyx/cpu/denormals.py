@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from ..llvm.builder import Function
+from ..llvm.builder import Function, Pointer
 from ..llvm.values import Value
 from ..plan.kernels import Gemm, Kernel, RowFusion, Stencil
 from ..symbolic.dtypes import F32, I64, U32
@@ -52,7 +52,7 @@ def ignoring_denormals(k: Function, wanted: bool) -> Iterator[None]:
 
 def fenced(x: Value) -> Value:
     """`x`, in a form that LLVM cannot compute with any earlier than here, since it knows nothing of the mode."""
-    slot = x.function.local(x.width, x.dtype)
+    slot = Pointer(x.function.stack_bytes(x.width * x.dtype.itemsize), x.dtype)
     slot.store(x)
     return x.function.effect(f"load volatile {x.type}, {slot.address()}, align 1", x.dtype, x.width)
 

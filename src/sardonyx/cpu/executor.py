@@ -43,7 +43,7 @@ def _follow(pointer: Pointer) -> Pointer:
 
 
 def _number(pointer: Pointer) -> Index:
-    return pointer.base.function.bind(pointer.load())
+    return pointer.function.bind(pointer.load())
 
 
 def _pause(k: Function) -> None:

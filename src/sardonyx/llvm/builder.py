@@ -7,28 +7,18 @@ each address where it is used, and still get loop-invariant code.
 from __future__ import annotations
 
 import functools
-import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
 
 from ..processors.target import Target
 from ..symbolic.dtypes import BOOL, I32, I64, U8, U64
 from ..symbolic.index import Atom, Axis, Compound, Index, LocalSize, Monomial, bounds, ceil_div, terms_of
-from .values import POINTER, Value, literal, suffix, type_name
+from .values import POINTER, Emitter, Value, suffix, type_name
 
 _RARELY = '!{!"branch_weights", i32 1, i32 2000}'
-
-
-@dataclass(eq=False)
-class Scope:
-    depth: int
-    conditional: bool = False
-    lines: list[str] = field(default_factory=list)
-    known: dict[str, Value] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -53,19 +43,24 @@ class Pointer:
     def __add__(self, offset: Index) -> Pointer:
         return Pointer(self.base, self.dtype, self.offset + offset)
 
+    @property
+    def function(self) -> Function:
+        assert isinstance(self.base.function, Function)
+        return self.base.function
+
     def of(self, dtype: np.dtype) -> Pointer:
         """The same place, read as another type."""
         return Pointer(self.address(), dtype)
 
     def address(self, resolve: Callable[[Atom], Value] | None = None) -> Value:
-        k, address = self.base.function, self.base
+        k, address = self.function, self.base
         for part in k.index_parts(self.offset, resolve):
             address = k.step(address, self.dtype.itemsize, part)
         return address
 
     def load(self, lanes: Lanes = ONE, invariant: bool = False) -> Value:
         """An `invariant` load reads memory that this function does not write, and may leave the loops around it."""
-        k, address = self.base.function, self.address()
+        k, address = self.function, self.address()
         stored = U8 if self.dtype == BOOL else self.dtype
         if lanes.mask is None:
             text = f"load {type_name(stored, lanes.width)}, {address}, align 1"
@@ -80,7 +75,7 @@ class Pointer:
         return value.cast(self.dtype)
 
     def store(self, value: Value, lanes: Lanes | None = None) -> None:
-        k, address = self.base.function, self.address()
+        k, address = self.function, self.address()
         lanes = lanes or Lanes(value.width)
         value = (value.cast(U8) if self.dtype == BOOL else value).spread(lanes.width)
         if lanes.mask is None:
@@ -91,14 +86,14 @@ class Pointer:
 
     def prefetch(self) -> None:
         """Ask for its cache line. Any address is safe."""
-        k = self.base.function
+        k = self.function
         k.call(
             "llvm.prefetch.p0", None, 1, self.address(), *(k.const(n, I32) for n in (0, 4 - k.target.prefetch_level, 1))
         )
 
     def atomic(self, instruction: str, *operands: Value) -> Value:
         """`load`, `xchg`, `add`, or `cmpxchg` from one value to another. Each returns the old value."""
-        k, address = self.base.function, self.address()
+        k, address = self.function, self.address()
         if instruction == "load":
             return k.effect(f"load atomic i64, {address} seq_cst, align 8", I64)
         if instruction == "cmpxchg":
@@ -126,17 +121,14 @@ class Variable:
         self._k.write(f"store {value.spread(self.width)}, {self._slot}")
 
 
-class Function:
-    """One native function under construction."""
+class Function(Emitter):
+    """One native function under construction, with its index arithmetic and its loops."""
 
     def __init__(self, target: Target, parameters: Sequence[np.dtype]) -> None:
-        self.target = target
-        self._scopes = [Scope(0)]
-        self._numbers = itertools.count()
+        super().__init__(target)
         self._bound: dict[Atom, Value] = {}
         self._terms: dict[tuple[Monomial, int], Value] = {}
         self._addresses: dict[tuple[str, int, str], Value] = {}
-        self.declarations: dict[str, str] = {}
         self.parameters = [Value(self, f"%p{n}", dtype, 1, self._scopes[0]) for n, dtype in enumerate(parameters)]
 
     def text(self, name: str, result: Value | None = None) -> str:
@@ -148,66 +140,9 @@ class Function:
     def module(self, name: str, result: Value | None = None) -> str:
         return self.text(name, result) + "\n".join(self.declarations.values())
 
-    # Instructions
-
-    def write(self, line: str) -> None:
-        self._scopes[-1].lines.append(line)
-
-    def _define(self, scope: Scope, text: str, dtype: np.dtype, width: int) -> Value:
-        value = Value(self, f"%v{next(self._numbers)}", dtype, width, scope)
-        scope.lines.append(f"{value.name} = {text}")
-        return value
-
-    def effect(self, text: str, dtype: np.dtype, width: int = 1) -> Value:
-        return self._define(self._scopes[-1], text, dtype, width)
-
-    def pure(self, text: str, dtype: np.dtype, width: int, *operands: Value, reads: bool = False) -> Value:
-        depth = max([operand.scope.depth for operand in operands])
-        if reads:  # a condition may be what makes the address valid
-            depth = max([depth, *(scope.depth for scope in self._scopes if scope.conditional)])
-        scope = self._scopes[depth]
-        if text not in scope.known:
-            scope.known[text] = self._define(scope, text, dtype, width)
-        value = scope.known[text]
-        return value if value.dtype == dtype else Value(self, value.name, dtype, width, scope)
-
-    def in_entry(self, allocation: str) -> Value:
-        value = Value(self, f"%v{next(self._numbers)}", POINTER, 1, self._scopes[0])
-        self._scopes[0].lines.insert(0, f"{value.name} = {allocation}")
-        return value
-
-    def call(
-        self, callee: str | Value, dtype: np.dtype | None, width: int, *arguments: Value, pure: bool = False
-    ) -> Value:
-        result = "void" if dtype is None else type_name(dtype, width)
-        if isinstance(callee, str):
-            self.declarations[callee] = (
-                f"declare {result} @{callee}({', '.join(argument.type for argument in arguments)})"
-            )
-        name = f"@{callee}" if isinstance(callee, str) else callee.name
-        text = f"call {result} {name}({', '.join(map(str, arguments))})"
-        if dtype is None:
-            self.write(text)
-            return self.const(0)
-        return self.pure(text, dtype, width, *arguments) if pure else self.effect(text, dtype, width)
-
-    def const(self, value: Any, dtype: np.dtype = I64, width: int = 1) -> Value:
-        text = literal(value, dtype)
-        return Value(
-            self, text if width == 1 else f"splat ({type_name(dtype)} {text})", dtype, width, self._scopes[0], value
-        )
-
-    def zeros(self, dtype: np.dtype, width: int = 1) -> Value:
-        return Value(self, "zeroinitializer", dtype, width, self._scopes[0])
-
-    def ramp(self, width: int, dtype: np.dtype, step: int = 1) -> Value:
-        """0, step, 2 * step and so on."""
-        lanes = ", ".join(f"{type_name(dtype)} {lane * step}" for lane in range(width))
-        return Value(self, f"<{lanes}>" if width > 1 else "0", dtype, width, self._scopes[0])
-
     def local(self, count: int, dtype: np.dtype) -> Pointer:
         """A few elements on the stack."""
-        return Pointer(self.in_entry(f"alloca [{count * dtype.itemsize} x i8], align 64"), dtype)
+        return Pointer(self.stack_bytes(count * dtype.itemsize), dtype)
 
     # Indices
 
@@ -283,28 +218,6 @@ class Function:
         return Lanes(width, self.ramp(width, I32) < self.index(count).max(0).min(width).cast(I32))
 
     # Control flow
-
-    def _label(self) -> str:
-        return f"b{next(self._numbers)}"
-
-    @contextmanager
-    def _nested(self, conditional: bool) -> Iterator[None]:
-        self._scopes.append(Scope(len(self._scopes), conditional))
-        yield
-        inner = self._scopes.pop()
-        self._scopes[-1].lines += inner.lines
-
-    def _branch(self, condition: Value, otherwise: str) -> None:
-        taken = self._label()
-        self.write(f"br {condition}, label %{taken}, label %{otherwise}\n{taken}:")
-
-    @contextmanager
-    def when(self, condition: Value) -> Iterator[None]:
-        done = self._label()
-        with self._nested(conditional=True):
-            self._branch(condition, done)
-            yield
-            self.write(f"br label %{done}\n{done}:")
 
     def either(self, condition: Value) -> Iterator[bool]:
         """Use as `for holds in k.either(condition)`, which traces both sides. The condition should rarely hold."""

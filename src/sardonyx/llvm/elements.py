@@ -8,8 +8,8 @@ from dataclasses import replace
 from ..plan.kernels import Store
 from ..plan.memory import CACHE_LINE
 from ..symbolic.dtypes import BOOL, F32, I32, I64
-from ..symbolic.expr import Expr, loads, walk
-from ..symbolic.index import Atom, Axis, Computed, Index, atoms_of, minimum, stride
+from ..symbolic.expr import Computed, Expr, loads, walk
+from ..symbolic.index import Atom, Axis, Index, atoms_of, minimum, stride
 from ..symbolic.substitute import Substitution
 from . import maths
 from .builder import ONE, Lanes, Pointer, Variable

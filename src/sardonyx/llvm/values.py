@@ -5,17 +5,17 @@ from __future__ import annotations
 import functools
 import itertools
 import struct
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, override
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, override
 
 import numpy as np
 
 from ..errors import Unsupported
+from ..processors.target import Target
 from ..symbolic.dtypes import BF16, BOOL, F16, F32, F64, I32, I64, U16, U32, is_integer
 from ..symbolic.operators import Operators
-
-if TYPE_CHECKING:
-    from .builder import Function, Scope
 
 POINTER = np.dtype("V8")
 _FLOAT16_REBIAS = (127 - 15) << 23
@@ -45,11 +45,109 @@ def literal(value: Any, dtype: np.dtype) -> str:
     return str(np.asarray(value, dtype).view(f"i{dtype.itemsize}"))
 
 
+@dataclass(eq=False)
+class Scope:
+    depth: int
+    conditional: bool = False
+    lines: list[str] = field(default_factory=list)
+    known: dict[str, Value] = field(default_factory=dict)
+
+
+class Emitter:
+    """Writes instructions into nested scopes. This is the part of a `builder.Function` that values need."""
+
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self.declarations: dict[str, str] = {}
+        self._scopes = [Scope(0)]
+        self._numbers = itertools.count()
+
+    def write(self, line: str) -> None:
+        self._scopes[-1].lines.append(line)
+
+    def _define(self, scope: Scope, text: str, dtype: np.dtype, width: int) -> Value:
+        value = Value(self, f"%v{next(self._numbers)}", dtype, width, scope)
+        scope.lines.append(f"{value.name} = {text}")
+        return value
+
+    def effect(self, text: str, dtype: np.dtype, width: int = 1) -> Value:
+        return self._define(self._scopes[-1], text, dtype, width)
+
+    def pure(self, text: str, dtype: np.dtype, width: int, *operands: Value, reads: bool = False) -> Value:
+        depth = max([operand.scope.depth for operand in operands])
+        if reads:  # a condition may be what makes the address valid
+            depth = max([depth, *(scope.depth for scope in self._scopes if scope.conditional)])
+        scope = self._scopes[depth]
+        if text not in scope.known:
+            scope.known[text] = self._define(scope, text, dtype, width)
+        value = scope.known[text]
+        return value if value.dtype == dtype else Value(self, value.name, dtype, width, scope)
+
+    def in_entry(self, allocation: str) -> Value:
+        value = Value(self, f"%v{next(self._numbers)}", POINTER, 1, self._scopes[0])
+        self._scopes[0].lines.insert(0, f"{value.name} = {allocation}")
+        return value
+
+    def stack_bytes(self, count: int) -> Value:
+        return self.in_entry(f"alloca [{count} x i8], align 64")
+
+    def call(
+        self, callee: str | Value, dtype: np.dtype | None, width: int, *arguments: Value, pure: bool = False
+    ) -> Value:
+        result = "void" if dtype is None else type_name(dtype, width)
+        if isinstance(callee, str):
+            self.declarations[callee] = (
+                f"declare {result} @{callee}({', '.join(argument.type for argument in arguments)})"
+            )
+        name = f"@{callee}" if isinstance(callee, str) else callee.name
+        text = f"call {result} {name}({', '.join(map(str, arguments))})"
+        if dtype is None:
+            self.write(text)
+            return self.const(0)
+        return self.pure(text, dtype, width, *arguments) if pure else self.effect(text, dtype, width)
+
+    def const(self, value: Any, dtype: np.dtype = I64, width: int = 1) -> Value:
+        text = literal(value, dtype)
+        return Value(
+            self, text if width == 1 else f"splat ({type_name(dtype)} {text})", dtype, width, self._scopes[0], value
+        )
+
+    def zeros(self, dtype: np.dtype, width: int = 1) -> Value:
+        return Value(self, "zeroinitializer", dtype, width, self._scopes[0])
+
+    def ramp(self, width: int, dtype: np.dtype, step: int = 1) -> Value:
+        """0, step, 2 * step and so on."""
+        lanes = ", ".join(f"{type_name(dtype)} {lane * step}" for lane in range(width))
+        return Value(self, f"<{lanes}>" if width > 1 else "0", dtype, width, self._scopes[0])
+
+    def _label(self) -> str:
+        return f"b{next(self._numbers)}"
+
+    @contextmanager
+    def _nested(self, conditional: bool) -> Iterator[None]:
+        self._scopes.append(Scope(len(self._scopes), conditional))
+        yield
+        inner = self._scopes.pop()
+        self._scopes[-1].lines += inner.lines
+
+    def _branch(self, condition: Value, otherwise: str) -> None:
+        taken = self._label()
+        self.write(f"br {condition}, label %{taken}, label %{otherwise}\n{taken}:")
+
+    @contextmanager
+    def when(self, condition: Value) -> Iterator[None]:
+        done = self._label()
+        with self._nested(conditional=True):
+            self._branch(condition, done)
+            yield
+            self.write(f"br label %{done}\n{done}:")
+
+
 class Value(Operators):
     """A scalar or a vector. Scalars and plain numbers beside a vector are spread over its lanes."""
 
     def __init__(
-        self, function: Function, name: str, dtype: np.dtype, width: int, scope: Scope, constant: Any = None
+        self, function: Emitter, name: str, dtype: np.dtype, width: int, scope: Scope, constant: Any = None
     ) -> None:
         self.function, self.name, self.dtype, self.width, self.scope, self.constant = (
             function,

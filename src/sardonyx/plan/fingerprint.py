@@ -7,8 +7,8 @@ import functools
 
 import numpy as np
 
-from ..symbolic.expr import Expr
-from ..symbolic.index import Atom, Axis, Compound, Computed, Iteration, Poly
+from ..symbolic.expr import Computed, Expr
+from ..symbolic.index import Atom, Axis, Compound, Iteration, Poly
 from .memory import Storage
 
 _PLAIN = {int, str, bool, type(None)}

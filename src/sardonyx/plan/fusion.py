@@ -8,13 +8,13 @@ from collections.abc import Collection, Hashable, Sequence
 from typing import TypeGuard
 
 from ..symbolic import guards
-from ..symbolic.expr import Expr, loads, walk
+from ..symbolic.expr import Computed, Expr, loads, walk
 from ..symbolic.functions import FLOAT_FUNCTIONS
-from ..symbolic.index import Computed, atoms_of, hint, product
-from ..tensors.contraction import Convolution, Pattern, Pooling
+from ..symbolic.index import atoms_of, hint, product
+from ..tensors.contraction import Convolution, Pooling
 from ..tensors.pixels import Pixels
 from ..tensors.recurrence import Recurrence
-from ..tensors.tensor import Constant, Map, Reduce, Table, Tensor, work
+from ..tensors.tensor import Constant, Map, Pattern, Reduce, Table, Tensor, work
 from ..tensors.top_k import TopK
 from ..tensors.tree_walk import TreeWalk
 from ..tensors.updates import Update

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -12,21 +11,19 @@ from ..symbolic.dtypes import F32, extremes
 from ..symbolic.expr import Expr, const
 from ..symbolic.index import Axis, Index, hint
 from ..symbolic.substitute import Substitution
-from ..tensors.contraction import Convolution, MatMul, Pattern, Pooling, Window
-from ..tensors.tensor import Tensor
+from ..tensors.contraction import Convolution, MatMul, Pooling, Window
+from ..tensors.tensor import Pattern, Tensor
 from ..tensors.views import expand, reshape, transpose
+from .builder import PlanBuilder
 from .channels import Run, channel_runs, progressions
 from .kernels import BlockWeights, Computation, Gemm, Kernel, LoopNest, Stencil, Store
 from .memory import Buffer, allocate, channels_last, constant
-
-if TYPE_CHECKING:
-    from .planner import Plan
 
 _FEW_CHANNELS = 16  # below this, finding each tap's pixel costs more than padding a copy of the input
 
 
 def contraction_kernel(
-    plan: Plan, pattern: Pattern, axes: tuple[Axis, ...], store: Store, combine: str, start: Expr
+    plan: PlanBuilder, pattern: Pattern, axes: tuple[Axis, ...], store: Store, combine: str, start: Expr
 ) -> Kernel:
     match pattern:
         case MatMul():
@@ -43,10 +40,11 @@ def contraction_kernel(
             else:
                 plan.copy(taps, buffer)
             return _stencil(plan, x, window, buffer, axes, store, combine, start, pattern.fill)
+    assert isinstance(pattern, Convolution)
     return _convolution(plan, pattern, axes, store, start)
 
 
-def strided(plan: Plan, x: Tensor, in_rows: bool = False) -> Buffer:
+def strided(plan: PlanBuilder, x: Tensor, in_rows: bool = False) -> Buffer:
     """`x` as a view of memory that exists, or else as a copy. With `in_rows`, its last axis is contiguous."""
     axes = [Axis(size) for size in x.shape]
     element = plan.element(x, axes)
@@ -57,12 +55,12 @@ def strided(plan: Plan, x: Tensor, in_rows: bool = False) -> Buffer:
     return view
 
 
-def _weights(plan: Plan, weights: Tensor) -> Computation | np.ndarray:
+def _weights(plan: PlanBuilder, weights: Tensor) -> Computation | np.ndarray:
     axes = tuple(Axis(size) for size in weights.shape)
     return weights.value() if weights.is_constant else Computation(axes, plan.element(weights, axes))
 
 
-def _matmul(plan: Plan, pattern: MatMul, axes: tuple[Axis, ...], store: Store, start: Expr) -> Gemm:
+def _matmul(plan: PlanBuilder, pattern: MatMul, axes: tuple[Axis, ...], store: Store, start: Expr) -> Gemm:
     shape = [axis.extent for axis in axes[:-2]]
     left, right = pattern.x, pattern.weights
     own = (1,) * (len(axes) - right.rank) + right.shape[:-2]
@@ -80,7 +78,7 @@ def _matmul(plan: Plan, pattern: MatMul, axes: tuple[Axis, ...], store: Store, s
     return Gemm(tuple(axes[i] for i in order), store, len(batch), (run,), weights, start)
 
 
-def _runs(plan: Plan, x: Tensor) -> list[Run]:
+def _runs(plan: PlanBuilder, x: Tensor) -> list[Run]:
     axes = [Axis(size) for size in x.shape]
     return channel_runs(axes, plan.element(x, axes)) or [_whole(plan.copy(x, _pixels(x)))]
 
@@ -93,7 +91,7 @@ def _whole(buffer: Buffer) -> Run:
     return Run(buffer, np.arange(hint(buffer.shape[1])))
 
 
-def _single_run(plan: Plan, x: Tensor) -> Buffer:
+def _single_run(plan: PlanBuilder, x: Tensor) -> Buffer:
     """`x` with all its channels adjacent and in order."""
     runs = _runs(plan, x)
     if len(runs) == 1 and (np.diff(runs[0].channels) == 1).all():
@@ -111,7 +109,7 @@ def _single_run(plan: Plan, x: Tensor) -> Buffer:
 
 
 def _stencil(
-    plan: Plan,
+    plan: PlanBuilder,
     x: Tensor,
     window: Window,
     weights: Buffer | None,
@@ -126,7 +124,7 @@ def _stencil(
     return Stencil(tuple(axes[i] for i in order), store, source, window, weights, combine, start, fill)
 
 
-def _convolution(plan: Plan, pattern: Convolution, axes: tuple[Axis, ...], store: Store, start: Expr) -> Gemm:
+def _convolution(plan: PlanBuilder, pattern: Convolution, axes: tuple[Axis, ...], store: Store, start: Expr) -> Gemm:
     x, window, groups = pattern.x, pattern.window, pattern.groups
     filters, depth = hint(pattern.weights.shape[0]) // groups, hint(pattern.weights.shape[1])
     taps = transpose(reshape(pattern.weights, (groups, filters, depth, window.taps)), (0, 3, 2, 1))

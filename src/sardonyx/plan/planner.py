@@ -15,16 +15,15 @@ from ..symbolic.substitute import Substitution
 from ..tensors.contraction import Convolution, MatMul, Pooling
 from ..tensors.pixels import Pixels
 from ..tensors.recurrence import Recurrence
-from ..tensors.tensor import Constant, Map, Reduce, Tensor, ancestry
+from ..tensors.tensor import Map, Reduce, Tensor, ancestry
 from ..tensors.top_k import TopK
 from ..tensors.tree_walk import TreeWalk
 from ..tensors.updates import Update
+from .builder import PlanBuilder
 from .fusion import fuse, is_given, is_stencil
 from .kernels import Kernel, LoopNest, Reduction, Repeat, Store, TopKKernel, TreeWalkKernel, total
 from .memory import Buffer, Storage, allocate, channels_last, constant, dense
-from .nests import cut_at_branches
 from .operands import contraction_kernel, strided
-from .placement import Placement
 from .row_fusion import fuse_rows
 
 _WRITTEN_OUT = 25  # taps
@@ -36,20 +35,17 @@ def plan_kernels(outputs: Mapping[int, Tensor], fusing: bool = True) -> list[Ker
     targets: dict[Tensor, list[Buffer]] = {}
     for slot, tensor in outputs.items():
         targets.setdefault(tensor, []).append(dense(Storage("slot", tensor.dtype, tensor.size, slot), tensor.shape))
-    plan = Plan(fusing)
+    plan = Planner(fusing)
     plan.fill(ancestry(outputs.values(), stop=is_given), targets)
     return fuse_rows(plan.kernels) if fusing else plan.kernels
 
 
-class Plan:
-    """The kernels so far, and the buffer of each tensor that they or the run have stored."""
+class Planner(PlanBuilder):
+    """Chooses a kernel and a layout for each tensor that is stored."""
 
     def __init__(self, fusing: bool) -> None:
-        self.kernels: list[Kernel] = []
-        self._fusing, self._placement = fusing, Placement()
-        self._buffers: dict[Tensor, Buffer] = {}
-        self._inlined: dict[tuple[Tensor, tuple[Index, ...]], Expr] = {}
-        self._origins: dict[Tensor, None] = {}
+        super().__init__()
+        self._fusing = fusing
 
     def fill(self, tensors: Sequence[Tensor], targets: dict[Tensor, list[Buffer]]) -> None:
         """Add the kernels that compute `tensors` and leave some of them in their `targets`."""
@@ -72,24 +68,6 @@ class Plan:
         for tensor, unfilled in targets.items():
             for target in unfilled:
                 self.copy(tensor, target)
-
-    def element(self, tensor: Tensor, indices: Sequence[Index]) -> Expr:
-        """An element in terms of buffers, with every tensor that has none inlined."""
-        indices = tuple(0 if size == 1 else i for i, size in zip(indices, tensor.shape, strict=True))
-        known = self._inlined[tensor, indices] if (tensor, indices) in self._inlined else tensor.element(indices)
-        if known is not None:
-            return known
-        if is_given(tensor) and tensor not in self._buffers:
-            self._buffers[tensor] = _given_buffer(tensor)
-        if tensor in self._buffers:
-            return self._buffers[tensor][indices]
-        assert isinstance(tensor, Map)
-        self._origins[tensor] = None
-        value = total(tensor.dtype) if isinstance(tensor, Reduce) else self._inliner(tensor, indices)(tensor.body)
-        return self._inlined.setdefault((tensor, indices), value)
-
-    def _inliner(self, tensor: Map, indices: Sequence[Index], over: Sequence[Axis] = ()) -> Substitution:
-        return Substitution(dict(zip((*tensor.axes, *over), indices, strict=True)), self.element, origin=tensor.origin)
 
     def _compute(self, tensor: Tensor, anchor: Reduce | None, target: Buffer | None, windowed: bool) -> None:
         """Add the kernels that store `tensor`, which is the epilogue of `anchor`."""
@@ -190,37 +168,11 @@ class Plan:
                 TopKKernel(axes, Store(target, axes, key), tensor.over, keys, origins=self._take_origins())
             )
 
-    def copy(self, tensor: Tensor, target: Buffer, sharing: bool = True) -> Buffer:
-        """Fill `target`. With `sharing`, it may become the very memory of what `tensor` is a view of."""
-        axes = tuple(Axis(size) for size in tensor.shape)
-        self._origins[tensor] = None
-        self.add(LoopNest(axes, Store(target, axes, self.element(tensor, axes))), sharing=sharing)
-        return target
-
-    def add(self, *nests: LoopNest, sharing: bool = True) -> None:
-        """Add nests that do one job together, but for the copies that `sharing` spares."""
-        origins = self._take_origins()
-        for nest in nests:
-            nest.origins = origins
-            pieces = cut_at_branches(nest) if all(axis.extent != 0 for axis in nest.axes) else []
-            self.kernels += (piece for piece in pieces if not (sharing and self._placement.spares(piece)))
-
     def _attribute(self, first: int, reader: Tensor) -> None:
         """Of the kernels from `first` on, those that only lay out an operand belong to the node that reads it."""
         for kernel in self.kernels[first:]:
             if reader.origin and not kernel.origins:
                 kernel.origins = (reader.origin,)
-
-    def _take_origins(self) -> tuple[str, ...]:
-        tensors, self._origins = sorted(self._origins, key=lambda tensor: tensor.serial), {}
-        return tuple(dict.fromkeys(tensor.origin for tensor in tensors if tensor.origin))
-
-
-def _given_buffer(tensor: Tensor) -> Buffer:
-    if isinstance(tensor, Constant):
-        return constant(tensor.array)
-    assert tensor.slot is not None
-    return dense(Storage("slot", tensor.dtype, tensor.size, tensor.slot), tensor.shape)
 
 
 def _least_step(address: Index, axis: Axis) -> int:

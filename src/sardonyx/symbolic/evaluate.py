@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from ..errors import InvalidArgument
-from .expr import Expr
+from .expr import Computed, Expr
 from .functions import FUNCTIONS, convert
-from .index import Atom, Axis, Compound, Computed, Index, Symbol, atoms_of, flatten, hint, hinted_stride, terms_of
+from .index import Atom, Axis, Compound, Index, Symbol, atoms_of, flatten, hint, hinted_stride, terms_of
 
 _COMPOUNDS: dict[str, Callable[[Any, Any], Any]] = {
     "//": np.floor_divide,

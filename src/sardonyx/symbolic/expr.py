@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Iterator, Sequence
 from typing import Any, Protocol, override
@@ -13,7 +14,7 @@ from ..errors import require as require
 from . import guards, index
 from .dtypes import BOOL, F32, HALVES, I32, I64, is_float, is_integer, is_native
 from .functions import BIT_FUNCTIONS, COMPARISONS, FLOAT_FUNCTIONS, FUNCTIONS, convert
-from .index import Axis, Compound, Computed, Index, Poly
+from .index import Atom, Axis, Compound, GuardLog, Index, Poly
 from .operators import Operators
 
 
@@ -51,9 +52,9 @@ class Expr(Operators):
         self.op, self.dtype, self.operands, self.indices, self.detail = op, dtype, operands, indices, detail
         self.axes: frozenset[Axis] = frozenset()
         self.varies: bool = op in ("load", "total")
-        self.guards: guards.Guards | None = None
+        self.guards: GuardLog | None = None
         self.depth: int = 1 + max([operand.depth for operand in operands], default=0)
-        parts: list[Expr | index.Atom] = [*operands]
+        parts: list[Expr | Atom] = [*operands]
         for i in indices:
             parts += index.atoms_of(i)
         for part in parts:
@@ -91,6 +92,19 @@ class Expr(Operators):
         if self.op == "const":
             return const(self.detail.view(dtype), dtype)
         return self if dtype == self.dtype else Expr("bitcast", dtype, (self,))
+
+
+class Computed(Atom):
+    """An int64 expression that is used as an index or a size."""
+
+    def __init__(self, expr: Expr, extent: Index | None) -> None:
+        super().__init__()
+        self.expr, self.extent, self.axes, self.varies, self.guards = expr, extent, expr.axes, expr.varies, expr.guards
+        self.low, self.high = (-math.inf, math.inf) if extent is None else (0, max(index.bounds(extent)[1] - 1, 0))
+
+    @override
+    def __repr__(self) -> str:
+        return f"[{self.expr}]"
 
 
 def const(value: Any, dtype: np.dtype) -> Expr:
@@ -229,7 +243,7 @@ def _size_arithmetic(function: str, operands: tuple[Expr, ...]) -> Expr | None:
 def walk(*roots: Expr) -> Iterator[Expr]:
     """Each distinct node under `roots`, those that compute indices included."""
     seen: set[int] = set()
-    pending: list[Expr | index.Atom] = list(reversed(roots))
+    pending: list[Expr | Atom] = list(reversed(roots))
     while pending:
         item = pending.pop()
         if id(item) in seen:

@@ -6,16 +6,16 @@ Each is answered from the run being traced and recorded as a guard: the program 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
-from .index import Index, Symbol, bounds, guards_of, hint, varies
+from .index import Index, Relation, Symbol, bounds, guards_of, hint, varies
 
 
 class Guard(NamedTuple):
     """The claim that `size <relation> 0`."""
 
     size: Index
-    relation: Literal["==", "!=", "<", ">="]
+    relation: Relation
 
 
 class Guards:
@@ -29,8 +29,8 @@ class Guards:
         self.symbols.append(Symbol(len(self.symbols), value, self))
         return self.symbols[-1]
 
-    def assume(self, guard: Guard) -> None:
-        self._checked.setdefault(guard, False)
+    def assume(self, size: Index, relation: Relation) -> None:
+        self._checked.setdefault(Guard(size, relation), False)
 
     def take_new(self) -> list[Guard]:
         """The guards that no step of the program checks yet."""
@@ -39,10 +39,10 @@ class Guards:
         return new
 
 
-def _assume(guard: Guard) -> None:
-    guards = guards_of(guard.size)
-    assert guards and not varies(guard.size), "only sizes can be guarded"
-    guards.assume(guard)
+def _assume(size: Index, relation: Relation) -> None:
+    guards = guards_of(size)
+    assert guards and not varies(size), "only sizes can be guarded"
+    guards.assume(size, relation)
 
 
 def equal(a: Index, b: Index) -> bool:
@@ -50,7 +50,7 @@ def equal(a: Index, b: Index) -> bool:
     low, high = bounds(gap)
     answer = hint(gap) == 0
     if low <= 0 <= high and low != high:
-        _assume(Guard(gap, "==" if answer else "!="))
+        _assume(gap, "==" if answer else "!=")
     return answer
 
 
@@ -59,7 +59,7 @@ def less(a: Index, b: Index) -> bool:
     low, high = bounds(gap)
     answer = hint(gap) < 0
     if low < 0 <= high:
-        _assume(Guard(gap, "<" if answer else ">="))
+        _assume(gap, "<" if answer else ">=")
     return answer
 
 

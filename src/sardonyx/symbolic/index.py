@@ -10,19 +10,22 @@ import math
 import operator
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, override
+from typing import Literal, Protocol, override
 
 from ..runtime.abi import LARGEST_SIZE
 
-if TYPE_CHECKING:
-    from .expr import Expr
-    from .guards import Guards
-
 type Index = int | Poly
 type Monomial = tuple[Atom, ...]
+type Relation = Literal["==", "!=", "<", ">="]
 
 _serials = itertools.count()
 _by_serial, _axes, _varies, _guards = map(operator.attrgetter, ("serial", "axes", "varies", "guards"))
+
+
+class GuardLog(Protocol):
+    """Records what a trace assumes about its symbols. Each symbol points to the log of its trace."""
+
+    def assume(self, size: Index, relation: Relation) -> None: ...
 
 
 class Poly:
@@ -100,7 +103,8 @@ class Atom(Poly):
     is_static = False  # a function of axes and numbers alone
     is_local = False  # a size that a kernel works out for itself
     hint = 0  # a size's value in the run being traced
-    guards: Guards | None = None
+    extent: Index | None = None  # If it is set, the atom lies in `[0, extent)`.
+    guards: GuardLog | None = None
 
     def __init__(self) -> None:
         self.serial = next(_serials)
@@ -118,7 +122,7 @@ class Symbol(Atom):
 
     high = LARGEST_SIZE
 
-    def __init__(self, number: int, hint: int, guards: Guards) -> None:
+    def __init__(self, number: int, hint: int, guards: GuardLog) -> None:
         super().__init__()
         self.number, self.hint, self.guards = number, hint, guards
 
@@ -146,6 +150,7 @@ class Iteration(Atom):
 class Axis(Atom):
     """A loop index, from 0 up to `extent`."""
 
+    extent: Index
     varies = is_static = True
 
     def __init__(self, extent: Index) -> None:
@@ -187,19 +192,6 @@ class Compound(Atom):
         return f"(({self.left}) {self.kind} ({self.right}))"
 
 
-class Computed(Atom):
-    """An int64 value used as an index or a size. With an `extent`, it is known to lie below that."""
-
-    def __init__(self, expr: Expr, extent: Index | None) -> None:
-        super().__init__()
-        self.expr, self.extent, self.axes, self.varies, self.guards = expr, extent, expr.axes, expr.varies, expr.guards
-        self.low, self.high = (-math.inf, math.inf) if extent is None else (0, max(bounds(extent)[1] - 1, 0))
-
-    @override
-    def __repr__(self) -> str:
-        return f"[{self.expr}]"
-
-
 def terms_of(x: Index) -> dict[Monomial, int]:
     return x.terms if isinstance(x, Poly) else {(): operator.index(x)}
 
@@ -227,7 +219,7 @@ def varies(x: Index) -> bool:
     return isinstance(x, Poly) and any(map(_varies, atoms_of(x)))
 
 
-def guards_of(x: Index) -> Guards | None:
+def guards_of(x: Index) -> GuardLog | None:
     return next(filter(None, map(_guards, atoms_of(x))), None)
 
 
@@ -292,7 +284,7 @@ def _floor_ratio(a: float, b: float) -> float:
 
 
 def _largest(atom: Atom) -> Index:
-    if isinstance(atom, Axis | Computed) and atom.extent is not None:
+    if atom.extent is not None:
         return atom.extent - 1
     if isinstance(atom, Compound) and atom.varies and not varies(atom.right):
         if atom.kind == "%":

@@ -7,8 +7,8 @@ from typing import Any
 
 from . import guards
 from .evaluate import hinted_value
-from .expr import Expr, as_index, below, call, check, from_index, load, select
-from .index import COMPOUNDS, Atom, Compound, Computed, Index, Poly, atoms_of, product, terms_of, varies
+from .expr import Computed, Expr, as_index, below, call, check, from_index, load, select
+from .index import COMPOUNDS, Atom, Compound, Index, Poly, atoms_of, product, terms_of, varies
 
 type Loader = Callable[[Any, Sequence[Index]], Expr]
 

@@ -46,7 +46,7 @@ class Coded:
         steps = self.codes[at] if self.zero is None else self.codes[at].cast(I32) - self.zero.broadcast_at(at).cast(I32)
         lazy = Map(axes, steps.cast(F32) * self.scale.broadcast_at(at))
         result = Constant(lazy.value()) if lazy.is_constant and hint(lazy.size) <= _FOLDED else lazy
-        result.coded = self
+        result.encoded = self
         return result
 
     @property
@@ -70,9 +70,9 @@ class Coded:
 
 def coded(x: Tensor, reach: int = 8) -> Coded | None:
     """What `x` was decoded from, if it was, maybe before up to `reach` movements of its elements."""
-    if x.coded is not None or x.slot is not None or not reach:
-        return x.coded
-    if type(x) is not Map or x.body.op != "load" or len(x.sources) > 1:
+    if isinstance(x.encoded, Coded):
+        return x.encoded
+    if not reach or x.slot is not None or type(x) is not Map or x.body.op != "load" or len(x.sources) > 1:
         return None
     source = coded(x.sources[0], reach - 1)
     if source is None or not source.is_uniform_bytes:
@@ -166,7 +166,7 @@ def _with_bias(sums: Tensor, scale: Tensor, bias: Tensor | None) -> Tensor:
 
 def _integer_bias(bias: Tensor | None, scale: Tensor, terms: Index) -> Tensor | None:
     """The codes of a bias that was quantised in the steps of the sums, unless adding them could overflow."""
-    known = None if bias is None else bias.coded
+    known = None if bias is None else coded(bias, reach=0)
     if known is None or known.codes.dtype != I32 or known.codes.rank != 1 or not _is_nothing(known.zero):
         return None
     if not (known.scale.is_constant and scale.is_constant):

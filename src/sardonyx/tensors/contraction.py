@@ -13,7 +13,7 @@ from ..symbolic import guards
 from ..symbolic.dtypes import F32, HALVES, I16, I32, is_integer
 from ..symbolic.expr import Expr, require
 from ..symbolic.index import Index, hint, product
-from .tensor import Constant, Tensor, broadcast_shapes, broadcastable, identity, reduce
+from .tensor import Constant, Pattern, Tensor, broadcast_shapes, broadcastable, identity, reduce
 from .views import pad, padded_at, replaced, reshape
 
 _FOLDED_TERMS = 1 << 31  # in a product of constants, such as projected position embeddings
@@ -76,19 +76,17 @@ class BlockCodes:
 
 
 @dataclass(frozen=True)
-class MatMul:
+class MatMul(Pattern):
     """If `x` is 8-bit codes, `weights` is int16 and the depth a multiple of 4. So it is for a `Convolution`."""
 
-    x: Tensor
     weights: Tensor
     blocks: BlockCodes | None = None  # the weights in a smaller form
 
 
 @dataclass(frozen=True)
-class Convolution:
+class Convolution(Pattern):
     """`x` is (batch, channels, *space) and `weights` (filters, channels of a group, *kernel). Padding is `fill`."""
 
-    x: Tensor
     weights: Tensor
     window: Window
     groups: int
@@ -106,12 +104,8 @@ def small_groups(weights: Tensor, groups: int) -> bool:
 
 
 @dataclass(frozen=True)
-class Pooling:
-    x: Tensor
+class Pooling(Pattern):
     window: Window
-
-
-type Pattern = MatMul | Convolution | Pooling
 
 
 def _check_types(*operands: Tensor | None) -> None:

@@ -6,7 +6,8 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any, override
+from dataclasses import dataclass
+from typing import Any, Protocol, override
 
 import numpy as np
 
@@ -21,10 +22,6 @@ from ..symbolic.functions import FUNCTIONS
 from ..symbolic.index import Axis, Index, Poly, dense_strides, flatten, hint, product
 from ..symbolic.operators import Operators
 from ..symbolic.substitute import Substitution, as_size
-
-if TYPE_CHECKING:
-    from .codes import Coded
-    from .contraction import Pattern
 
 type Shape = tuple[Index, ...]
 
@@ -42,6 +39,12 @@ class NeedsValue(Exception):
         self.tensor, self.as_sizes = tensor, as_sizes
 
 
+class Encoded(Protocol):
+    """A compact form of a tensor, such as quantised codes, that some operators can use without decoding it."""
+
+    def real(self) -> Tensor: ...
+
+
 class Tensor(Operators):
     """Index it for an element's expression. Arithmetic on it broadcasts."""
 
@@ -52,7 +55,7 @@ class Tensor(Operators):
     unpadded: tuple[Tensor, Shape] | None = None  # what this is with zeros around it, and how many in front
     unreshaped: Tensor | None = None  # the same elements, in the shape that they had before
     centring: Callable[[Tensor, Shape], Tensor | None] | None = None  # a tensor less this, if this is its mean
-    coded: Coded | None = None  # the quantised codes that this stands for
+    encoded: Encoded | None = None  # This tensor was decoded from it.
     slot: int | None = None  # where a run keeps it, if it comes from outside the current native stretch
 
     def __init__(self, shape: Iterable[Index], dtype: np.dtype) -> None:
@@ -191,11 +194,15 @@ class Table(Map):
         return self.elements.item(*map(hint, indices)) if _is_position(indices, self.shape) else None
 
 
-class Reduce(Map):
-    """The element at `axes` is `start` combined with `body` at every point of `over`.
+@dataclass(frozen=True)
+class Pattern:
+    """Marks a reduction of `x` as one that has a kernel of its own. The kinds are in `contraction`."""
 
-    A `pattern` says that it is a convolution, a product or a pooling, for which there are faster kernels.
-    """
+    x: Tensor
+
+
+class Reduce(Map):
+    """The element at `axes` is `start` combined with `body` at every point of `over`."""
 
     def __init__(
         self, axes: Sequence[Axis], over: Sequence[Axis], combine: str, start: Expr, body: Expr, pattern: Pattern | None

@@ -131,7 +131,7 @@ def _of_each_group(pixel: Pointer, lanes: Lanes, member: Index, members: int, fi
     """For each lane, that member of its group of inputs."""
     if filters == 1:
         return pixel.load(lanes)
-    k, x = pixel.base.function, pixel.load(Lanes(lanes.width // filters * members))
+    k, x = pixel.function, pixel.load(Lanes(lanes.width // filters * members))
     if x.width == 1 or isinstance(member, int):
         return x if x.width == 1 else x.shuffle([i // filters * members + hint(member) for i in range(lanes.width)])
     x, places = x.resized(lanes.width), k.ramp(lanes.width, I32) / filters * members + k.index(member).cast(I32)

@@ -6,7 +6,8 @@ import numpy as np
 
 from ...symbolic import guards
 from ...symbolic.dtypes import I32, I64
-from ...symbolic.index import Atom, Axis, Compound, Computed, Index, bounds, maximum, terms_of, varies
+from ...symbolic.expr import Computed
+from ...symbolic.index import Atom, Axis, Compound, Index, bounds, maximum, terms_of, varies
 
 NARROW = 1 << 30  # leaves room for the lanes past the end of a last block
 

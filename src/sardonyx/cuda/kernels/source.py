@@ -17,8 +17,8 @@ import numpy as np
 
 from ...plan.memory import Storage
 from ...symbolic.dtypes import F16, I32, I64
-from ...symbolic.expr import Expr
-from ...symbolic.index import Atom, Axis, Compound, Computed, Index, bounds, product, terms_of, unflatten
+from ...symbolic.expr import Computed, Expr
+from ...symbolic.index import Atom, Axis, Compound, Index, bounds, product, terms_of, unflatten
 from .maths import PRELUDE, stored_type, type_name
 from .ranges import fits, index_type
 
