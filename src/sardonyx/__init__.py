@@ -5,17 +5,18 @@ __lazy_modules__ = [
     "sardonyx.alias",
     "sardonyx.api.binding",
     "sardonyx.api.engine",
-    "sardonyx.session.environment",
-    "sardonyx.session.options",
     "sardonyx.api.session",
-    "sardonyx.session.values",
     "sardonyx.interface",
     "sardonyx.runtime.randomness",
+    "sardonyx.session.environment",
+    "sardonyx.session.options",
+    "sardonyx.session.values",
 ]
 
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from . import lazy_sympy  # noqa: F401
 from .alias import alias_onnxruntime
 from .api.binding import IOBinding
 from .api.engine import Engine, EngineConfig, EngineError, EngineErrorCode, InferenceResult, TensorData, TensorShape

@@ -1,7 +1,7 @@
 """Values in NumPy, protobuf and JSON files."""
 
 # On Python 3.15, a cached model runs without them unless a file is a protobuf.
-__lazy_modules__ = ["google.protobuf.message", "onnx", "sardonyx.graph.tensors"]
+__lazy_modules__ = ["google.protobuf.message", "onnx", "sardonyx.graph.files", "sardonyx.graph.tensors"]
 
 import json
 import zipfile
