@@ -88,9 +88,8 @@ class _Linker:
         if debug_level() >= 2:
             print(f"{step.label}, {hint(call.programs)} programs: {', '.join(step.origins)}", file=sys.stderr)
         moved = sum(map(self._bytes, _storages(call)))
-        return KernelInfo(
-            step.label, step.origins, self._number(step.flops), self._number(moved), step.schedule, step.cycles
-        )
+        work = self._number(step.flops), self._number(moved)
+        return KernelInfo(step.label, step.origins, *work, str(call.schedule), call.schedule.cycles)
 
     def link(
         self,

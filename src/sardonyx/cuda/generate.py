@@ -1,68 +1,61 @@
-"""Choose each kernel's generator."""
-
-from __future__ import annotations
+"""Turn the plan's kernels into Triton source: choose schedules for each, and emit every one."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from ..plan.kernels import Gemm, Kernel, LoopNest, RowFusion, Stencil
-from ..symbolic.index import Index, hint
-from .kernels import attention, loops, row_fusion
-from .kernels import gemm as product
+from ..symbolic.index import Index
+from . import scheduling
+from .kernels import attention, gemm, loops, row_fusion
 from .kernels.source import Generated, NoDeviceForm
 from .kernels.target import Target
 
 
 @dataclass(frozen=True)
 class Step:
-    """Any one of `choices` does the work. The likeliest to be fastest is first."""
+    """Any one of `choices` does the work, each by its own schedule. The likeliest to be fastest is first."""
 
     choices: Sequence[Generated]
     label: str
     flops: Index
     origins: tuple[str, ...]
-    schedule: str = ""
-    cycles: float = 0
 
 
 def generate_steps(kernels: Sequence[Kernel], target: Target) -> Iterator[Step]:
-    """It raises `NoDeviceForm` if any of them has none."""
+    """Raises `NoDeviceForm` if any of the kernels cannot run on a card."""
     for kernel in kernels:
         match kernel:
-            case LoopNest():
-                yield _step(_kind(kernel), kernel, [loops.generate(kernel, target)])
-            case Stencil():
-                yield _step(
-                    "depthwise" if kernel.weights else "pool", kernel, [loops.generate(loops.as_nest(kernel), target)]
-                )
+            case LoopNest() | Stencil():
+                nest = loops.as_nest(kernel) if isinstance(kernel, Stencil) else kernel
+                yield _step(kernel, [loops.generate(scheduling.for_nest(nest, _kind(kernel), target), target)])
             case Gemm():
-                prepared, epilogues = product.prepare(kernel, target)
-                choices = [product.generate(prepared, tile, target) for tile in product.choices(prepared, target)]
-                yield _step("convolution" if kernel.window else "product", kernel, choices)
+                half = gemm.fits_float16(kernel, target)
+                schedules = scheduling.for_gemm(kernel, half, target)
+                prepared, epilogues = gemm.prepare(kernel, schedules[0], half, target)
+                yield _step(kernel, [gemm.generate(prepared, x, half, target) for x in schedules])
                 yield from generate_steps(epilogues, target)
             case RowFusion() if found := attention.recognise(kernel):
-                yield _step(
-                    "attention",
-                    kernel,
-                    [attention.generate(found, tile, target) for tile in attention.choices(found, target)],
-                )
-            case RowFusion() if chain := row_fusion.generate(kernel, target):
-                yield _step("rows", kernel, [chain])
+                tiles = scheduling.for_attention(found, target)
+                yield _step(kernel, [attention.generate(found, x, target) for x in tiles])
+            case RowFusion() if schedule := scheduling.for_rows(kernel, target):
+                yield _step(kernel, [row_fusion.generate(kernel, schedule, target)])
             case RowFusion():
                 yield from generate_steps(row_fusion.parts(kernel), target)
             case _:
                 raise NoDeviceForm
 
 
-def _kind(nest: LoopNest) -> str:
-    if nest.reduction or nest.in_order:
-        return "reduce" if nest.reduction else "update"
-    return "copy" if nest.store.value.op == "load" else "map"
+def _kind(kernel: LoopNest | Stencil) -> str:
+    if isinstance(kernel, Stencil):
+        return "depthwise" if kernel.weights else "pool"
+    if kernel.reduction or kernel.in_order:
+        return "reduce" if kernel.reduction else "update"
+    return "copy" if kernel.store.value.op == "load" else "map"
 
 
-def _step(kind: str, kernel: Kernel, choices: Sequence[Generated]) -> Step:
-    sizes = "x".join(str(hint(size)) for size in kernel.store.target.shape)
-    return Step(choices, f"{kind} {sizes}".strip(), 0 if kind == "copy" else _operations(kernel), kernel.origins)
+def _step(kernel: Kernel, choices: Sequence[Generated]) -> Step:
+    schedule = choices[0].schedule
+    return Step(choices, schedule.label, 0 if schedule.algorithm == "copy" else _operations(kernel), kernel.origins)
 
 
 def _operations(kernel: Kernel) -> Index:
@@ -75,5 +68,5 @@ def _operations(kernel: Kernel) -> Index:
         case Stencil():
             terms = kernel.window.taps * (2 * kernel.weights.shape[0] if kernel.weights else 1)
         case LoopNest():
-            terms = loops.count(kernel.reduction.over if kernel.reduction else kernel.in_order)
+            terms = loops.count(kernel.over or kernel.in_order)
     return loops.count(kernel.axes) * terms

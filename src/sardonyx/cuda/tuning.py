@@ -1,7 +1,5 @@
 """Choose among a step's kernels by timing them on the card, at the sizes of the run being traced."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 
 from ..plan.memory import Storage
@@ -14,16 +12,15 @@ from .runtime.device import Call, Function, Graph, Stream
 from .runtime.launch import Provider
 from .runtime.memory import Memory
 
-_CALLS = 4  # in a graph, so that the time to launch it matters less
+_CALLS = 4  # Each timed graph repeats its kernel, so that the time to launch it matters less.
 _ROUNDS = 3
 
 
 def choose(steps: Sequence[Step], provider: Provider) -> Iterator[tuple[Generated, DeviceKernel]]:
-    """A kernel that the card has room for, for each step."""
+    """Yields a choice for each step that fits the card's shared memory: the fastest if tuning, and else the first."""
     device = provider.device
-    timed = [provider.tuning and len(step.choices) > 1 and not step.choices[0].indirect for step in steps]
-    wanted = (x.source for step, every in zip(steps, timed, strict=True) for x in step.choices[: None if every else 1])
-    kernels = toolchain.compile_kernels(wanted, device.capability)
+    entrants = [x.choices if provider.tuning and not x.choices[0].indirect else x.choices[:1] for x in steps]
+    kernels = toolchain.compile_kernels((x.source for choices in entrants for x in choices), device.capability)
     fastest: dict[Hashable, int] = {}
 
     def fits(choice: Generated) -> bool:
@@ -31,11 +28,10 @@ def choose(steps: Sequence[Step], provider: Provider) -> Iterator[tuple[Generate
             kernels.update(toolchain.compile_kernels([choice.source], device.capability))
         return kernels[choice.source].shared_bytes <= device.shared_bytes
 
-    for step, every in zip(steps, timed, strict=True):
-        usable = filter(fits, step.choices)
-        if (chosen := next(usable, None)) is None:
+    for step, choices in zip(steps, entrants, strict=True):
+        if (chosen := next(filter(fits, step.choices), None)) is None:
             raise NoDeviceForm
-        if every and len(rivals := [chosen, *usable]) > 1:
+        if len(rivals := list(filter(fits, choices))) > 1:
             key = tuple(
                 (x.source, hint(x.programs), *(hint(n) for n in x.arguments if isinstance(n, Atom))) for x in rivals
             )
@@ -46,7 +42,7 @@ def choose(steps: Sequence[Step], provider: Provider) -> Iterator[tuple[Generate
 
 
 def _race(rivals: Sequence[Generated], kernels: Mapping[Source, DeviceKernel], memory: Memory) -> int:
-    """Which is fastest, on memory full of zeros."""
+    """Returns the number of the rival that runs fastest on memory full of zeros."""
     device = memory.device
     pointers = {x for rival in rivals for x in rival.arguments if isinstance(x, Storage) or x == Failure(None)}
     blocks = {x: memory.blocks.take(hint(x.size) * x.dtype.itemsize if isinstance(x, Storage) else 0) for x in pointers}
@@ -57,9 +53,8 @@ def _race(rivals: Sequence[Generated], kernels: Mapping[Source, DeviceKernel], m
             words = [
                 blocks[x].address if x in blocks else hint(x) if isinstance(x, Atom) else 0 for x in rival.arguments
             ]
-            graphs.append(
-                Graph(device, [Call(function, hint(rival.programs), words, range(n)[-1:]) for n in range(_CALLS)])
-            )
+            chain = [Call(function, hint(rival.programs), words, [n - 1] if n else []) for n in range(_CALLS)]
+            graphs.append(Graph(device, chain))
         for block in blocks.values():
             stream.clear(block.address, block.size)
         seconds = stream.timed(graphs * _ROUNDS)

@@ -1,10 +1,8 @@
 """Attention in one pass over blocks of keys, which stores no scores.
 
-The plan gives it as a chain: a product, a softmax of something made from it, and another product. The powers are taken
-against the greatest score so far, and what has been summed is scaled down whenever that rises.
+The plan gives it as a chain: a product, a softmax of scores made from it, and another product. As in FlashAttention,
+exponentials are taken against the greatest score so far, and the sums are scaled down whenever that rises.
 """
-
-from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,22 +15,32 @@ from ...plan.memory import Buffer
 from ...plan.row_fusion import tensor_axes
 from ...symbolic.dtypes import F16, F32, HALVES
 from ...symbolic.expr import Expr, load, walk
-from ...symbolic.index import Axis, Index, ceil_div, hint, typical
+from ...symbolic.index import Axis, Index, ceil_div, static
 from ...symbolic.substitute import Substitution
 from . import maths
 from .elements import Elements, spread
-from .gemm import SHALLOWEST, Tile, dot
+from .gemm import dot, dot_size
 from .halves import is_half
 from .loops import count
-from .source import Function, Generated, power_of_two
+from .source import Function, Generated, TileSchedule
 from .target import Target
 
 _WIDEST_HEAD = 256
 
 
 @dataclass(frozen=True)
+class AttentionSchedule(TileSchedule):
+    """The tile's rows are queries and its columns are keys. The loop over keys is a pipeline of `stages`."""
+
+    stages: int
+
+
+@dataclass(frozen=True)
 class Attention:
-    """Each expression is in terms of the chain's axes and of these three. `total` nodes stand for the sums."""
+    """The result is the sum over keys of `exp(score - shift) * factor * values`.
+
+    Expressions read `total` nodes: "dot" is a query times a key, "max" the greatest score, and "add" the sum of `exp`.
+    """
 
     chain: RowFusion
     key: Axis
@@ -41,10 +49,15 @@ class Attention:
     queries: Expr
     keys: Expr
     values: Expr
-    score: Expr  # from the "dot" of a query and a key
-    shift: Expr  # what is taken from each score, from the "max" of them
-    factor: Expr  # what multiplies each power, from that and their sum, "add"
-    rounded: bool  # whether the model rounds the weights to float16
+    score: Expr
+    shift: Expr
+    factor: Expr
+    rounded: bool  # The model rounds the softmax's result to float16.
+
+    @property
+    def padded_heads(self) -> tuple[int, int]:
+        """A tile holds a whole head of the queries, and a whole head of the values."""
+        return dot_size(static(self.depth.extent)), dot_size(static(self.column.extent))
 
 
 class _NotAttention(Exception):
@@ -52,7 +65,7 @@ class _NotAttention(Exception):
 
 
 class _Inliner:
-    """Writes the chain's results in terms of one another, for one row and one key."""
+    """Inlines the chain's intermediate results, for one row and one key. `terms` gets what each reduction combines."""
 
     def __init__(self, chain: RowFusion, key: Axis) -> None:
         self._chain, self._key = chain, key
@@ -71,8 +84,7 @@ class _Inliner:
             return load(buffer, indices)
         position = self.position(member, self._key)
         spanned = [axis.extent for axis, i in position.items() if i is self._key]
-        if list(position.values()) != list(indices) or spanned not in ([], [self._key.extent]):
-            raise _NotAttention
+        _require(list(position.values()) == list(indices) and spanned in ([], [self._key.extent]))
         if buffer not in self._known:
             sums = self._sums(member, position)
             nodes = {node: sums for node in walk(member.store.value) if node.op == "total" and sums is not None}
@@ -88,9 +100,9 @@ class _Inliner:
         combine, start = reduction.combine, reduction.start
         plain = start.op == "const" and start.detail == {"max": -np.inf, "add": 0}.get(combine)
         over = [axis.extent for axis in reduction.over]
-        if not plain or combine in self.terms or over != [self._key.extent] or self._key in position.values():
-            raise _NotAttention
-        self.terms[combine] = start  # so that a second one is noticed
+        _require(plain and combine not in self.terms)
+        _require(over == [self._key.extent] and self._key not in position.values())
+        self.terms[combine] = start  # This placeholder rejects a second such reduction within the term.
         self.terms[combine] = Substitution(position | {reduction.over[0]: self._key}, self.element)(reduction.term)
         return Expr("total", start.dtype, detail=combine)
 
@@ -150,51 +162,36 @@ def _same(a: Expr, b: Expr, chain: RowFusion, key: Axis) -> bool:
     return one.key == other.key and one.storages == other.storages
 
 
-def choices(attention: Attention, target: Target) -> list[Tile]:
-    """A tile's columns are keys. The likeliest is first."""
-    head = _padded(max(hint(attention.depth.extent), hint(attention.column.extent)))
-    rows = min(max(power_of_two(typical(attention.chain.axes[-1].extent)), 16), 64 if head <= 64 else 32)
-    keys = min(_padded(typical(attention.key.extent)), 64 if head <= 32 else 32 if head <= 64 else 16)
-    tiles = [Tile(rows, keys, head, 4, 2), Tile(max(rows // 2, 16), min(keys, 32), head, 4, 2)]
-    few = hint(count(attention.chain.axes)) < rows * target.multiprocessors // 2
-    return list(dict.fromkeys(tiles[::-1] if few else tiles))
-
-
-def _padded(size: int) -> int:
-    return max(power_of_two(size), SHALLOWEST)
-
-
-def generate(attention: Attention, tile: Tile, target: Target) -> Generated:
+def generate(attention: Attention, schedule: AttentionSchedule, target: Target) -> Generated:
     chain, key, depth, column = attention.chain, attention.key, attention.depth, attention.column
     *outer, row = chain.axes
-    deep, wide = _padded(hint(depth.extent)), _padded(hint(column.extent))
+    (height, width), (deep, wide) = schedule.tile, attention.padded_heads
     halves = [is_half(x, target.halves) for x in (attention.queries, attention.keys, attention.values)]
 
     k = Function(target.halves)
-    head, block = k.grid([count(outer), ceil_div(row.extent, tile.rows)])
-    rows, columns = k.lanes(row.extent, block, tile.rows, 0), k.lanes(column.extent, 0, wide, 1)
+    head, block = k.grid([count(outer), ceil_div(row.extent, height)])
+    rows, columns = k.lanes(row.extent, block, height, 0), k.lanes(column.extent, 0, wide, 1)
     depth_across, depth_down = k.lanes(depth.extent, 0, deep, 1), k.lanes(depth.extent, 0, deep, 0)
     position = spread(head, outer) | {row: rows, column: columns}
     at_start = Elements(k, position | {depth: depth_across})
-    queries = at_start.operand(attention.queries, [rows, depth_across], (tile.rows, deep))
+    queries = at_start.operand(attention.queries, [rows, depth_across], (height, deep))
     zero, lowest = k.let(maths.literal(0, F32)), k.let(maths.literal(-np.inf, F32))
-    top, total = (k.accumulator((tile.rows, 1), first, [rows]) for first in (lowest, zero))
-    sums = k.accumulator((tile.rows, wide), zero, [rows, columns])
+    top, total = (k.accumulator((height, 1), first, [rows]) for first in (lowest, zero))
+    sums = k.accumulator((height, wide), zero, [rows, columns])
 
-    with k.loop(ceil_div(key.extent, tile.columns)) as part:
-        across, down = (k.lanes(key.extent, part, tile.columns, dimension) for dimension in (1, 0))
-        keys = Elements(k, position | {depth: depth_down, key: across}).operand(
-            attention.keys, [depth_down, across], (deep, tile.columns)
-        )
+    with k.loop(ceil_div(key.extent, width)) as part:
+        across, down = (k.lanes(key.extent, part, width, dimension) for dimension in (1, 0))
+        at_keys = Elements(k, position | {depth: depth_down, key: across})
+        keys = at_keys.operand(attention.keys, [depth_down, across], (deep, width))
         dots = k.let(dot(k, queries, keys, None, halves[0] and halves[1], target.fast), [rows, across])
         scores = Elements(k, position | {key: across}, {"dot": dots})(attention.score)
         if present := k.mask([across]):
             scores = k.let(f"tl.where({present}, {scores}, {lowest})")
-        scores = k.let(f"tl.broadcast_to({scores}, {list(tile[:2])})", [rows, across])
+        scores = k.let(f"tl.broadcast_to({scores}, {[height, width]})", [rows, across])
         new_top = k.let(maths.apply("max", F32, top, maths.fold("max", F32, scores)), [rows])
-        base = k.let(f"tl.where({new_top} == {lowest}, {zero}, {new_top})")  # every key so far may be masked
+        base = k.let(f"tl.where({new_top} == {lowest}, {zero}, {new_top})")  # Every key so far may be masked.
         shrink, powers = k.let(f"tl.exp({top} - {base})"), k.let(f"tl.exp({scores} - {base})")
-        values = Elements(k, position | {key: down}).operand(attention.values, [down, columns], (tile.columns, wide))
+        values = Elements(k, position | {key: down}).operand(attention.values, [down, columns], (width, wide))
         onto = k.let(f"{sums} * {shrink}")
         k.emit(f"{sums} = {dot(k, powers, values, onto, attention.rounded and halves[2], target.fast)}")
         k.emit(f"{total} = {total} * {shrink} + {maths.fold('add', F32, powers)}")
@@ -204,9 +201,9 @@ def generate(attention: Attention, tile: Tile, target: Target) -> Generated:
     rescale = k.let(f"tl.exp({top} - {Elements(k, position, totals)(attention.shift)})")
     totals["add"] = k.let(f"{total} * {rescale}")
     result = k.let(f"{sums} * ({rescale} * {Elements(k, position, totals)(attention.factor)})")
-    if not isinstance(key.extent, int):
+    if not isinstance(key.extent, int):  # With no keys, the factor divides by zero.
         result = k.let(f"tl.where({k.exact(key.extent)} > 0, {result}, {zero})")
     last = chain.members[-1]
     epilogue = {axis: position.get(axis, columns if axis is last.axes[-1] else 0) for axis in last.axes}
     Elements(k, epilogue, {None: result}).store(last.store, [rows, columns])
-    return k.finish(tile.warps, tile.stages)
+    return k.finish(schedule, schedule.stages)

@@ -19,14 +19,14 @@ type Position = dict[Axis, Index]
 
 
 def spread(flat: Index, axes: Sequence[Axis]) -> Position:
-    """The point that has this number in row-major order."""
+    """Returns the point of `axes` that has the number `flat` in row-major order."""
     return dict(zip(axes, unflatten(flat, [axis.extent for axis in axes]), strict=True))
 
 
 class Elements:
-    """The elements at `position`. `totals` has the value of each `total` node by its `detail`.
+    """Generates expressions with their axes bound to `position`, whose indices may differ between lanes.
 
-    Lanes that fail `condition` touch no memory.
+    `totals` has the value of each `total` node, by its `detail`. Lanes that fail `condition` touch no memory.
     """
 
     def __init__(
@@ -44,7 +44,7 @@ class Elements:
         return self._value(self._place(x))
 
     def store(self, store: Store, lanes: Iterable[Axis], after_reading: bool = False) -> None:
-        """With `after_reading`, the value may have been read from where it goes."""
+        """With `after_reading`, the store waits until every thread has read the target."""
         k, storage, value = self._k, store.target.storage, self(store.value)
         pointer = self._pointer(self._place(store.target[store.indices]))
         k.in_scope["stored", pointer] = value
@@ -111,7 +111,7 @@ class Elements:
         return side
 
     def _fail(self, message: str, condition: str) -> None:
-        """The greatest code wins, and it is that of the first check in the plan."""
+        """Report an error where `condition` holds. The plan's first check has the greatest code, so it wins."""
         k = self._k
         mask = k.mask((), self._restricted(condition))
         pointer = self._covering(k.parameter(Failure(None)), mask)
@@ -123,7 +123,7 @@ class Elements:
         return k.let(f"{k.parameter(storage)} + {offset}")
 
     def _load(self, x: Expr) -> str:
-        """Lanes that touch no memory read zero."""
+        """Masked lanes read zero. A value that this program has just stored is reused."""
         k, storage, pointer = self._k, x.detail.storage, self._pointer(x)
         if ("stored", pointer) in k.in_scope:
             return str(k.in_scope["stored", pointer])
@@ -135,13 +135,13 @@ class Elements:
         return maths.cast(value, F16, F32) if storage in k.halves else value
 
     def operand(self, x: Expr, lanes: Collection[Axis], shape: Sequence[int]) -> str:
-        """A whole tile for a product, with zeros past the ends of its `lanes`."""
+        """Generate a whole tile for a product, with zeros past the ends of its `lanes`."""
         k, x = self._k, self._place(x)
         elements = self
         if x.op == "branch" and x.operands[2].op == "const" and x.operands[2].detail == 0:
             elements, x = self._side(self._value(x.operands[0])), x.operands[1]
         value, mask = elements._value(x), k.mask(lanes, elements._condition)
-        # A load that goes straight to a product is copied ahead of time, without passing through registers.
+        # Triton pipelines a load that goes straight to a product, so one that is already masked is left alone.
         if mask and not (x.op == "load" and k.spans(value) >= set(lanes) and x.detail.storage not in k.written):
             value = k.let(f"tl.where({mask}, {value}, {maths.literal(0, x.dtype)})")
         return value if k.spans(value) >= set(lanes) else k.let(f"tl.broadcast_to({value}, {list(shape)})", lanes)

@@ -1,12 +1,8 @@
 """Matrix products and convolutions on tensor cores. A convolution's left operand is gathered as it is loaded."""
 
-from __future__ import annotations
-
-import functools
 import itertools
-import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -15,50 +11,51 @@ from ...plan.kernels import Computation, Gemm, LoopNest, Reduction, Store, total
 from ...plan.memory import Buffer, allocate
 from ...symbolic.dtypes import BOOL, F16, F32, I32
 from ...symbolic.expr import Expr, branch, const, within
-from ...symbolic.index import Axis, Index, ceil_div, hint, round_up, typical, unflatten
+from ...symbolic.index import Axis, Index, ceil_div, round_up, static, unflatten
 from ...tensors.codes import BYTES
 from ...tensors.tensor import piecewise
 from .elements import Elements, spread
 from .halves import is_half
-from .loops import block_width, count
+from .loops import count
 from .maths import literal
-from .source import Function, Generated, NoDeviceForm, power_of_two
+from .source import Function, Generated, NoDeviceForm, TileSchedule, power_of_two
 from .target import Target
 
-SHALLOWEST = 16  # the least depth of a `tl.dot`
-_GATHERED = 32  # neighbouring runs of channels that are together no deeper than this are loaded as one
-_SHARE = 256  # terms for each program, at least, where a sum is split
-_TF32_ROUNDER = 1 << 12  # added to a float32's bits: the tensor cores drop the last 13
+MIN_DOT = 16  # No side of a `tl.dot` may be shorter.
+_TF32_ROUNDER = 1 << 12  # The tensor cores drop a float32's last 13 bits, so adding this first rounds it.
 
 
-class Tile(NamedTuple):
-    rows: int
-    columns: int
-    depth: int
-    warps: int
-    stages: int
-
-
-class _Slab(NamedTuple):
-    """Runs that share a loop, where they begin in the weights, and their depth together."""
+class Slab(NamedTuple):
+    """These runs of channels share a loop. Their weights begin at `start` along the padded depth."""
 
     runs: Sequence[Buffer]
     start: Index
-    depth: Index
+
+    @property
+    def depth(self) -> Index:
+        return sum(run.shape[-1] for run in self.runs)
 
 
 @dataclass(frozen=True)
-class Prepared:
-    """`kernel` has its constant weights packed, as (*batch, columns, taps, depth). Its sums are cut into `shares`."""
+class GemmSchedule(TileSchedule):
+    """Each slab's loop takes one of `depths` at a step, in a pipeline of `stages`. `splits` programs share each sum.
 
-    kernel: Gemm
-    slabs: tuple[_Slab, ...]
-    half: bool
-    shares: Axis
+    Rivals for one step have the same slabs and splits, because they share packed weights and the step after.
+    """
+
+    stages: int
+    slabs: tuple[Slab, ...] = field(repr=False)
+    depths: tuple[int, ...]
+    splits: int
+
+
+def dot_size(size: int) -> int:
+    """Round `size` up to a side that `tl.dot` accepts."""
+    return max(power_of_two(size), MIN_DOT)
 
 
 def dot(k: Function, a: str, b: str, onto: str | None, half: bool, fast: bool, rounded: bool = False) -> str:
-    """`a @ b + onto` in float32. With `half`, the tiles hold float16 values. `b` may be `rounded` to TF32 already."""
+    """Returns `a @ b + onto` in float32. With `half`, both hold float16 values. `b` may come `rounded` to TF32."""
     if half:
         return f"tl.dot({a}.to(tl.float16), {b}.to(tl.float16), {onto})"
     if fast:
@@ -72,49 +69,33 @@ def _to_tf32(k: Function, x: str) -> str:
     return k.let(f"tl.where({x} == {x}, {nudged}, {x})")
 
 
-def prepare(kernel: Gemm, target: Target) -> tuple[Prepared, list[LoopNest]]:
-    """The product, and the loops that finish it if its sums are split to give every multiprocessor work."""
-    weights = kernel.weights
-    assert isinstance(weights, np.ndarray | Computation)
-    values, dtype = weights if isinstance(weights, np.ndarray) else weights.element, kernel.start.dtype
-    if dtype == I32 and kernel.runs[0].dtype in BYTES:
-        half = True  # float16 holds codes exactly, and float32 the sum of a tile's depth of their products
-    elif dtype == kernel.runs[0].dtype == F32:
-        half = all(run.storage in target.halves for run in kernel.runs) and is_half(values, target.halves)
-    else:
+def fits_float16(kernel: Gemm, target: Target) -> bool:
+    """Returns whether float16 holds both operands exactly, as it does 8-bit codes."""
+    if kernel.start.dtype == I32 and kernel.runs[0].dtype in BYTES:
+        return True
+    if not kernel.start.dtype == kernel.runs[0].dtype == F32:
         raise NoDeviceForm
-    slabs = tuple(_slabs(kernel.runs))
-    if isinstance(weights, np.ndarray):
-        kernel = replace(kernel, weights=_packed(weights, slabs, half, target))
-    tiles = hint(count(kernel.axes[: kernel.batch_rank])) * math.prod(math.ceil(n / 64) for n in _typical(kernel))
-    spare = target.multiprocessors // max(tiles, 1) if len(slabs) == 1 else 1
-    shares = Axis(max(min(power_of_two(spare), power_of_two(hint(kernel.depth) // _SHARE + 1) // 2, 16), 1))
-    if shares.extent == 1:
-        return Prepared(kernel, slabs, half, shares), []
-    axes = (shares, *kernel.axes)
+    assert isinstance(kernel.weights, np.ndarray | Computation)
+    values = kernel.weights if isinstance(kernel.weights, np.ndarray) else kernel.weights.element
+    return all(run.storage in target.halves for run in kernel.runs) and is_half(values, target.halves)
+
+
+def prepare(kernel: Gemm, schedule: GemmSchedule, half: bool, target: Target) -> tuple[Gemm, list[LoopNest]]:
+    """Pack constant weights. A split product stores partial sums along a new first axis, and a nest finishes them."""
+    if isinstance(kernel.weights, np.ndarray):
+        kernel = replace(kernel, weights=_packed(kernel.weights, schedule.slabs, half, target))
+    if schedule.splits == 1:
+        return kernel, []
+    axes, dtype = (Axis(schedule.splits), *kernel.axes), kernel.start.dtype
     partial = allocate([axis.extent for axis in axes], dtype)
-    epilogue = LoopNest(kernel.axes, kernel.store, Reduction((shares,), "add", kernel.start, partial[axes]))
-    kernel = replace(kernel, store=Store(partial, axes, total(dtype)), start=const(0, dtype))
-    return Prepared(kernel, slabs, half, shares), [replace(epilogue, origins=kernel.origins)]
+    reduction = Reduction(axes[:1], "add", kernel.start, partial[axes])
+    epilogue = LoopNest(kernel.axes, kernel.store, reduction, origins=kernel.origins)
+    return replace(kernel, store=Store(partial, axes, total(dtype)), start=const(0, dtype)), [epilogue]
 
 
-def _slabs(runs: Sequence[Buffer]) -> Iterator[_Slab]:
-    groups: list[list[Buffer]] = []
-    for run in runs:
-        if groups and sum(hint(x.shape[-1]) for x in (*groups[-1], run)) <= _GATHERED:
-            groups[-1].append(run)
-        else:
-            groups.append([run])
-    start: Index = 0
-    for group in groups:
-        depth = sum(run.shape[-1] for run in group)
-        yield _Slab(group, start, depth)
-        start += round_up(depth, SHALLOWEST)
-
-
-def _packed(weights: np.ndarray, slabs: Sequence[_Slab], half: bool, target: Target) -> Buffer:
-    """Depth is innermost, as the tensor cores need it for TF32, and each slab is filled up with zeros."""
-    places = tuple((hint(slab.start), hint(slab.depth)) for slab in slabs)
+def _packed(weights: np.ndarray, slabs: Sequence[Slab], half: bool, target: Target) -> Buffer:
+    """Lay weights out as (*batch, columns, taps, depth), since TF32 needs depth innermost. Zeros pad each slab."""
+    places = tuple((static(slab.start), static(slab.depth)) for slab in slabs)
     *batch, taps, _, columns = weights.shape
     rounding = target.fast and not half
 
@@ -125,71 +106,46 @@ def _packed(weights: np.ndarray, slabs: Sequence[_Slab], half: bool, target: Tar
         if rounding:
             out.view(np.uint32)[np.isfinite(out)] += _TF32_ROUNDER
 
-    shape = (*batch, columns, taps, hint(round_up(sum(places[-1]), SHALLOWEST)))
-    return target.weights.packed(
-        weights, ("depth innermost", places, half, rounding), shape, fill, F16 if half else F32
-    )
+    form = "depth innermost", places, half, rounding
+    shape = (*batch, columns, taps, static(round_up(sum(places[-1]), MIN_DOT)))
+    return target.weights.packed(weights, form, shape, fill, F16 if half else F32)
 
 
-def _typical(kernel: Gemm) -> tuple[int, int]:
-    """Its rows and columns."""
-    return max(typical(count(kernel.axes[kernel.batch_rank : -1])), 1), max(typical(kernel.columns), 1)
-
-
-def choices(prepared: Prepared, target: Target) -> list[Tile]:
-    """Tiles that are worth timing, the likeliest first."""
-    kernel = prepared.kernel
-    rows, columns = _typical(kernel)
-    others = hint(count(kernel.axes[: kernel.batch_rank]) * prepared.shares.extent)
-    deepest = max(typical(slab.depth) for slab in prepared.slabs)
-    depth = max(block_width(deepest, 64 if prepared.half else 32), SHALLOWEST)
-    tiles = []
-    for height, width in (128, 128), (128, 64), (64, 64), (64, 32), (32, 32):
-        height, width = min(height, max(power_of_two(rows), 16)), max(block_width(columns, width), 16)
-        tiles.append(Tile(height, width, depth, 8 if height == 128 else 4 if height * width > 512 else 2, 3))
-    tiles = list(dict.fromkeys(tiles))
-
-    def programs(tile: Tile) -> Index:
-        return others * ceil_div(rows, tile.rows) * ceil_div(columns, tile.columns)
-
-    first = next((n for n, tile in enumerate(tiles) if hint(programs(tile)) >= target.multiprocessors), len(tiles) - 1)
-    return list(dict.fromkeys([*tiles[first : first + 2], *tiles[max(first - 1, 0) : first + 1]]))
-
-
-def generate(prepared: Prepared, tile: Tile, target: Target) -> Generated:
-    kernel, shares = prepared.kernel, prepared.shares
+def generate(kernel: Gemm, schedule: GemmSchedule, half: bool, target: Target) -> Generated:
+    """Emit a product that `prepare` has returned."""
+    k, splits, (height, width) = Function(target.halves), schedule.splits, schedule.tile
     batch, row_axes = kernel.axes[: kernel.batch_rank], kernel.axes[kernel.batch_rank : -1]
-    k = Function(target.halves)
-    blocks = ceil_div(count(row_axes), tile.rows), ceil_div(kernel.columns, tile.columns)
-    share, image, down, across = k.grid([shares.extent, count(batch), *blocks])
-    rows, columns = k.lanes(count(row_axes), down, tile.rows, 0), k.lanes(kernel.columns, across, tile.columns, 1)
-    position = spread(image, batch) | spread(rows, row_axes) | {kernel.axes[-1]: columns, shares: share}
-    sums = k.accumulator(tile[:2], k.let(literal(0, kernel.start.dtype)), [rows, columns])
+    blocks = ceil_div(count(row_axes), height), ceil_div(kernel.columns, width)
+    split, image, down, across = k.grid([splits, count(batch), *blocks])
+    rows, columns = k.lanes(count(row_axes), down, height, 0), k.lanes(kernel.columns, across, width, 1)
+    position = spread(image, batch) | spread(rows, row_axes) | {kernel.axes[-1]: columns}
+    sums = k.accumulator(schedule.tile, k.let(literal(0, kernel.start.dtype)), [rows, columns])
 
-    taps, packed = kernel.taps, isinstance(kernel.weights, Buffer)
-    for slab in prepared.slabs:
-        depth = min(tile.depth, max(power_of_two(typical(slab.depth)), SHALLOWEST))
-        stored_depth = round_up(slab.depth, SHALLOWEST) if packed else slab.depth
+    packed = isinstance(kernel.weights, Buffer)
+    for slab, depth in zip(schedule.slabs, schedule.depths, strict=True):
+        stored_depth = round_up(slab.depth, MIN_DOT) if packed else slab.depth
         slices = ceil_div(slab.depth, depth)
-        steps = taps * slices
-        with k.loop(ceil_div(steps - share, shares.extent), steps) as turn:
-            step = turn if shares.extent == 1 else k.named(turn * shares.extent + share, steps)
-            tap, part = unflatten(step, [taps, slices])
+        steps = kernel.taps * slices
+        with k.loop(ceil_div(steps - split, splits), steps) as turn:
+            step = turn if splits == 1 else k.named(turn * splits + split, steps)
+            tap, part = unflatten(step, [kernel.taps, slices])
             left, right = k.lanes(slab.depth, part, depth, 1), k.lanes(stored_depth, part, depth, 0)
             elements = Elements(k, position)
-            a = elements.operand(_left(kernel, slab, tap, left), [rows, left], (tile.rows, depth))
-            b = elements.operand(_right(kernel, tap, slab.start + right), [right, columns], (depth, tile.columns))
+            a = elements.operand(_left(kernel, slab, tap, left), [rows, left], (height, depth))
+            b = elements.operand(_right(kernel, tap, slab.start + right), [right, columns], (depth, width))
             if kernel.start.dtype == I32:
+                assert depth <= 256, "float32 must hold the sum of a step's products of codes exactly"
                 k.emit(f"{sums} = {sums} + {dot(k, a, b, None, half=True, fast=False)}.to(tl.int32)")
             else:
-                k.emit(f"{sums} = {dot(k, a, b, sums, prepared.half, target.fast, rounded=packed)}")
+                k.emit(f"{sums} = {dot(k, a, b, sums, half, target.fast, rounded=packed)}")
 
     result = k.let(f"{sums} + {Elements(k, position)(kernel.start)}")
-    Elements(k, position, {None: result}).store(kernel.store, [rows, columns])
-    return k.finish(tile.warps, tile.stages)
+    store = kernel.store if splits == 1 else replace(kernel.store, indices=(split, *kernel.axes))
+    Elements(k, position, {None: result}).store(store, [rows, columns])
+    return k.finish(schedule, schedule.stages)
 
 
-def _left(kernel: Gemm, slab: _Slab, tap: Index, depth: Index) -> Expr:
+def _left(kernel: Gemm, slab: Slab, tap: Index, depth: Index) -> Expr:
     place: list[Index] = list(kernel.axes[:-1])
     inside = const(True, BOOL)
     if window := kernel.window:
@@ -197,12 +153,9 @@ def _left(kernel: Gemm, slab: _Slab, tap: Index, depth: Index) -> Expr:
         place[-rank:] = window.source(place[-rank:], unflatten(tap, window.kernel))
         if kernel.padded:
             inside = within(place[-rank:], slab.runs[0].shape[-rank - 1 : -1])
-
-    def channel(run: Buffer, number: Index) -> Expr:
-        return run[*place, number]
-
     starts = list(itertools.accumulate((run.shape[-1] for run in slab.runs[:-1]), initial=0))
-    return branch(inside, piecewise(depth, starts, [functools.partial(channel, run) for run in slab.runs]), kernel.fill)
+    readers = [lambda channel, run=run: run[*place, channel] for run in slab.runs]
+    return branch(inside, piecewise(depth, starts, readers), kernel.fill)
 
 
 def _right(kernel: Gemm, tap: Index, depth: Index) -> Expr:

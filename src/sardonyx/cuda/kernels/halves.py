@@ -15,9 +15,7 @@ from ...symbolic.expr import Expr
 
 
 def half_storages(kernels: Sequence[Kernel]) -> set[Storage]:
-    stores = [
-        part.store for kernel in kernels for part in (kernel.members if isinstance(kernel, RowFusion) else [kernel])
-    ]
+    stores = [part.store for x in kernels for part in (x.members if isinstance(x, RowFusion) else [x])]
     halves = {x.target.storage for x in stores if x.target.dtype == F32 and x.target.storage.place == "arena"}
     while wider := {x.target.storage for x in stores if x.target.storage in halves and not is_half(x.value, halves)}:
         halves -= wider

@@ -1,6 +1,4 @@
-"""Where indices fit in 32 bits, which a GPU handles several times faster. For free sizes the answer is a guard."""
-
-from __future__ import annotations
+"""Decide which indices fit in 32 bits, which a GPU handles several times faster. Free sizes add a guard."""
 
 import numpy as np
 
@@ -9,7 +7,7 @@ from ...symbolic.dtypes import I32, I64
 from ...symbolic.expr import Computed
 from ...symbolic.index import Atom, Axis, Compound, Index, bounds, maximum, terms_of, varies
 
-NARROW = 1 << 30  # leaves room for the lanes past the end of a last block
+NARROW = 1 << 30  # This leaves room for the lanes past the end of a last block.
 
 
 def fits(x: Index) -> bool:
@@ -20,12 +18,12 @@ def fits(x: Index) -> bool:
     return reach is not None and guards.less(reach, NARROW)
 
 
-def index_type(extent: Index) -> np.dtype:
-    return I32 if fits(extent) else I64
+def index_type(x: Index) -> np.dtype:
+    return I32 if fits(x) else I64
 
 
 def _reach(x: Index) -> Index | None:
-    """A size that the magnitude of `x` never exceeds, if there is one."""
+    """Returns a size that the magnitude of `x` never exceeds, or None if there is none."""
     total: Index = 0
     for monomial, factor in terms_of(x).items():
         term: Index = abs(factor)

@@ -1,9 +1,7 @@
-"""One Triton kernel as text, and the arguments that it turns out to need.
+"""Build the text of one Triton kernel, and collect the arguments that it needs.
 
-A value is the name of a variable. It is a scalar, or has two dimensions, each of size 1 or as wide as some `lanes`.
+A value is the name of a variable. It is a scalar, or a tile of two dimensions that may be broadcast along either.
 """
-
-from __future__ import annotations
 
 import itertools
 import re
@@ -15,6 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ...codegen.schedule import Schedule
 from ...plan.memory import Storage
 from ...symbolic.dtypes import F16, I32, I64
 from ...symbolic.expr import Computed, Expr
@@ -22,7 +21,7 @@ from ...symbolic.index import Atom, Axis, Compound, Index, bounds, product, term
 from .maths import PRELUDE, stored_type, type_name
 from .ranges import fits, index_type
 
-_NAME = re.compile(r"\b[apv]\d+\b")  # accumulators, parameters and values
+_NAME = re.compile(r"\b[apv]\d+\b")  # The letters stand for accumulator, parameter and value.
 
 type Resolver = Callable[[Expr], str]
 
@@ -33,7 +32,7 @@ class NoDeviceForm(Exception):
 
 @dataclass(frozen=True)
 class Failure:
-    """An argument that holds an error message's code, or with None the address that the code goes to."""
+    """This argument is the error code of `message`. With no message, it is the address where codes are reported."""
 
     message: str | None
 
@@ -42,7 +41,7 @@ type Argument = Storage | Atom | Failure
 
 
 class Source(NamedTuple):
-    """A module that defines `kernel`, and how to compile it. Every parameter is a pointer or an int64."""
+    """The text is a Python module that defines `kernel`. Every parameter is a pointer or an int64."""
 
     text: str
     signature: tuple[tuple[str, str], ...]
@@ -51,9 +50,18 @@ class Source(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Generated:
-    """One that is `indirect` takes indices from memory, so it is safe only on its real inputs."""
+class TileSchedule(Schedule):
+    """Each program works on a tile of (rows, columns), with this many warps. All three are powers of two."""
 
+    tile: tuple[int, int]
+    warps: int
+
+
+@dataclass(frozen=True)
+class Generated:
+    """A kernel that is `indirect` reads indices from memory, so it is safe to run only on its real inputs."""
+
+    schedule: Schedule
     source: Source
     programs: Index
     arguments: tuple[Argument, ...]
@@ -62,16 +70,16 @@ class Generated:
 
 
 class _Line(NamedTuple):
-    """It is kept only if something reads what it `serves`, unless that is None."""
+    """A line is dropped if nothing reads the variable or storage that it `serves`. With None, it is always kept."""
 
     text: str
     serves: str | Storage | None
 
 
 class Function:
-    """Stores to `private` storages are left out where no later load has to read them from memory.
+    """Builds a kernel line by line, eliminating common subexpressions and dead code.
 
-    The float32 storages in `halves` are held as float16.
+    A store to a `private` storage is dead unless a load reads it from memory. The `halves` are held as float16.
     """
 
     def __init__(self, halves: Set[Storage], private: Iterable[Storage] = ()) -> None:
@@ -92,11 +100,11 @@ class Function:
         self._lines.append(_Line("    " * len(self.in_scope.maps) + text, serves))
 
     def spans(self, text: str) -> frozenset[Axis]:
-        """The lanes that an expression varies along."""
+        """Returns the axes of the lanes that an expression varies along."""
         return frozenset().union(*(self._spans.get(name, ()) for name in _NAME.findall(text)))
 
     def let(self, text: str, spans: Iterable[Axis] | None = None) -> str:
-        """The name of an expression's value. Equal expressions have one, unless they read an accumulator."""
+        """Name an expression's value. Equal expressions share a name, unless they read an accumulator."""
         if _NAME.fullmatch(text) and text[0] != "a":
             return text
         if text not in self.in_scope or any(name[0] == "a" for name in _NAME.findall(text)):
@@ -106,7 +114,7 @@ class Function:
         return str(self.in_scope[text])
 
     def accumulator(self, shape: Sequence[int], first: str, spans: Iterable[Axis]) -> str:
-        """A variable that loops may assign to."""
+        """Declare a variable that loops may assign to."""
         name = f"a{next(self._numbers)}"
         self._spans[name] = frozenset(spans)
         self.emit(f"{name} = tl.broadcast_to({first}, {list(shape)})")
@@ -116,12 +124,12 @@ class Function:
         return self._parameters.setdefault(argument, f"p{len(self._parameters)}")
 
     def grid(self, counts: Sequence[Index]) -> tuple[Index, ...]:
-        """Have one program for each point of a grid, and return this program's."""
+        """Launch one program for each point of a grid, and return this program's coordinates."""
         self._programs = product(counts)
         return unflatten(0 if self._programs == 1 else self._bind(self._programs, "tl.program_id(0)"), counts)
 
     def named(self, x: Index, extent: Index) -> Axis:
-        """An index that the caller knows to lie in `[0, extent)`."""
+        """Returns an axis that stands for `x`, which the caller knows to lie in `[0, extent)`."""
         return self._bind(extent, self.exact(x))
 
     def _bind(self, extent: Index, text: str) -> Axis:
@@ -130,7 +138,7 @@ class Function:
         return axis
 
     def lanes(self, extent: Index, block: Index, width: int, dimension: int) -> Axis:
-        """The `width` indices of a block, along one dimension. Those past `extent` touch no memory."""
+        """Returns an axis for the `width` indices of a block, along one dimension. Those past `extent` are masked."""
         key = extent, block, width, dimension
         if key not in self.in_scope:
             dtype, axis = index_type(extent), Axis(extent)
@@ -146,21 +154,21 @@ class Function:
         return found
 
     def mask(self, spans: Iterable[Axis], condition: str | None = None) -> str | None:
-        """Which of these lanes are in range and meet the condition, or None if all are."""
+        """Returns the mask of the lanes that are in range and meet the condition, or None if all do."""
         axes = sorted({*spans, *self.spans(condition or "")}, key=lambda axis: axis.serial)
         parts = [self._masks[axis] for axis in axes if axis in self._masks] + ([condition] if condition else [])
         return self.let(" & ".join(parts)) if parts else None
 
     @contextmanager
     def loop(self, count: Index, most: Index | None = None) -> Iterator[Index]:
-        """A `count` that differs between programs comes with the `most` that it can be."""
+        """Loop `count` times. If that differs between programs, `most` must bound it."""
         if count == 1:
             yield 0
             return
         counter, most = f"i{next(self._numbers)}", count if most is None else most
         self.emit(f"for {counter} in range({self.index(count, index_type(most))}):")
         self.in_scope = self.in_scope.new_child()
-        self.emit("pass")  # every other line may turn out to be unused
+        self.emit("pass")  # Every other line of the body may turn out to be dead.
         yield self._bind(most, counter)
         self.in_scope = self.in_scope.parents
 
@@ -169,11 +177,11 @@ class Function:
         self.emit(f"tl.store({pointer}, {value}, {mask})", storage if storage in self._private else None)
 
     def barrier(self, storage: Storage) -> None:
-        """Order the program's threads, if any of them loads from `storage`."""
+        """Synchronise the program's threads, if any of them loads from `storage`."""
         self.emit("tl.debug_barrier()", storage)
 
     def index(self, x: Index, dtype: np.dtype, resolve: Resolver | None = None) -> str:
-        """A name or a literal, right modulo the type's range. `resolve` generates indices that are data."""
+        """Compute `x` in `dtype`, where it may wrap. `resolve` generates the indices that are read from tensors."""
         half = 1 << 8 * dtype.itemsize - 1
         groups: dict[frozenset[Axis], list[str]] = {}
         for monomial, factor in sorted(terms_of(x).items(), key=lambda term: [atom.serial for atom in term[0]]):
@@ -187,8 +195,8 @@ class Function:
         return self.let(total) if _NAME.search(total) else f"({total})"
 
     def exact(self, x: Index, resolve: Resolver | None = None) -> str:
-        """An index in the narrowest type that holds it."""
-        return self.index(x, I32 if fits(x) else I64, resolve)
+        """Compute `x` in the narrowest type that holds it."""
+        return self.index(x, index_type(x), resolve)
 
     def _atom(self, atom: Atom, dtype: np.dtype, resolve: Resolver | None) -> str:
         if atom.is_local:
@@ -217,7 +225,7 @@ class Function:
         quotient = self.let(f"(({a} ^ {sign}) // {b}) ^ {sign}")
         return quotient if atom.kind == "//" else self.let(f"{a} - {quotient} * {b}")
 
-    def finish(self, warps: int, stages: int = 1) -> Generated:
+    def finish(self, schedule: TileSchedule, stages: int = 1) -> Generated:
         used: set[str | Storage] = set(self.loaded)
         kept = []
         for line in reversed(self._lines):
@@ -228,9 +236,8 @@ class Function:
         text = "\n".join([PRELUDE, "@triton.jit", f"def kernel({', '.join(parameters.values())}):", *kept[::-1], ""])
         signature = tuple((name, self._type_of(argument)) for argument, name in parameters.items())
         written = frozenset(storage for storage in self.written if storage in parameters)
-        return Generated(
-            Source(text, signature, warps, stages), self._programs, tuple(parameters), written, self._indirect
-        )
+        source = Source(text, signature, schedule.warps, stages)
+        return Generated(schedule, source, self._programs, tuple(parameters), written, self._indirect)
 
     def _type_of(self, argument: Argument) -> str:
         if isinstance(argument, Storage):
@@ -239,5 +246,5 @@ class Function:
 
 
 def power_of_two(count: int) -> int:
-    """The least that is not below `count`."""
+    """Round `count` up to a power of two."""
     return 1 << max(count - 1, 0).bit_length()

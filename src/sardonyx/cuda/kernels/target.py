@@ -1,4 +1,4 @@
-"""What the generators of one segment work to."""
+"""What the kernels of one segment are generated for."""
 
 from collections.abc import Set
 from dataclasses import dataclass
