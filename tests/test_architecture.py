@@ -45,3 +45,11 @@ def test_no_other_engine_computes():
 def test_no_folder_has_more_than_16_files():
     counts = Counter(path.parent for path in ROOT.rglob("*.py"))
     assert not [folder for folder, count in counts.items() if count > 16]
+
+
+def test_emitters_read_no_hint():
+    """Only choosers may look at the sizes of the run that a program is compiled for."""
+    folders = "llvm", "cpu/gemm", "cpu/kernels", "cuda/kernels"
+    names = {name for folder in folders for path in (ROOT / folder).rglob("*.py") for name in imports(path)}
+    readers = ("hint", "typical", "hinted_stride", "simplified")
+    assert not [name for name in names if name.rpartition(".")[2] in readers or ".scheduling" in name]

@@ -11,10 +11,11 @@ from support import make_model, node, normal, session
 from sardonyx.cpu import backend
 from sardonyx.cpu.generate import generate_steps
 from sardonyx.llvm.toolchain import compile_module
+from sardonyx.processors.costs import FAMILIES
 from sardonyx.processors.target import TARGETS
 
 ROWS, DEPTH, COLUMNS = 240, 256, 384
-ZEN_5 = replace(TARGETS["avx512vnni"], cpu="znver5", spare_adders=True)
+ZEN_5 = replace(TARGETS["avx512vnni"], cpu="znver5", costs=FAMILIES["znver5"])
 
 
 def product(kind, rng):

@@ -27,7 +27,8 @@ from sardonyx.compiler.tracing import Tracing
 from sardonyx.cpu.backend import Backend
 from sardonyx.cuda import toolchain as cuda_toolchain
 from sardonyx.llvm import toolchain
-from sardonyx.processors.target import _MODELS, TARGETS
+from sardonyx.processors.costs import FAMILIES
+from sardonyx.processors.target import TARGETS
 from sardonyx.rewrites import basic_transformer
 from sardonyx.runtime.program import DeviceKernel, DeviceSegment, Program, Segment
 from sardonyx.runtime.segment import Settings
@@ -42,8 +43,8 @@ type Record = dict[str, dict[str, list[str]]]  # For each model and target: its 
 
 
 def _backends() -> Iterator[tuple[str, Backend, Settings]]:
-    zen5 = replace(TARGETS["avx512vnni"], l2_bytes=1 << 20, **_MODELS["znver5"])
-    zen3 = replace(TARGETS["avx2"], **_MODELS["znver3"])
+    zen5 = replace(TARGETS["avx512vnni"], l2_bytes=1 << 20, costs=FAMILIES["znver5"])
+    zen3 = replace(TARGETS["avx2"], costs=FAMILIES["znver3"])
     for name, target in (TARGETS | {"zen3": zen3, "zen5": zen5}).items():
         yield name, Backend(target), Settings()
     yield "zen5 fast", Backend(zen5, fast=True), Settings()

@@ -181,3 +181,10 @@ def test_compare_finds_a_wrong_fusion(rng, monkeypatch):
 )
 def test_differences(actual, expected, differs):
     assert difference(np.array(actual), np.array(expected), 1e-4).differs == differs
+
+
+def test_inspect_prints_each_schedule(rng):
+    model = save([node("Conv", "x w")], {"x": normal(rng, 1, 20, 9, 9)}, {"w": normal(rng, 24, 20, 1, 1)})
+    [conv] = [kernel for kernel in report("inspect", model, "--plan")["plan"] if "conv" in kernel["label"]]
+    assert conv["tasks"] > 0 < conv["cycles"] and "tile=" in conv["schedule"]
+    assert conv["schedule"] in succeed("inspect", model, "--plan")

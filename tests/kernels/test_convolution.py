@@ -1,10 +1,8 @@
 import exact
 import numpy as np
 import pytest
-from forcing import force_depth_split, force_winograd
+from forcing import force_depth_split, force_direct, force_winograd
 from support import assert_close, labels, make_model, node, normal, oracle, session
-
-from sardonyx.cpu.gemm.winograd import choice as winograd_choice
 
 
 def pick(rng, *choices):
@@ -150,7 +148,7 @@ def test_grouped_winograd(rng, monkeypatch, groups, depth, filters, members, blo
 @pytest.mark.parametrize(("kernel", "form", "block"), [*WINOGRAD_CASES, ((3, 3), None, None)], ids=str)
 def test_an_outlier_harms_only_its_receptive_field(rng, monkeypatch, kernel, form, block):
     if form is None:
-        monkeypatch.setattr(winograd_choice, "choose", lambda *_: None)
+        force_direct(monkeypatch)
     else:
         force_winograd(monkeypatch, form, block)
     rank, dilation = len(kernel), pick(rng, 1, 2)

@@ -20,8 +20,8 @@ from sardonyx.cpu.gemm.microkernels import block_quantized
 )
 def test_float_rows_read_large_weights_as_codes(rng, monkeypatch, dtype, block, zeros, packed):
     """With a scale for each block, each column (0), or all (None)."""
-    chosen, choose = [], block_quantized.choose
-    monkeypatch.setattr(block_quantized, "choose", lambda *given: chosen.append(given) or choose(*given))
+    chosen, choose = [], block_quantized._for_codes
+    monkeypatch.setattr(block_quantized, "_for_codes", lambda *given: chosen.append(given) or choose(*given))
     depth, columns, limits = 301, 219, ml_dtypes.iinfo(dtype)
     shape = () if block is None else (-(-depth // block), columns) if block else (columns,)
     w, zero = (rng.integers(limits.min, limits.max + 1, size) for size in ((depth, columns), shape))

@@ -1,17 +1,14 @@
 """The contract of every fast algorithm, against float64, on weights and data with structure."""
 
-from dataclasses import replace
-
 import exact
 import numpy as np
 import pytest
-from forcing import force_encoding, force_microkernels, force_winograd
+from forcing import force_costs, force_encoding, force_microkernels, force_winograd
 from support import labels, make_model, node, normal, session
 
 from sardonyx.cpu.gemm.microkernels.fast_inner_product import FastInnerProduct
 from sardonyx.cpu.gemm.microkernels.scaled_int16 import ScaledInt16
 from sardonyx.cpu.gemm.tile import Microkernel
-from sardonyx.processors import target as targets
 
 ROUNDINGS = 512  # This is the multiple that docs/precision.md states.
 EPS = {"exact": 2.0**-24, "fast": 2.0**-15}
@@ -91,8 +88,7 @@ class Layer:
 
     def __init__(self, name, monkeypatch, rng):
         force, kernel, self.precision, self.attributes = ALGORITHMS[name]
-        with_adders = replace(targets.current_target(), spare_adders=self.precision == "exact" or "winograd" in name)
-        monkeypatch.setattr(targets, "current_target", lambda: with_adders)
+        force_costs(monkeypatch, spare_adders=self.precision == "exact" or "winograd" in name)
         force(monkeypatch)
         force_encoding(monkeypatch, rng.random() < 0.5)
         self.weights, self.data = (40, C, *kernel), (1, C, *[(70,), (17, 22)][len(kernel) - 1])

@@ -1,24 +1,20 @@
 """Float32 products by Winograd's inner product, which must be about as accurate as plain sums."""
 
-from dataclasses import replace
-
 import exact
 import numpy as np
 import pytest
-from forcing import force_encoding, force_microkernels, force_winograd
+from forcing import force_costs, force_encoding, force_microkernels, force_winograd
 from support import assert_close, labels, make_model, node, normal, session
 
 from sardonyx.cpu.gemm.conditioning import examine
 from sardonyx.cpu.gemm.microkernels.fast_inner_product import FastInnerProduct
-from sardonyx.processors import target as targets
 
 pytestmark = pytest.mark.parametrize("target", ["avx512", "avx2"], indirect=True)
 
 
 @pytest.fixture(autouse=True)
 def _wherever_possible(target, monkeypatch):
-    with_adders = replace(targets.current_target(), spare_adders=True)
-    monkeypatch.setattr(targets, "current_target", lambda: with_adders)
+    force_costs(monkeypatch, spare_adders=True)
     force_microkernels(monkeypatch)
 
 

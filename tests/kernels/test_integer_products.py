@@ -1,13 +1,15 @@
 """Sums of 8-bit codes are exact on every target, even of the extreme codes that saturate narrower instructions."""
 
+from dataclasses import replace
+
 import exact
 import numpy as np
 import pytest
-from forcing import force_encoding, force_winograd, with_each_dot
+from forcing import force_direct, force_encoding, force_winograd, with_each_dot
 from support import labels, make_model, node, run, session
 
-from sardonyx.cpu.gemm.microkernels.integers import Int16Dot
-from sardonyx.cpu.gemm.winograd import choice as winograd_choice
+from sardonyx.cpu.gemm.microkernels.int16_dot import Int16Dot
+from sardonyx.cpu.scheduling import winograd
 
 pytestmark = with_each_dot
 BYTES = np.array([np.uint8, np.int8])
@@ -40,7 +42,7 @@ def test_matmul(rng, monkeypatch, case):
 )
 def test_convolution(rng, monkeypatch, group, depth, filters):
     force_encoding(monkeypatch, rng.random() < 0.5)
-    monkeypatch.setattr(winograd_choice, "choose", lambda *_: None)
+    force_direct(monkeypatch)
     dtype = rng.choice(BYTES)
     x, w, zero = codes(rng, dtype, 2, group * depth, 9, 31), codes(rng, np.int8, group * filters, depth, 3, 3), dtype(3)
     w //= np.int8(rng.integers(1, 3))
@@ -71,19 +73,17 @@ def test_winograd_is_exact(rng, monkeypatch, kernel, number, block):
 
 @pytest.mark.parametrize("spread", [12, 22, 30, 45])
 def test_weights_that_could_saturate_among_many_that_cannot(rng, monkeypatch, spread):
-    monkeypatch.setattr(winograd_choice, "choose", lambda *_: None)
+    force_direct(monkeypatch)
     w = rng.normal(0, spread, (43, 128, 2, 1)).clip(-128, 127).astype(np.int8)
     x = np.where(rng.random((1, 128, 6, 7)) < 0.9, 255, 0).astype(np.uint8)
     np.testing.assert_array_equal(run([node("ConvInteger", "x w")], {"x": x}, {"w": w})[0], exact.conv(x, w))
 
 
 def test_sums_too_large_for_a_transform_stay_exact(monkeypatch):
-    costs = winograd_choice._costs
-    monkeypatch.setattr(  # the largest transform is the cheapest
-        winograd_choice,
-        "_costs",
-        lambda *given: ((-np.prod([t.n for t in x.transforms]), x) for _, x in costs(*given)),
-    )
+    def largest_first(*given, variants=winograd.variants):
+        return (replace(x, cycles=-np.prod([t.n for t in x.transforms])) for x in variants(*given))
+
+    monkeypatch.setattr(winograd, "variants", largest_first)
     x, w = np.full((1, 128, 8, 8), 255, np.uint8), np.full((16, 128, 3, 3), -128, np.int8)
     [y] = run([node("ConvInteger", "x w")], {"x": x}, {"w": w})
     np.testing.assert_array_equal(y, np.full((1, 16, 6, 6), -255 * 128 * 128 * 9))

@@ -10,17 +10,16 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from pathlib import Path
 
 import llvmlite.binding as llvm
 import numpy as np
 import pytest
+from forcing import force_costs
 from onnx import TensorProto
 from support import assert_close, make_model, node, normal, run, session
 
 import sardonyx
-from sardonyx.processors import target as targets
 from sardonyx.runtime import pool
 from sardonyx.runtime.system import locks, resources
 from sardonyx.runtime.system.compiling import compiling
@@ -231,8 +230,7 @@ def test_denormals_are_exact_by_default():
 def slow_denormals(monkeypatch):
     if platform.machine() != "x86_64":
         pytest.skip("other processors take denormals at full speed")
-    slow = replace(targets.current_target(), slow_denormals=True)
-    monkeypatch.setattr(targets, "current_target", lambda: slow)
+    force_costs(monkeypatch, slow_denormals=True)
 
 
 @pytest.mark.parametrize(("rows", "optimize", "exact"), [(8, True, True), (4096, False, True), (4096, True, False)])

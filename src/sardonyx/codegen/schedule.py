@@ -20,7 +20,8 @@ class Schedule:
     def __str__(self) -> str:
         """The fields of its own kind, but for those that are unset or not for display."""
         shown = ((x.name, getattr(self, x.name)) for x in fields(self)[len(fields(Schedule)) :] if x.repr)
-        return " ".join(name if value is True else f"{name}={_text(value)}" for name, value in shown if value)
+        present = ((name, value) for name, value in shown if value is not False and value not in (None, ()))
+        return " ".join(name if value is True else f"{name}={_text(value)}" for name, value in present)
 
 
 def _text(value: object) -> str:

@@ -7,14 +7,10 @@ import numpy as np
 
 from ..llvm.builder import Function, Pointer
 from ..llvm.values import Value
-from ..plan.kernels import Gemm, Kernel, RowFusion, Stencil
 from ..symbolic.dtypes import F32, I64, U32
 from ..symbolic.expr import Expr, walk
-from ..symbolic.index import product, typical
 
 _DEFAULT, _READ_AS_ZERO, _WRITE_AS_ZERO = 0x1F80, 0x40, 0x8000  # These are bits of x86's MXCSR.
-_FEWEST_PRODUCTS = 1 << 20  # fewer are soon done at any speed, and stay exact
-_MODERATE = 2.0**-26, 2.0**10  # the largest weight: smaller ones may all be near the denormals, larger magnify them
 
 
 @contextmanager
@@ -64,25 +60,3 @@ def is_blind(epilogue: Expr) -> bool:
         node.op in ("total", "min", "max") or (node.op == "const" and not 0 < abs(node.detail) < tiny)
         for node in walk(epilogue)
     )
-
-
-def may_ignore_denormals(kernel: Kernel) -> bool:
-    """Whether it sums many float32 products, none of which changes by more than 2**-116 if it does."""
-    match kernel:
-        case Gemm(weights=np.ndarray() as weights):
-            return _is_large_and_moderate(typical(product(kernel.rows)) * weights.size, weights)
-        case Stencil(weights=taps) if taps is not None and taps.storage.array is not None:
-            outputs = typical(product(axis.extent for axis in kernel.axes))
-            is_large = _is_large_and_moderate(outputs * kernel.window.taps, taps.storage.array)
-            return is_large and is_blind(kernel.store.value)  # Its sums are too short to change the mode for each.
-        case RowFusion(members=[*_, Gemm() as last]):
-            # Attention, where a peaked softmax leaves denormal shares beside one that is near 1.
-            products = typical(product(axis.extent for axis in last.axes) * last.depth)
-            return sum(isinstance(member, Gemm) for member in kernel.members) > 1 and products >= _FEWEST_PRODUCTS
-    return False
-
-
-def _is_large_and_moderate(products: int, weights: np.ndarray) -> bool:
-    if products < _FEWEST_PRODUCTS or weights.dtype != F32 or not weights.size:
-        return False
-    return bool(_MODERATE[0] <= max(weights.max(), -weights.min()) <= _MODERATE[1])

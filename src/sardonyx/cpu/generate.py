@@ -1,35 +1,35 @@
-"""Choose each kernel's algorithm, pack its weights, and generate its steps."""
+"""Turns kernels into steps: it has each one scheduled, packs its weights, and emits it."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
+from ..codegen.schedule import Schedule
 from ..codegen.weights import Weights
 from ..llvm.task_function import Argument, Base, Offset, TaskFunction
 from ..plan.fingerprint import Fingerprint
-from ..plan.kernels import Gemm, Kernel, LoopNest, Repeat, RowFusion, Stencil, TopKKernel, TreeWalkKernel
-from ..plan.memory import Storage
+from ..plan.kernels import BlockWeights, Gemm, Kernel, LoopNest, Repeat, RowFusion, Stencil, TopKKernel, TreeWalkKernel
+from ..plan.memory import Buffer, Storage
 from ..processors.target import Target
-from ..symbolic.dtypes import F32
-from ..symbolic.index import Index, hint
-from ..symbolic.index import product as product_of
-from .denormals import may_ignore_denormals
+from ..symbolic.index import Index
+from . import scheduling
 from .gemm import packing, tasks
-from .gemm.conditioning import examine
-from .gemm.microkernels import choice as microkernels
-from .gemm.tile import TileShape, choose_tile
-from .gemm.winograd import choice as winograd_choice
+from .gemm.winograd import filters
 from .gemm.winograd import steps as winograd
-from .kernels import loops, stencil
-from .kernels import row_fusion as rows
-from .kernels import top_k as selection
-from .kernels import tree_walk as descent
-
-type Algorithm = TileShape | tuple[TileShape, ...] | winograd_choice.Choice | None
+from .kernels import loops, row_fusion, stencil, top_k, tree_walk
+from .schedules import (
+    GemmSchedule,
+    LoopSchedule,
+    RowFusionSchedule,
+    StencilSchedule,
+    TopKSchedule,
+    TreeWalkSchedule,
+    WinogradSchedule,
+)
 
 
 @dataclass(frozen=True)
@@ -57,24 +57,41 @@ class GeneratedStep:
 def generate_steps(
     kernels: Sequence[Kernel], target: Target, weights: Weights, optimizing: bool, fast: bool
 ) -> Iterator[GeneratedStep]:
+    """Kernels that differ only in their memory, as a network's repeated layers do, are emitted once."""
     known: dict[Hashable, tuple[list[Storage], list[GeneratedStep]]] = {}
-    for planned in kernels:
-        if isinstance(planned, Repeat):
-            *body, last = generate_steps(planned.body, target, weights, optimizing, fast)
-            yield from (*body, replace(last, iterations=planned.iterations, span=len(body) + 1))
+    choose = functools.partial(scheduling.choose, target=target, optimizing=optimizing, fast=fast)
+
+    def generated(kernel: Kernel, schedule: Schedule) -> Iterator[GeneratedStep]:
+        kernel, fills = _packed(kernel, schedule, weights)
+        for fill in fills:
+            yield from generated(fill, choose(fill))
+        for k in _emit(kernel, schedule, target, weights):
+            step = GeneratedStep(k.module("unnamed"), k.tasks, tuple(k.arguments), k.scratch_bytes, k.label, k.flops)
+            yield (
+                replace(step, schedule=str(schedule), cycles=schedule.cycles)
+                if k.flops != 0 or k.label == schedule.label
+                else step
+            )
+
+    for kernel in kernels:
+        if isinstance(kernel, Repeat):
+            *body, last = generate_steps(kernel.body, target, weights, optimizing, fast)
+            yield from (*body, replace(last, iterations=kernel.iterations, span=len(body) + 1))
             continue
-        if optimizing and target.slow_denormals and may_ignore_denormals(planned):
-            planned = replace(planned, ignores_denormals=True)
-        for kernel, algorithm in _prepared(planned, target, weights, optimizing, fast):
-            mark = Fingerprint((kernel, algorithm))
-            if mark.key not in known:
-                known[mark.key] = mark.storages, list(map(_finished, _functions(kernel, algorithm, target, weights)))
-            storages, patterns = known[mark.key]
-            yield from _rebound(patterns, dict(zip(storages, mark.storages, strict=True)), kernel)
-
-
-def _finished(k: TaskFunction) -> GeneratedStep:
-    return GeneratedStep(k.module("unnamed"), k.tasks, tuple(k.arguments), k.scratch_bytes, k.label, k.flops)
+        kernel, schedule = (
+            (stencil.from_narrow_groups(kernel, target) or kernel) if isinstance(kernel, Gemm) else kernel,
+            None,
+        )
+        # The values of constant weights take part in the choice, so it cannot be shared.
+        if isinstance(kernel, Stencil) or (
+            isinstance(kernel, Gemm) and isinstance(kernel.weights, np.ndarray | BlockWeights)
+        ):
+            kernel, _ = _packed(kernel, schedule := choose(kernel), weights)
+        mark = Fingerprint((kernel, schedule))
+        if mark.key not in known:
+            known[mark.key] = mark.storages, list(generated(kernel, schedule or choose(kernel)))
+        storages, patterns = known[mark.key]
+        yield from _rebound(patterns, dict(zip(storages, mark.storages, strict=True)), kernel)
 
 
 def _rebound(steps: Sequence[GeneratedStep], moved: dict[Storage, Storage], kernel: Kernel) -> Iterator[GeneratedStep]:
@@ -89,54 +106,39 @@ def _rebound(steps: Sequence[GeneratedStep], moved: dict[Storage, Storage], kern
         yield replace(step, arguments=tuple(arguments), origins=kernel.origins, written=written)
 
 
-def _prepared(
-    kernel: Kernel, target: Target, weights: Weights, optimizing: bool, fast: bool
-) -> list[tuple[Kernel, Algorithm]]:
-    """The kernels that pack operands, and last the kernel itself with its operands packed."""
-    if isinstance(kernel, RowFusion):
-        members = [_prepared(member, target, weights, optimizing, fast) for member in kernel.members]
-        packed = tuple(x for *_, (x, _tile) in members if isinstance(x, LoopNest | Gemm))
-        tiles = tuple(tile for *_, (_x, tile) in members if isinstance(tile, TileShape))
-        return [*(step for member in members for step in member[:-1]), (replace(kernel, members=packed), tiles)]
-    if not isinstance(kernel, Gemm):
-        return [(kernel, None)]
-    if narrow := stencil.from_narrow_groups(kernel, target):
-        return [(narrow, None)]
-    source, direct = kernel.weights, microkernels.candidates(kernel, target, optimizing, fast)
-    examined = functools.cache(lambda: examine(source) if isinstance(source, np.ndarray) else None)
-    if optimizing and (choice := winograd_choice.choose(kernel, direct[0], target, fast, examined)):
-        return [(winograd_choice.packed(kernel, choice, weights), choice)]
-    microkernel = microkernels.first_fitted(direct, kernel, examined)
-    kernel = microkernel.adapted(kernel)
-    if kernel.padded and isinstance(kernel.weights, np.ndarray) and kernel.runs[0].dtype == F32:
-        kernel = replace(kernel, skips_padding=bool(np.isfinite(kernel.weights.sum())))
-    tile = choose_tile(target, microkernel, _tuned_for(product_of(kernel.rows)), _tuned_for(kernel.columns))
-    if kernel.window:  # the height is no part of the packed form, so it may suit the first run's image
-        tile = tile.with_height_for(hint(product_of(kernel.rows)), target)
-    if microkernel.needs_originals:
-        kernel = replace(kernel, originals=packing.pack_originals(kernel, tile, weights))
-    panels, fills = packing.pack(kernel, tile, weights)
-    return [*((fill, None) for fill in fills), (replace(kernel, weights=panels), tile)]
+def _packed(kernel: Kernel, schedule: Schedule, weights: Weights) -> tuple[Kernel, list[LoopNest]]:
+    """Returns the kernel with its weights as the schedule reads them, and the loops that pack any at run time."""
+    match kernel, schedule:
+        case Gemm(weights=Buffer()), _:
+            return kernel, []
+        case Gemm() as layer, WinogradSchedule() as own:
+            return filters.packed(layer, own, weights), []
+        case Gemm() as layer, GemmSchedule(tile=tile) as own:
+            originals = packing.pack_originals(layer, tile, weights) if tile.microkernel.needs_originals else None
+            panels, fills = packing.pack(layer, tile, weights)
+            layer = replace(tile.microkernel.adapted(layer), weights=panels, originals=originals)
+            return replace(layer, skips_padding=own.skips_padding, ignores_denormals=own.ignores_denormals), fills
+        case RowFusion() as chain, RowFusionSchedule() as own:
+            packed = [_packed(*pair, weights) for pair in zip(chain.members, own.members, strict=True)]
+            members = tuple(x for x, _ in packed if isinstance(x, LoopNest | Gemm))
+            return replace(chain, members=members), [fill for _, fills in packed for fill in fills]
+    return kernel, []
 
 
-def _tuned_for(size: Index) -> int:
-    """A tile for a free size suits any that is large, so that weights keep one packed form whatever comes first."""
-    return size if isinstance(size, int) else 2**10 * 3 * 5 * 7
-
-
-def _functions(kernel: Kernel, algorithm: Algorithm, target: Target, weights: Weights) -> Iterator[TaskFunction]:
-    match kernel, algorithm:
-        case LoopNest() as nest, _:
-            yield loops.generate(nest, target)
-        case RowFusion() as chain, tuple() as tiles:
-            yield rows.generate(chain, tiles, target, weights)
-        case TopKKernel() as ranking, _:
-            yield selection.generate(ranking, target)
-        case TreeWalkKernel() as walk, _:
-            yield descent.generate(walk, target)
-        case Stencil() as window, _:
-            yield stencil.generate(window, target, weights)
-        case Gemm() as layer, winograd_choice.Choice() as choice:
-            yield from winograd.generate(layer, choice, target, weights)
-        case Gemm() as layer, TileShape() as tile:
-            yield from tasks.generate(layer, tile, target, weights)
+def _emit(kernel: Kernel, schedule: Schedule, target: Target, weights: Weights) -> Iterable[TaskFunction]:
+    match kernel, schedule:
+        case _, LoopSchedule() as nest:
+            return [loops.emit(nest, target)]
+        case Gemm() as layer, GemmSchedule() as blocking:
+            return tasks.emit(layer, blocking, target, weights)
+        case Gemm() as layer, WinogradSchedule() as algorithm:
+            return winograd.emit(layer, algorithm, target, weights)
+        case RowFusion() as chain, RowFusionSchedule() as rows:
+            return [row_fusion.emit(chain, rows, target, weights)]
+        case Stencil() as window, StencilSchedule() as pixels:
+            return [stencil.emit(window, pixels, target, weights)]
+        case TopKKernel() as selection, TopKSchedule() as heaps:
+            return [top_k.emit(selection, heaps, target)]
+        case TreeWalkKernel() as forest, TreeWalkSchedule() as walks:
+            return [tree_walk.emit(forest, walks, target)]
+    raise AssertionError(f"{schedule.algorithm} is no schedule for a {type(kernel).__name__}")

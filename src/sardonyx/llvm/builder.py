@@ -88,7 +88,11 @@ class Pointer:
         """Ask for its cache line. Any address is safe."""
         k = self.function
         k.call(
-            "llvm.prefetch.p0", None, 1, self.address(), *(k.const(n, I32) for n in (0, 4 - k.target.prefetch_level, 1))
+            "llvm.prefetch.p0",
+            None,
+            1,
+            self.address(),
+            *(k.const(n, I32) for n in (0, 4 - k.target.costs.prefetch_level, 1)),
         )
 
     def atomic(self, instruction: str, *operands: Value) -> Value:
@@ -156,6 +160,11 @@ class Function(Emitter):
         """LLVM's loop optimiser would work a minimum out again in each inner loop, if it could see it."""
         value = self.index(x)
         return self.pure(f"freeze {value}", I64, 1, value)
+
+    def assign(self, atom: Index, x: Index) -> None:
+        """Gives the value `x` to an index that a schedule has left open. One that is not an atom needs none."""
+        if isinstance(atom, Atom) and atom not in self._bound and atom != x:
+            self._bound[atom] = self._opaque(x)
 
     def size(self, x: Index, most: int) -> LocalSize:
         """`x`, which lies in `[1, most]`, for use as an extent."""

@@ -16,7 +16,6 @@ from .builder import ONE, Lanes, Pointer, Variable
 from .task_function import TaskFunction
 from .values import Value, gather_lanes
 
-UNROLLED_EPILOGUE = 12  # instructions; a longer one waits in memory until there are several vectors for it
 _SHUFFLED_STRIDE = 4  # up to this, loading the whole span and shuffling beats loading lane by lane
 
 

@@ -9,7 +9,7 @@ from typing import override
 import numpy as np
 
 from ..symbolic.expr import Expr
-from ..symbolic.index import Axis, Index
+from ..symbolic.index import Axis, Index, product
 from ..symbolic.substitute import Substitution
 from ..tensors.contraction import BlockCodes, Window
 from .memory import Buffer
@@ -68,7 +68,6 @@ class Kernel:
     axes: tuple[Axis, ...]
     store: Store
     origins: tuple[str, ...] = field(default=(), kw_only=True, compare=False)
-    ignores_denormals: bool = field(default=False, kw_only=True)  # Whether its sums may read them as zero.
 
     @property
     def targets(self) -> list[Buffer]:
@@ -158,6 +157,7 @@ class Gemm(Kernel):
     fill: int = 0  # what it reads there
     skips_padding: bool = False  # whether such taps are known to add nothing
     is_encoded: bool = False  # whether a generator has put the runs in a format of its own
+    ignores_denormals: bool = False  # Its sums may read them as zero.
     originals: Buffer | None = None  # the weights in plain panels, where the packed ones suit only some inputs
 
     @property
@@ -208,3 +208,20 @@ class Stencil(Kernel):
     combine: str
     start: Expr
     fill: float = 0  # what a tap reads outside the source
+
+
+def operations(kernel: Kernel) -> Index:
+    """Counts the arithmetic of the direct algorithm, whatever computes the kernel."""
+    extents = [axis.extent for axis in kernel.axes]
+    match kernel:
+        case RowFusion():
+            return sum(map(operations, kernel.members))
+        case Gemm():
+            extents.append(2 * kernel.depth)
+        case Stencil():
+            extents.append(kernel.window.taps * (2 * kernel.weights.shape[0] if kernel.weights else 1))
+        case LoopNest():
+            extents += (axis.extent for axis in (*kernel.over, *kernel.in_order))
+        case TopKKernel():
+            extents[-1] = kernel.over.extent
+    return product(extents)

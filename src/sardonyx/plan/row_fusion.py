@@ -176,12 +176,10 @@ def members_at(rows: RowFusion, corner: Sequence[Index], count: Index, most: int
         [run], new_axes = member.runs, tuple(parts.get(axis, axis) for axis in member.axes)
         if run.storage in scratch:
             run = scratch[run.storage].transposed([axes.index(axis) for axis in member.axes])
-        assert isinstance(member.weights, Buffer)
         first = [starts.get(axis, 0) for axis in member.axes]
         run = _part(run, first[:-1], [axis.extent for axis in new_axes[:-1]])
-        weights = _part(member.weights, first[: member.batch_rank], [1] * member.batch_rank)
         store, start = member.store.substituted(change), change(member.start)
-        members.append(replace(member, axes=new_axes, store=store, runs=(run,), weights=weights, start=start))
+        members.append(replace(member, axes=new_axes, store=store, runs=(run,), start=start))
     return members
 
 

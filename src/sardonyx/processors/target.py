@@ -6,13 +6,12 @@ import os
 import platform
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import llvmlite.binding as llvm
 
 from ..errors import InvalidArgument
-
-SHARED_CACHE_BYTES = 4 << 20  # what a kernel can count on keeping in the last-level cache
+from .costs import FAMILIES, Costs
 
 
 @dataclass(frozen=True)
@@ -24,12 +23,9 @@ class Target:
     registers: int
     pair_speed: float = 1  # of int16 products, beside float32
     byte_dot: Literal["", "unsigned", "signed"] = ""  # the bytes that one instruction multiplies by four signed ones
-    spare_adders: bool = False  # whether float additions have units of their own, beside the multipliers
-    slow_denormals: bool = True  # whether multiplying one takes many times as long
-    memory_speed: float = 3  # bytes that a core reads in a cycle
-    prefetch_level: int = 2  # the cache that it is best to ask for coming data in
     cpu: str = "generic"  # LLVM's name for the model to schedule for
     l2_bytes: int = 512 << 10
+    costs: Costs = FAMILIES["x86_64"]
 
     def has(self, feature: str) -> bool:
         return feature in self.features
@@ -49,11 +45,6 @@ class Target:
 
 _AVX2 = ("sse4.2", "avx2", "fma", "f16c", "bmi2")
 _AVX512 = (*_AVX2, "avx512f", "avx512vl", "avx512bw", "avx512dq")
-_MODELS: dict[str, dict[str, Any]] = {  # what sets a model apart, by LLVM's name for it
-    "znver3": {"spare_adders": True},
-    "znver4": {"spare_adders": True},
-    "znver5": {"spare_adders": True, "slow_denormals": False, "memory_speed": 5, "prefetch_level": 1},
-}
 _AT_HWCAP, _HWCAP_ASIMDDP = 16, 1 << 20
 
 # Best first.
@@ -65,17 +56,8 @@ TARGETS = {
         Target("avxvnni", "x86_64", (*_AVX2, "avxvnni"), lanes=8, registers=16, pair_speed=2, byte_dot="unsigned"),
         Target("avx2", "x86_64", _AVX2, lanes=8, registers=16, pair_speed=1.55),
         Target("sse4", "x86_64", ("sse4.2",), lanes=4, registers=16, pair_speed=2),
-        Target(
-            "neondot",
-            "aarch64",
-            ("dotprod",),
-            lanes=4,
-            registers=32,
-            pair_speed=0.5,
-            byte_dot="signed",
-            slow_denormals=False,
-        ),
-        Target("neon", "aarch64", (), lanes=4, registers=32, pair_speed=0.5, slow_denormals=False),
+        Target("neondot", "aarch64", ("dotprod",), 4, 32, pair_speed=0.5, byte_dot="signed", costs=FAMILIES["aarch64"]),
+        Target("neon", "aarch64", (), lanes=4, registers=32, pair_speed=0.5, costs=FAMILIES["aarch64"]),
     )
 }
 
@@ -95,7 +77,7 @@ def host_targets() -> dict[str, Target]:
     if targets and is_x86:
         flags = tuple(name if on else f"-{name}" for name, on in sorted(present.items()))
         cpu = llvm.get_host_cpu_name()
-        targets[0] = replace(targets[0], cpu=cpu, features=flags, **_MODELS.get(cpu, {}))
+        targets[0] = replace(targets[0], cpu=cpu, features=flags, costs=FAMILIES.get(cpu, targets[0].costs))
     return {target.name: target for target in targets}
 
 

@@ -22,13 +22,16 @@ from ..io.inputs import Inputs, concrete_shape, input_options
 from ..io.sessions import open_session
 from ..io.sources import model_argument
 
+_PLAN = "label", "tasks", "cycles", "schedule", "origins"
+
 
 @click.command("inspect")
 @model_argument
 @input_options
 @click.option("--no-run", is_flag=True, help="Do not compile and run the model, so count no FLOPs.")
+@click.option("--plan", is_flag=True, help="Show each kernel with its schedule.")
 @json_option
-def inspect_command(model: Path, inputs: Inputs, no_run: bool, as_json: bool) -> None:
+def inspect_command(model: Path, inputs: Inputs, no_run: bool, plan: bool, as_json: bool) -> None:
     """Show MODEL's ports, opsets, operators, parameters, FLOPs and everything in it that is unsupported.
 
     FLOPs are counted in one run. The exit status is 1 if anything is unsupported.
@@ -38,6 +41,8 @@ def inspect_command(model: Path, inputs: Inputs, no_run: bool, as_json: bool) ->
       sardonyx inspect model.onnx
       sardonyx inspect hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx --dim sequence_length=128
     """
+    if plan and no_run:
+        raise click.UsageError("--plan needs the run that --no-run skips")
     loaded = load(model)
     report = _contents(loaded) | {"unsupported": _unsupported(loaded.model, inputs)}
     report |= {"flops": None, "flops_at": None, "run_error": None}
@@ -46,7 +51,10 @@ def inspect_command(model: Path, inputs: Inputs, no_run: bool, as_json: bool) ->
         try:
             session = open_session(model)
             feed = inputs.feed(session)
-            report["flops"] = sum(timing.flops for timing in session.profile_kernels(feed))
+            timings = session.profile_kernels(feed)
+            report["flops"] = sum(timing.flops for timing in timings)
+            if plan:
+                report["plan"] = [{name: getattr(timing, name) for name in _PLAN} for timing in timings]
             report["flops_at"] = {name: getattr(value, "shape", None) for name, value in feed.items()}
         except Unsupported as error:
             report["unsupported"] = [{"operator": "", "reason": error.reason, "nodes": []}]
@@ -162,12 +170,17 @@ def _text(report: dict[str, Any]) -> str:
         for side in ("inputs", "outputs")
         for port in report[side]
     ]
+    plan = [
+        (x["label"], x["tasks"], f"{x['cycles']:,.0f}" if x["cycles"] else "", x["schedule"])
+        for x in report.get("plan", ())
+    ]
     problems = [_problem(**entry) for entry in report["unsupported"]]
     return "\n\n".join(
         [
             table(("Producer", report["producer"] or "unknown"), facts),
             table(("port", "name", "type", "shape"), ports),
             table(("operator", "nodes"), report["operators"].items(), right=[1]),
+            *([table(("kernel", "tasks", "cycles", "schedule"), plan, right=[1, 2])] if plan else []),
             "\n".join(["Unsupported:", *problems]) if problems else "Every operator is supported.",
         ]
     )

@@ -11,22 +11,20 @@ from dataclasses import dataclass, replace
 
 from ...codegen.weights import Weights
 from ...llvm.builder import ONE, Lanes, Pointer
-from ...llvm.elements import UNROLLED_EPILOGUE, Elements, cost, interleaved
+from ...llvm.elements import Elements, cost, interleaved
 from ...llvm.task_function import TaskFunction
 from ...llvm.values import Value
 from ...plan.kernels import Gemm
-from ...plan.memory import CACHE_LINE, Buffer, allocate
+from ...plan.memory import Buffer, allocate
 from ...symbolic.dtypes import I64, U8
-from ...symbolic.index import Index, dense_strides, flatten, hint, minimum, product, typical, unflatten
+from ...symbolic.index import Index, dense_strides, flatten, minimum, product, static, unflatten
 from ..denormals import fenced, ignoring_denormals, is_blind
 from . import encoding
 from .long_sums import LongSums
 from .pixels import PixelTable, pixel_or
 from .tile import Prefetch, Tile, TileShape
 
-_WORTH_SKIPPING = 64  # steps of depth
 _INTERLEAVED = 4  # vectors
-_STREAM_LEAD = 2 << 10  # bytes
 
 type Row = Sequence[Index]
 
@@ -49,11 +47,12 @@ class _Source:
 
 @dataclass(frozen=True)
 class PrefetchPlan:
-    """What to prefetch: the weights some panels on, and while in a `block` (first panel, count), the coming rows."""
+    """What to prefetch: the weights some panels on, and while in a `block` (first panel, count), the rows of `runs`."""
 
     panels_ahead: int = 0
     band: tuple[Index, int] = 0, 1  # the tiles of rows that share that work: the first, and about how many
-    block: tuple[Index, int] | None = None
+    block: tuple[Index, int] = 0, 1
+    runs: tuple[bool, ...] = ()
     streaming: bool = False  # just ahead in the weights, which are read once
     epilogue: bool = False  # what a tile stores to, and reads then
     besides: Callable[[Index, Index], Sequence[Prefetch]] | None = None  # It adds more for a tile of rows and a panel.
@@ -100,7 +99,7 @@ class Macrokernel:
         k, width, lanes = self.k, self.tile.columns, self.tile.lanes
         whole, rest = self.kernel.columns // width, self.kernel.columns % width
         waiting = None
-        if cost(self.kernel.store.value) > UNROLLED_EPILOGUE:
+        if cost(self.kernel.store.value) > k.target.costs.unrolled_epilogue:
             waiting = allocate((self.tile.rows, most * width), self.kernel.start.dtype, scratch=True)
             waiting = replace(waiting, offset=-panels[0] * width)
         for panel in k.loop(panels[0], panels[1] if rest == 0 else minimum(panels[1], whole)):
@@ -159,7 +158,7 @@ class Macrokernel:
         kernel = self.kernel
         length = self.tile.microkernel.row_length(run.shape[-1]) if kernel.is_encoded else run.shape[-1]
         length *= product(kernel.batch)  # groups that share a table of pointers read on from there
-        return self.weights.filled(hint(length), kernel.fill, run.dtype)
+        return self.weights.filled(static(length), kernel.fill, run.dtype)
 
     def encode(self, row: Row, tap: Index, target: Pointer) -> None:
         self.tile.microkernel.encode(
@@ -231,15 +230,22 @@ class Macrokernel:
         panel_size = kernel.taps * shape.microkernel.size(tap_depth, shape.columns)
         for tap in k.loop(0, kernel.taps):
             done = tap * tap_depth
-            for source in sources:
+            for source, is_close in itertools.zip_longest(sources, self.prefetch.runs):
                 coming = self._coming_weights(number, panel, panel_size, kernel.taps * tap_depth)
-                ahead = [*(x.after(done) for x in coming), *self._coming_rows(source, panel, tap)]
+                ahead = [
+                    *(x.after(done) for x in coming),
+                    *([self._coming_rows(source, panel, tap)] if is_close else ()),
+                ]
                 ahead += self.prefetch.besides(number, panel) if self.prefetch.besides else ()
                 weights = self.panels + panel * panel_size + shape.microkernel.size(done, shape.columns)
                 if shape.microkernel.needs_originals:
                     assert kernel.originals
                     tile.originals = k.pointer(kernel.originals, [*self.batch, panel, done * shape.columns])
-                table = source.table if kernel.skips_padding and hint(source.depth) >= _WORTH_SKIPPING else None
+                table = (
+                    source.table
+                    if kernel.skips_padding and static(source.depth) >= k.target.costs.skipped_depth
+                    else None
+                )
                 with k.when(table.reads_image(tap)) if table else nullcontext():
                     sums.accumulate(source.pointers(tap), source.step, weights, source.depth, ahead)
                 done += source.depth
@@ -249,10 +255,10 @@ class Macrokernel:
         k, lanes, columns = self.k, self.tile.lanes, self.kernel.columns
         if isinstance(stop - start, int):
             for r in k.loop(0, self.tile.rows):
-                for column, part in interleaved(k, hint(stop - start)):
+                for column, part in interleaved(k, static(stop - start)):
                     self._finish(self._row(number, r), waiting, r, start + column, part)
             return
-        wide = lanes * (_INTERLEAVED if typical(columns) >= _INTERLEAVED * lanes else 1)
+        wide = lanes * (1 if isinstance(columns, int) and columns < _INTERLEAVED * lanes else _INTERLEAVED)
         middle = start + (stop - start) // wide * wide
         for r in k.loop(0, self.tile.rows):
             row = self._row(number, r)
@@ -266,26 +272,24 @@ class Macrokernel:
 
     def _coming_weights(self, number: Index, panel: Index, panel_size: Index, depth: Index) -> Iterator[Prefetch]:
         """Each tile of rows asks for its own share of a coming panel."""
-        step_bytes = max(hint(panel_size), 1) * self.panels.dtype.itemsize / max(hint(depth), 1)
+        steps = max(depth, 1) if isinstance(depth, int) else self.tile.microkernel.together
+        size = max(static(self.tile.microkernel.size(steps, self.tile.columns)), 1)
+        step_bytes, lead = size * self.panels.dtype.itemsize / steps, self.k.target.costs.stream_lead_bytes
         if self.prefetch.streaming:
-            yield Prefetch((self.panels + panel * panel_size).of(U8) + _STREAM_LEAD, math.ceil(step_bytes))
+            yield Prefetch((self.panels + panel * panel_size).of(U8) + lead, math.ceil(step_bytes))
         if self.prefetch.panels_ahead:
             first, tiles = self.prefetch.band
             rate = math.ceil(step_bytes / tiles)
             coming = self.panels + (panel + self.prefetch.panels_ahead) * panel_size
             yield Prefetch(coming.of(U8) + (number - first) * rate * depth, rate)
 
-    def _coming_rows(self, source: _Source, panel: Index, tap: Index) -> Iterator[Prefetch]:
+    def _coming_rows(self, source: _Source, panel: Index, tap: Index) -> Prefetch:
         """Each panel of a block, and each tap of a line, asks for its own share of the next tile's rows."""
-        window, run = self.kernel.window, source.run
+        window, run, (first_panel, panels) = self.kernel.window, source.run, self.prefetch.block
         line, step = (window.kernel[-1], window.strides[-1]) if window else (1, 1)
-        spacing, row_bytes = run.strides[-2] * step, hint(run.shape[-1]) * run.dtype.itemsize
-        if (
-            self.prefetch.block
-            and run.strides[-1] == 1
-            and CACHE_LINE <= hint(spacing) * run.dtype.itemsize <= 3 * row_bytes
-        ):
-            first_panel, panels = self.prefetch.block
-            rate = math.ceil(self.tile.rows * step * row_bytes / (panels * line * max(hint(source.depth), 1)))
-            share = (panel - first_panel) * line + tap % line
-            yield Prefetch((source.first(tap) + self.tile.rows * spacing).of(U8) + share * rate * source.depth, rate)
+        rate = math.ceil(self.tile.rows * step * run.dtype.itemsize / (panels * line))
+        share, coming = (
+            (panel - first_panel) * line + tap % line,
+            source.first(tap) + self.tile.rows * step * run.strides[-2],
+        )
+        return Prefetch(coming.of(U8) + share * rate * source.depth, rate)

@@ -12,23 +12,10 @@ import numpy as np
 from ...codegen.weights import Weights
 from ...plan.kernels import BlockWeights, Computation, Gemm, LoopNest, Store
 from ...plan.memory import Buffer, allocate
-from ...symbolic.dtypes import BF16, F16, F32, I32
+from ...symbolic.dtypes import I32
 from ...symbolic.expr import Expr, below, branch
-from ...symbolic.index import Axis, Index, ceil_div, hint, minimum
+from ...symbolic.index import Axis, Index, ceil_div, minimum, static
 from .tile import Microkernel, TileShape
-
-_WORTH_NARROWING = 1 << 16  # elements; fewer stay in the cache anyway
-
-
-def exact_type(weights: np.ndarray, any_size: bool = False) -> np.dtype:
-    """The narrowest type that loses nothing. Most language models were trained in 16 bits and exported in 32."""
-    if weights.size < _WORTH_NARROWING and not any_size:
-        return F32
-    bits, sample = weights.view(np.uint32), weights[..., :8, :8]
-    if not (sample.view(np.uint32) & 0xFFFF).any() and not np.bitwise_or.reduce(bits, axis=None) & 0xFFFF:
-        return BF16
-    with np.errstate(over="ignore"):
-        return F16 if all((part.astype(F16) == part).all() for part in (sample, weights)) else F32
 
 
 def pack(kernel: Gemm, tile: TileShape, weights: Weights) -> tuple[Buffer, list[LoopNest]]:
@@ -52,7 +39,7 @@ def pack(kernel: Gemm, tile: TileShape, weights: Weights) -> tuple[Buffer, list[
 
     given = source if isinstance(source, np.ndarray) else (source.codes.codes, source.codes.scales, source.codes.zeros)
     return weights.packed(
-        given, (repr(microkernel), tile.columns), [hint(size) for size in shape], fill, microkernel.dtype
+        given, (repr(microkernel), tile.columns), [static(size) for size in shape], fill, microkernel.dtype
     ), []
 
 
@@ -63,7 +50,7 @@ def pack_originals(kernel: Gemm, tile: TileShape, weights: Weights) -> Buffer:
         if tile.microkernel.needs_originals
         else kernel.weights.shape[-2]
     )
-    return pack(kernel, replace(tile, microkernel=_Padded(padded_depth=hint(depth))), weights)[0]
+    return pack(kernel, replace(tile, microkernel=_Padded(padded_depth=static(depth))), weights)[0]
 
 
 @dataclass(frozen=True)

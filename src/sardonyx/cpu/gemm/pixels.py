@@ -10,7 +10,7 @@ from ...llvm.task_function import TaskFunction
 from ...llvm.values import POINTER, Value, gather_lanes
 from ...plan.memory import Buffer, allocate
 from ...symbolic.dtypes import I64, U64
-from ...symbolic.index import Index, flatten, hint, round_up
+from ...symbolic.index import Index, flatten, round_up, static
 
 type Place = Sequence[Index]  # along each axis of a buffer but its channels
 
@@ -25,7 +25,7 @@ class PixelTable:
 
     def __init__(self, k: TaskFunction, source: Buffer, padding: Buffer, taps: int, places: int) -> None:
         self._k, self._source, self._padding, self._width = k, source, padding, k.target.lanes // 2
-        self._pitch = hint(round_up(places, self._width))
+        self._pitch = static(round_up(places, self._width))
         self._table = k.pointer(allocate([taps * self._pitch], POINTER, scratch=True), [0])
 
     def fill(self, tap: Index, places: Sequence[Place], shift: Place) -> None:

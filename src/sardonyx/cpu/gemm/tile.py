@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from typing import ClassVar, override
 
 import numpy as np
 
@@ -14,18 +15,26 @@ from ...llvm.task_function import TaskFunction
 from ...llvm.values import Value
 from ...plan.kernels import BlockWeights, Gemm
 from ...plan.memory import CACHE_LINE
+from ...processors.costs import Costs
 from ...processors.target import Target
 from ...symbolic.dtypes import BF16, BOOL, F32, I64, U32
 from ...symbolic.index import Index
-from .conditioning import Conditioning
+from .request import Request
 
 type Run = tuple[Pointer, Index]  # so many adjacent values
 
-_MAX_ROWS = 8  # each may need an address register
-_WRITTEN_OUT = 16  # steps of depth, in a tile one vector wide
-_FMA_LATENCY, _FMA_UNITS, _MOST_PARTIALS = 4, 2, 4
+_MOST_PARTIALS = 4
+
+MICROKERNELS: list[type[Microkernel]] = []
 
 
+def registered[Kind: type[Microkernel]](kind: Kind) -> Kind:
+    """Makes a micro-kernel a candidate for every product, and subjects it to the tests of edge cases."""
+    MICROKERNELS.append(kind)
+    return kind
+
+
+@registered
 @dataclass(frozen=True)
 class Microkernel:
     """How a tile holds and multiplies its operands. This one is for float32; `microkernels` has the others."""
@@ -44,6 +53,14 @@ class Microkernel:
     speed: float = 1  # beside float32
     encoding_cycles: float = 0.07  # for each value
 
+    is_baseline: ClassVar[bool] = True  # Each product is offered one baseline, which suits any values.
+
+    @classmethod
+    def offers(cls, request: Request) -> Iterator[Microkernel]:
+        """Yields the variants of this micro-kernel that can compute the product. The cost formula picks among them."""
+        if request.kernel.runs[0].dtype == F32 and not isinstance(request.kernel.weights, BlockWeights):
+            yield cls(request.storage_type)
+
     def depth(self, given: Index) -> Index:
         """Of a tap, once it is encoded."""
         return given
@@ -59,6 +76,10 @@ class Microkernel:
         """Cycles for each row, besides encoding and multiplying."""
         return 0
 
+    def row_scales(self, depth: int) -> int:
+        """Counts the scales that encoding must find for a row."""
+        return self.encodes
+
     def lanes(self, target: Target) -> int:
         """The columns in a vector."""
         return target.lanes
@@ -70,17 +91,17 @@ class Microkernel:
     def registers(self, rows: int, vectors: int) -> int:
         return rows * vectors + (vectors if rows > 1 else 1) + 1 + self.spare
 
-    def step_cycles(self, rows: int, vectors: int) -> float:
+    def step_cycles(self, rows: int, vectors: int, costs: Costs) -> float:
         """Of a tile, for one step of depth at the `speed` of float32."""
         loads = rows + vectors
-        return max(rows * vectors / _FMA_UNITS, loads / 2, _FMA_LATENCY + 1) + 0.05 * loads
+        return max(rows * vectors / costs.fma_units, loads / 2, costs.fma_latency + 1) + 0.05 * loads
 
     def reads(self, dtype: np.dtype) -> bool:
         """Whether it takes rows of that type as they are."""
         return dtype == self.row_type and not self.encodes
 
-    def fitted(self, conditioning: Callable[[], Conditioning | None]) -> Microkernel | None:
-        """The form for the weights that `conditioning` examines, or None if it does not suit them."""
+    def fitted(self, request: Request) -> Microkernel | None:
+        """Returns the micro-kernel for these very weights, or None. It is asked only once it has won on cost."""
         return self
 
     def for_one_row(self) -> Microkernel:
@@ -171,7 +192,7 @@ class Microkernel:
                         total.set(total.get() + value)
             return
         unroll = self.unroll
-        if isinstance(depth, int) and tile.vectors == 1 and 0 < depth // self.together <= _WRITTEN_OUT:
+        if isinstance(depth, int) and tile.vectors == 1 and 0 < depth // self.together <= k.target.costs.unrolled_steps:
             unroll = depth // self.together  # a few trips would not repay stepping each row's pointer
         stride = unroll * self.together
         unrolled = depth // stride * stride
@@ -228,45 +249,10 @@ class TileShape:
     def columns(self) -> int:
         return self.vectors * self.lanes
 
-    def cycles(self, rows: int, columns: int, whole_panels: bool = False) -> float:
-        """For each step of depth, over a result of that size."""
-
-        def step(vectors: int) -> float:
-            return self.microkernel.step_cycles(self.rows, vectors) if vectors else 0
-
-        panels, rest = divmod(columns, self.columns)
-        last = self.vectors if rest and whole_panels else math.ceil(rest / self.lanes)
-        split_lines = 1.04 if 4 * self.columns % CACHE_LINE and columns > self.columns > self.lanes else 1
-        each = (panels * step(self.vectors) + step(last)) * split_lines / self.microkernel.speed
-        return math.ceil(rows / self.rows) * each
-
-    def with_height_for(self, rows: int, target: Target) -> TileShape:
-        heights = [r for r in (self.rows, self.rows - 1, self.rows + 1) if 0 < r <= _MAX_ROWS]
-        shapes = [
-            replace(self, rows=r) for r in heights if self.microkernel.registers(r, self.vectors) <= target.registers
-        ]
-        return min(shapes, key=lambda shape: shape.cycles(rows, self.columns))
-
-
-@functools.lru_cache(maxsize=1024)
-def choose_tile(
-    target: Target, microkernel: Microkernel, rows: int, columns: int, whole_panels: bool = False
-) -> TileShape:
-    """The fastest shape that leaves registers for a row of weights and one input."""
-    rows, columns = max(rows, 1), max(columns, 1)
-    shapes = [
-        TileShape(r, v, microkernel.lanes(target), microkernel)
-        for r in range(1, min(rows, _MAX_ROWS) + 1)
-        for v in microkernel.widths(math.ceil(columns / microkernel.lanes(target)))
-        if microkernel.registers(r, v) <= target.registers
-    ]
-    return min(shapes, key=lambda shape: shape.cycles(rows, columns, whole_panels))
-
-
-def tallest(shape: TileShape, rows: int, target: Target) -> TileShape:
-    """The tile of this width that is fastest over so many rows."""
-    heights = (r for r in range(1, _MAX_ROWS + 1) if shape.microkernel.registers(r, shape.vectors) <= target.registers)
-    return min((replace(shape, rows=r) for r in heights), key=lambda shape: shape.cycles(rows, shape.columns))
+    @override
+    def __str__(self) -> str:
+        kind = type(self.microkernel)
+        return f"{self.rows}x{self.columns} {self.microkernel.dtype if kind is Microkernel else kind.__name__}"
 
 
 @dataclass(frozen=True)
@@ -286,7 +272,8 @@ class Tile:
     def __init__(self, k: TaskFunction, starts: Sequence[Sequence[Value]], shape: TileShape) -> None:
         self.k, self.shape, self.vectors = k, shape, len(starts[0])
         self.originals: Pointer | None = None  # These are the plain weights for the steps in hand.
-        ways = min(math.ceil(_FMA_LATENCY * _FMA_UNITS / (shape.rows * shape.vectors)), _MOST_PARTIALS)
+        in_flight = k.target.costs.fma_latency * k.target.costs.fma_units
+        ways = min(math.ceil(in_flight / (shape.rows * shape.vectors)), _MOST_PARTIALS)
         opened = [[shape.microkernel.opened(x, shape.lanes) for x in row] for row in starts]
         self.partials = [
             [[Variable(k.zeros(x.dtype, x.width) if way else x) for x in row] for row in opened] for way in range(ways)

@@ -9,21 +9,21 @@ import numpy as np
 
 from ...codegen.weights import Weights
 from ...llvm.builder import Lanes, Pointer, Variable
-from ...llvm.elements import UNROLLED_EPILOGUE, Elements, cost, interleaved
+from ...llvm.elements import Elements, cost, interleaved
 from ...llvm.task_function import TaskFunction
 from ...llvm.values import Value, gather_lanes
-from ...plan.kernels import Gemm, Stencil
+from ...plan.kernels import Gemm, Stencil, operations
 from ...plan.memory import allocate, constant
-from ...processors.target import SHARED_CACHE_BYTES, Target
+from ...processors.target import Target
 from ...symbolic.dtypes import F32, I32
-from ...symbolic.index import Index, ceil_div, hint, minimum, product, unflatten
+from ...symbolic.index import Index, ceil_div, minimum, product, static, unflatten
 from ...symbolic.substitute import Substitution
 from ...tensors.contraction import Window
-from ..denormals import ignoring_denormals, is_blind
+from ..denormals import ignoring_denormals
 from ..gemm.pixels import PixelTable
+from ..schedules import StencilSchedule
 
-_TASK_CYCLES = 6_000
-_UNROLLED_TAPS, _LONGEST_LINE = 16, 32
+_LONGEST_LINE = 32
 _UNROLLED_MEMBERS = 4  # with more, LLVM keeps the loads that they share on the stack
 
 
@@ -38,54 +38,37 @@ def from_narrow_groups(kernel: Gemm, target: Target) -> Stencil | None:
     whole, table = kernel.bundled(groups), constant(weights.transpose(2, 1, 0, 3).reshape(members, taps, -1).copy())
     change = Substitution({whole.axes[0]: 0})
     store, start = whole.store.substituted(change), change(whole.start)
-    source, ignoring = whole.runs[0].row(0), kernel.ignores_denormals and is_blind(store.value)
     return Stencil(
-        whole.axes[1:],
-        store,
-        source,
-        kernel.window,
-        table,
-        "add",
-        start,
-        origins=kernel.origins,
-        ignores_denormals=ignoring,
+        whole.axes[1:], store, whole.runs[0].row(0), kernel.window, table, "add", start, origins=kernel.origins
     )
 
 
-def generate(kernel: Stencil, target: Target, weights: Weights) -> TaskFunction:
-    window, shape = kernel.window, [axis.extent for axis in kernel.axes]
-    name = "x".join(str(hint(size)) for size in shape if size != 1)
-    label = f"{'depthwise' if kernel.weights else 'pool'} {name} by {'x'.join(map(str, window.kernel))}"
-    k = TaskFunction(
-        target, label, product(shape) * window.taps * (2 * kernel.weights.shape[0] if kernel.weights else 1)
-    )
-    with ignoring_denormals(k, kernel.ignores_denormals):
-        _emit(k, kernel, weights)
+def emit(kernel: Stencil, schedule: StencilSchedule, target: Target, weights: Weights) -> TaskFunction:
+    k = TaskFunction(target, schedule.label, operations(kernel))
+    with ignoring_denormals(k, schedule.ignores_denormals):
+        _emit(k, kernel, schedule, weights)
     return k
 
 
-def _emit(k: TaskFunction, kernel: Stencil, weights: Weights) -> None:
+def _emit(k: TaskFunction, kernel: Stencil, schedule: StencilSchedule, weights: Weights) -> None:
     window, source, target = kernel.window, kernel.source, k.target
     *outer, breadth, channels = (axis.extent for axis in kernel.axes)
     # The window is lines of taps along the last axis. A very long line is itself cut into lines of one tap.
     line_taps = window.kernel[-1] if window.kernel[-1] <= _LONGEST_LINE else 1
-    lines, members = window.taps // line_taps, hint(kernel.weights.shape[0]) if kernel.weights else 1
-    filters = members * hint(channels) // max(hint(source.shape[-1]), 1)  # of a group
-    pixels = _pixels_at_once(max(hint(breadth), 1), target.registers // 2)
-    waiting = None
-    if cost(kernel.store.value) > UNROLLED_EPILOGUE:
+    lines, members = window.taps // line_taps, static(kernel.weights.shape[0]) if kernel.weights else 1
+    filters = members * static(channels) // max(static(source.shape[-1]), 1)  # of a group
+    pixels, chunk, waiting = schedule.pixels, schedule.blocks_per_task, None
+    if cost(kernel.store.value) > target.costs.unrolled_epilogue:
         waiting = allocate((pixels, channels), kernel.start.dtype, scratch=True)
     offsets = sorted(
         {p * window.strides[-1] + t * window.dilations[-1] for p in range(pixels) for t in range(line_taps)}
     )
     width = 4 * target.lanes // kernel.start.dtype.itemsize
-    is_large = hint(product(source.shape)) * source.dtype.itemsize > SHARED_CACHE_BYTES
     blocks = ceil_div(breadth, pixels)
     count = product(outer) * blocks
-    chunk = math.ceil(_TASK_CYCLES / (pixels * window.taps * members * math.ceil(hint(channels) / width)))
     [number] = k.task([ceil_div(count, chunk)])
 
-    table = PixelTable(k, source, weights.filled(hint(channels), kernel.fill, source.dtype), lines, len(offsets))
+    table = PixelTable(k, source, weights.filled(static(channels), kernel.fill, source.dtype), lines, len(offsets))
     for block in k.loop(number * chunk, number * chunk + minimum(chunk, count - number * chunk)):
         image, *place, across = unflatten(block, [*outer, blocks])
         left = across * pixels
@@ -100,13 +83,17 @@ def _emit(k: TaskFunction, kernel: Stencil, weights: Weights) -> None:
             positions = [dict(zip(kernel.axes, (image, *place, left + p, c), strict=True)) for p in range(pixels)]
             start = Elements(k, positions[0], kernel.axes[-1], lanes)(kernel.start).spread(lanes.width)
             totals = [Variable(start) for _ in positions]
-            for line in range(lines) if window.taps * members <= _UNROLLED_TAPS else k.loop(0, lines):
+            for line in range(lines) if window.taps * members <= target.costs.unrolled_taps else k.loop(0, lines):
                 for member in range(members) if members <= _UNROLLED_MEMBERS else k.loop(0, members):
                     places = [(member, line * line_taps + t, c) for t in range(line_taps)]
                     taps = [k.pointer(kernel.weights, tap).load(lanes) for tap in places] if kernel.weights else []
                     for column, offset in enumerate(offsets):
                         pixel = table.pixel(line, column) + c // filters * members
-                        if is_large and column < pixels * window.strides[-1] and _is_new(line, lines, window):
+                        if (
+                            schedule.prefetches
+                            and column < pixels * window.strides[-1]
+                            and _is_new(line, lines, window)
+                        ):
                             (pixel + pixels * window.strides[-1] * source.strides[-2]).prefetch()
                         x = _of_each_group(pixel, lanes, member, members, filters).cast(start.dtype)
                         for p, total in enumerate(totals):
@@ -121,7 +108,7 @@ def _emit(k: TaskFunction, kernel: Stencil, weights: Weights) -> None:
                     Elements(k, position, kernel.axes[-1], lanes, total.get()).store(kernel.store)
         if waiting:
             for done in k.loop(0, pixels if isinstance(breadth, int) else minimum(pixels, breadth - left)):
-                for c, lanes in interleaved(k, hint(channels)):
+                for c, lanes in interleaved(k, static(channels)):
                     position = dict(zip(kernel.axes, (image, *place, left + done, c), strict=True))
                     sums = k.pointer(waiting, (done, c)).load(lanes)
                     Elements(k, position, kernel.axes[-1], lanes, sums).store(kernel.store)
@@ -133,7 +120,7 @@ def _of_each_group(pixel: Pointer, lanes: Lanes, member: Index, members: int, fi
         return pixel.load(lanes)
     k, x = pixel.function, pixel.load(Lanes(lanes.width // filters * members))
     if x.width == 1 or isinstance(member, int):
-        return x if x.width == 1 else x.shuffle([i // filters * members + hint(member) for i in range(lanes.width)])
+        return x if x.width == 1 else x.shuffle([i // filters * members + static(member) for i in range(lanes.width)])
     x, places = x.resized(lanes.width), k.ramp(lanes.width, I32) / filters * members + k.index(member).cast(I32)
     return gather_lanes([x.at(places.lane(lane)) for lane in range(x.width)])
 
@@ -141,8 +128,3 @@ def _of_each_group(pixel: Pointer, lanes: Lanes, member: Index, members: int, fi
 def _is_new(line: Index, lines: int, window: Window) -> bool:
     """Whether the row of outputs above may not have read a line."""
     return not isinstance(line, int) or line >= lines - math.prod(window.strides[:-1])
-
-
-def _pixels_at_once(breadth: int, most: int) -> int:
-    """Wide blocks share more loads, but the last one repeats work."""
-    return min(range(1, min(breadth, most) + 1), key=lambda pixels: math.ceil(breadth / pixels) * (pixels + 2))

@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-import math
-
 from ...llvm.builder import Pointer, Variable
 from ...llvm.elements import Elements
 from ...llvm.task_function import TaskFunction
 from ...llvm.values import Value
 from ...plan.kernels import TopKKernel
 from ...processors.target import Target
-from ...symbolic.index import Axis, Index, ceil_div, hint, minimum, product, unflatten
-
-_TASK_ELEMENTS = 1 << 13
+from ...symbolic.index import Axis, Index, ceil_div, minimum, product, unflatten
+from ..schedules import TopKSchedule
 
 type Item = tuple[Value, Value]  # a key and its position
 
@@ -48,11 +45,10 @@ def _is_worse(a: Item, b: Item) -> Value:
     return (a[0] < b[0]) | (a[0].equals(b[0]) & (a[1] > b[1]))
 
 
-def generate(kernel: TopKKernel, target: Target) -> TaskFunction:
+def emit(kernel: TopKKernel, schedule: TopKSchedule, target: Target) -> TaskFunction:
     *shape, count = (axis.extent for axis in kernel.axes)
     rows, length = product(shape), kernel.over.extent
-    k = TaskFunction(target, f"select {hint(count)} of {hint(length)}", rows * length)
-    chunk = math.ceil(_TASK_ELEMENTS / max(hint(length), 1))
+    k, chunk = TaskFunction(target, schedule.label, rows * length), schedule.rows_per_task
     [number] = k.task([ceil_div(rows, chunk) * minimum(count, 1)])
     for row in k.loop(number * chunk, minimum(number * chunk + chunk, rows)):
         indices = unflatten(row, shape)

@@ -10,20 +10,17 @@ from ...llvm.values import Value
 from ...plan.kernels import TreeWalkKernel
 from ...processors.target import Target
 from ...symbolic.dtypes import I32, I64
-from ...symbolic.index import ceil_div, hint, maximum, minimum
-
-_TOGETHER = 8  # trees
-_ROWS = 256  # in a task, which keeps its trees in the cache
-_WALKS = 256  # the fewest that are worth a task
+from ...symbolic.index import ceil_div, maximum, minimum, static
+from ..schedules import TreeWalkSchedule
 
 
-def generate(kernel: TreeWalkKernel, target: Target) -> TaskFunction:
-    rows, trees = kernel.axes[0].extent, hint(kernel.axes[1].extent)
-    k = TaskFunction(target, f"walk {trees} trees", rows * trees)
-    together, value_words = min(_TOGETHER, trees), kernel.x.dtype.itemsize // 4
+def emit(kernel: TreeWalkKernel, schedule: TreeWalkSchedule, target: Target) -> TaskFunction:
+    rows, trees = kernel.axes[0].extent, static(kernel.axes[1].extent)
+    k = TaskFunction(target, schedule.label, rows * trees)
+    together, height, value_words = schedule.trees_together, schedule.rows_per_task, kernel.x.dtype.itemsize // 4
     groups = ceil_div(trees, together)
-    chunk = ceil_div(_WALKS // together, minimum(maximum(rows, 1), _WALKS))
-    band, number = k.task([ceil_div(rows, _ROWS), ceil_div(groups, chunk)])
+    chunk = ceil_div(height // together, minimum(maximum(rows, 1), height))
+    band, number = k.task([ceil_div(rows, height), ceil_div(groups, chunk)])
 
     def step(node: Value, values: Pointer) -> Value:
         record = k.pointer(kernel.records, (k.bind(node), 0))
@@ -34,7 +31,7 @@ def generate(kernel: TreeWalkKernel, target: Target) -> TaskFunction:
 
     for group in k.loop(number * chunk, minimum(number * chunk + chunk, groups)):
         first = k.let(minimum(group * together, trees - together), trees)
-        for row in k.loop(band * _ROWS, minimum(band * _ROWS + _ROWS, rows)):
+        for row in k.loop(band * height, minimum(band * height + height, rows)):
             nodes = [Variable(k.pointer(kernel.roots, [first + n]).load().cast(I64)) for n in range(together)]
             with k.repeat() as go_on:
                 for node in nodes * 2:

@@ -22,8 +22,8 @@ from ....processors.target import Target
 from ....symbolic.dtypes import F16, F32, I8, I16, I32
 from ....symbolic.index import Index
 from ....tensors.contraction import BlockCodes
-from ..packing import exact_type
-from ..tile import Microkernel, Prefetch, Run, Tile, TileShape
+from ..request import Request, exact_type
+from ..tile import Microkernel, Prefetch, Run, Tile, TileShape, registered
 
 _CHUNK = 32  # activations that share a scale; their products with 4-bit codes sum within int16
 
@@ -68,6 +68,7 @@ class _FieldBytes(_Fields):
         return dots.add_quads(total, weights, x)
 
 
+@registered
 @dataclass(frozen=True)
 class BlockQuantized(Microkernel):
     """Float32 rows. Unpacking in registers is for few of them."""
@@ -80,6 +81,13 @@ class BlockQuantized(Microkernel):
     scale_type: np.dtype = F32
     zero: np.dtype | float = 8  # the type of the zero points, or the one value that all have
     shift: int = 0  # taken from codes and zero points, where the processor's bytes are signed
+
+    @classmethod
+    @override
+    def offers(cls, request: Request) -> Iterator[Microkernel]:
+        weights = request.kernel.weights
+        if isinstance(weights, BlockWeights) and type(offer := _for_codes(weights.codes, request.target)) is cls:
+            yield offer
 
     @property
     def _tables(self) -> list[np.dtype]:
@@ -152,6 +160,7 @@ class BlockQuantized(Microkernel):
             tile.add_scaled(sums.totals(), self._columns(tile.shape, block, 0))
 
 
+@registered
 @dataclass(frozen=True)
 class BlockQuantizedInt8(BlockQuantized):
     """Rows as int8 codes. After them come each chunk's scale and the sum of its codes, for the zero points."""
@@ -219,14 +228,14 @@ class BlockQuantizedInt8(BlockQuantized):
         return [[total * zero for zero in zeros] for total in sums]
 
 
-def choose(source: BlockCodes, target: Target) -> BlockQuantized:
+def _for_codes(source: BlockCodes, target: Target) -> BlockQuantized:
     zeros = source.zeros
     in_bytes = source.coarse and bool(((zeros >= 0) & (zeros < 1 << source.bits) & (zeros % 1 == 0)).all())
     shift = 128 if in_bytes and source.bits == 8 and target.byte_dot == "signed" else 0
     uniform = (zeros == zeros.flat[0]).all()
-    zero = float(zeros.flat[0]) - shift if uniform else F16 if in_bytes else exact_type(zeros, any_size=True)
+    zero = float(zeros.flat[0]) - shift if uniform else F16 if in_bytes else exact_type(zeros)
     kind = BlockQuantizedInt8 if in_bytes else BlockQuantized
-    scale_type = exact_type(source.scales, any_size=True)
+    scale_type = exact_type(source.scales)
     microkernel = kind(bits=source.bits, block=source.block, scale_type=scale_type, zero=zero, shift=shift)
     if not isinstance(microkernel, BlockQuantizedInt8):
         return microkernel

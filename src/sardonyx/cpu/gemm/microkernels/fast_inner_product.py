@@ -12,9 +12,9 @@ same operands plainly.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import override
+from typing import ClassVar, override
 
 import numpy as np
 
@@ -22,10 +22,12 @@ from ....llvm import dots
 from ....llvm.builder import Lanes, Pointer, Variable
 from ....llvm.task_function import TaskFunction
 from ....llvm.values import Value
-from ....symbolic.dtypes import BF16, BOOL, F32, I32, U32
-from ....symbolic.index import Index, hint, round_up
+from ....processors.costs import Costs
+from ....symbolic.dtypes import BF16, BOOL, F16, F32, I32, U32
+from ....symbolic.index import Index, round_up, static
 from ..conditioning import Conditioning, Gauge, power_of_two, reciprocal
-from ..tile import Microkernel, Prefetch, Run, Tile, TileShape, bfloat_half, bfloat_words
+from ..request import Request
+from ..tile import Microkernel, Prefetch, Run, Tile, TileShape, bfloat_half, bfloat_words, registered
 from .scaled_int16 import joined
 
 _ROW_NOTES = 3  # after a row: minus the sums of its even and its odd pairs' products (NaN if it fails), and its scale
@@ -59,6 +61,7 @@ class _TwoSteps(Microkernel):
                     total.set(dots.add_product(total.get(), a, b))
 
 
+@registered
 @dataclass(frozen=True)
 class FastInnerProduct(Microkernel):
     encodes: bool = True
@@ -66,6 +69,13 @@ class FastInnerProduct(Microkernel):
     tap_depth: int = 0
     crossing: bool = True
     conditioning: Conditioning | None = field(default=None, repr=False)  # Winograd's convolution applies its own.
+    is_baseline: ClassVar[bool] = False
+
+    @classmethod
+    @override
+    def offers(cls, request: Request) -> Iterator[Microkernel]:
+        if request.target.costs.spare_adders and request.is_one_matrix and request.storage_type != F16:
+            yield fast_inner_product(static(request.kernel.weights.shape[-2]), request.storage_type)
 
     @override
     def depth(self, given: Index) -> Index:
@@ -92,7 +102,7 @@ class FastInnerProduct(Microkernel):
         return rows * vectors + 2 * vectors + 2 + 2 * (vectors > 2)
 
     @override
-    def step_cycles(self, rows: int, vectors: int) -> float:
+    def step_cycles(self, rows: int, vectors: int, costs: Costs) -> float:
         unpacking = vectors if self.dtype == BF16 else 0
         return max((rows * (vectors + 1) + unpacking) / 4, (rows + vectors) / 2, 4) + 0.115 * (rows + vectors)
 
@@ -194,9 +204,9 @@ class FastInnerProduct(Microkernel):
         tile.add_scaled(sums.totals(), notes(1), [row + depth + 2 for row in rows])
 
     @override
-    def fitted(self, conditioning: Callable[[], Conditioning | None]) -> Microkernel | None:
+    def fitted(self, request: Request) -> Microkernel | None:
         # Equal columns must give equal sums, though one is crossed where the other is not.
-        found = conditioning() if self.tap_depth <= _DEEPEST else None
+        found = request.row_conditioning if self.tap_depth <= _DEEPEST else None
         return replace(self, conditioning=found) if found and not found.has_twins else None
 
 
@@ -209,4 +219,4 @@ def _norms(x: np.ndarray) -> np.ndarray:
 
 
 def fast_inner_product(depth: int, dtype: np.dtype = F32) -> FastInnerProduct:
-    return FastInnerProduct(dtype, tap_depth=hint(round_up(depth, 2)))
+    return FastInnerProduct(dtype, tap_depth=static(round_up(depth, 2)))

@@ -6,7 +6,7 @@ import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import override
+from typing import ClassVar, override
 
 import numpy as np
 
@@ -16,16 +16,19 @@ from ....llvm.values import Value
 from ....plan.memory import allocate, constant
 from ....processors.target import Target
 from ....symbolic.dtypes import F32, I16, I32
-from ....symbolic.index import Index, hint
+from ....symbolic.index import Index, static
 from ..conditioning import Conditioning, Gauge
-from ..tile import Microkernel, Prefetch, Run, Tile
-from .integers import Int16Dot, words_of
+from ..request import Request
+from ..tile import Microkernel, Prefetch, Run, Tile, registered
+from .int16_dot import Int16Dot, words_of
 
 # By Cauchy and Schwarz a sum is at most the product of these norms, which leaves room for rounding below 2**31.
 _ROW_NORM, _COLUMN_NORM = 32_750, 65_500
+_LONGEST_CHUNK = 256
 _LEAST_NORM = 2.0**-110  # its inverse must stay finite
 
 
+@registered
 @dataclass(frozen=True)
 class ScaledInt16(Microkernel):
     """Fast precision. A row is its int16 codes and then its scales; in a panel each chunk's scales follow it.
@@ -39,10 +42,17 @@ class ScaledInt16(Microkernel):
     encoding_cycles: float = 0.25
     chunk: int = 2
     conditioning: Conditioning | None = field(default=None, repr=False)  # Winograd's convolution applies its own.
+    is_baseline: ClassVar[bool] = False
+
+    @classmethod
+    @override
+    def offers(cls, request: Request) -> Iterator[Microkernel]:
+        if request.fast and request.target.pair_speed > 1 and request.is_one_matrix:
+            yield scaled_int16(static(request.kernel.weights.shape[-2]), request.target, _LONGEST_CHUNK)
 
     @override
     def depth(self, given: Index) -> Index:
-        return math.ceil(hint(given) / self.chunk) * self.chunk
+        return math.ceil(static(given) / self.chunk) * self.chunk
 
     @override
     def row_length(self, depth: Index) -> Index:
@@ -136,7 +146,7 @@ class ScaledInt16(Microkernel):
         with k.when(failed < len(rows)):
             self._accumulate_codes(tile, rows, weights, depth, ahead)
         with k.when(failed > 0):
-            zeros = k.pointer(constant(np.zeros(hint(depth), F32)), [0])
+            zeros = k.pointer(constant(np.zeros(static(depth), F32)), [0])
             floats = [k.pointer_or(flag.load() > 0, flag + 1, zeros) for flag in flags]
             Microkernel(skips_zeros=True).accumulate(tile, floats, 1, tile.originals, depth, ())
 
@@ -157,9 +167,13 @@ class ScaledInt16(Microkernel):
             )
 
     @override
-    def fitted(self, conditioning: Callable[[], Conditioning | None]) -> Microkernel | None:
-        found = conditioning()
+    def fitted(self, request: Request) -> Microkernel | None:
+        found = request.row_conditioning
         return replace(self, conditioning=found, needs_originals=True) if found else None
+
+    @override
+    def row_scales(self, depth: int) -> int:
+        return math.ceil(depth / self.chunk)
 
     @override
     def overhead(self, depth: int, columns: int, lanes: int) -> float:
@@ -180,7 +194,7 @@ def joined(k: TaskFunction, runs: Sequence[Run], depth: Index) -> Pointer:
     for source, count in runs:
         for i, lanes in k.vector_loop(0, count, k.target.lanes):
             (row + done + i).store((source + i).load(lanes), lanes)
-        done += hint(count)
+        done += static(count)
     for i, lanes in k.vector_loop(done, depth, k.target.lanes):
         (row + i).store(k.const(0, F32), lanes)
     return row

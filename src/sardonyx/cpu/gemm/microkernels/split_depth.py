@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import override
+from typing import ClassVar, override
 
 import numpy as np
 
@@ -13,15 +13,28 @@ from ....llvm import dots
 from ....llvm.builder import Lanes, Pointer
 from ....llvm.values import Value
 from ....processors.target import Target
-from ....symbolic.index import Index
-from ..tile import Microkernel
+from ....symbolic.index import Index, static
+from ..request import Request
+from ..tile import Microkernel, registered
+
+_MOST_VECTORS = 3  # With more columns, little of the last vector is wasted.
 
 
+@registered
 @dataclass(frozen=True)
 class SplitDepth(Microkernel):
     """A column's lanes are added up once, after all its `taps`."""
 
     taps: int = 1
+    is_baseline: ClassVar[bool] = False
+
+    @classmethod
+    @override
+    def offers(cls, request: Request) -> Iterator[Microkernel]:
+        kernel, lanes = request.kernel, request.target.lanes
+        if request.floats is not None and static(kernel.columns) < _MOST_VECTORS * lanes:
+            common = math.gcd(lanes, *(static(run.shape[-1]) for run in kernel.runs))
+            yield from (cls(together=n, speed=n, taps=kernel.taps) for n in (2, 4, 8, 16) if common % n == 0)
 
     @override
     def lanes(self, target: Target) -> int:
@@ -57,10 +70,3 @@ class SplitDepth(Microkernel):
         for bit in range(self.together.bit_length() - 1):
             total = dots.added(total, total.shuffle([lane ^ 1 << bit for lane in range(total.width)]))
         return total.shuffle(range(0, total.width, self.together))
-
-
-def depth_splits(depths: Sequence[int], taps: int, target: Target) -> Iterator[SplitDepth]:
-    """Those that divide each run of a row."""
-    for together in 2, 4, 8, 16:
-        if math.gcd(target.lanes, *depths) % together == 0:
-            yield SplitDepth(together=together, speed=together, taps=taps)

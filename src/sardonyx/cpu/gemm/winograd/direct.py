@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
+from ....codegen.weights import Weights
 from ....llvm.task_function import TaskFunction
 from ....llvm.values import Value
 from ....plan.kernels import Gemm, Store, total
@@ -13,10 +14,7 @@ from ....symbolic.expr import const
 from ....symbolic.index import Axis, Index, ceil_div, minimum, round_up
 from ....tensors.contraction import Window
 from ..macrokernel import Macrokernel
-from ..tile import Microkernel, tallest
 from .layer import Layer
-
-_CROWDED = 0.6  # With that share of direct tiles, the products of the others cost more than they save.
 
 
 @dataclass(frozen=True)
@@ -31,7 +29,7 @@ class Verdicts:
         count = minimum(self.crowd, self.failed.shape[1] - number * self.crowd)
         lanes = k.first_lanes(count, 1 << self.crowd.bit_length())
         failures = k.pointer(self.failed, (bundle, number * self.crowd)).load(lanes).cast(I32).fold("add")
-        return failures.cast(F32) > k.index(count).cast(F32) * _CROWDED
+        return failures.cast(F32) > k.index(count).cast(F32) * k.target.costs.crowded_share
 
     def is_direct(self, k: TaskFunction, bundle: Index, tile: Index) -> Value:
         return k.pointer(self.failed, (bundle, tile)).load().cast(BOOL) | self.is_crowded(k, bundle, tile // self.crowd)
@@ -47,11 +45,19 @@ def _in_planes(layer: Layer, products: Buffer, row: Index) -> Buffer:
 
 
 def sum_directly(
-    k: TaskFunction, layer: Layer, bundle: Index, tile: Index, panels: tuple[Index, Index], products: Buffer, row: Index
+    k: TaskFunction,
+    layer: Layer,
+    bundle: Index,
+    tile: Index,
+    panels: tuple[Index, Index],
+    products: Buffer,
+    row: Index,
+    weights: Weights,
 ) -> None:
     """Leave a tile's sums for some panels of filters in a row of `products`."""
     (image, origin), window, originals = layer.origin(k, tile), layer.window, layer.kernel.originals
-    assert originals
+    shape = layer.schedule.direct_tile
+    assert originals and shape
     sums, filters = layer.as_pixels(_in_planes(layer, products, row)), layer.filters // layer.members
     axes = list(zip(layer.transforms, window.strides, window.dilations, window.before, origin, strict=True))
     strides = tuple(d * stride if t.m > 1 else stride for t, stride, d, _, _ in axes)
@@ -60,7 +66,6 @@ def sum_directly(
         Window(window.kernel, strides, window.dilations, before, sums.shape[:-1]),
         layer.down.m * layer.across.m,
     )
-    shape = tallest(replace(layer.tile, microkernel=Microkernel(skips_zeros=True)), pixels, k.target)
 
     images = [run.row(bundle).row(image) for run in layer.kernel.runs]
     for member in k.loop(0, layer.members):
@@ -68,9 +73,9 @@ def sum_directly(
         own = _channels(sums, member, filters)
         points = tuple(map(Axis, own.shape))
         direct = Gemm(points, Store(own, points, total(F32)), 0, runs, originals, const(0, F32), window, padded=True)
-        direct = replace(direct, skips_padding=True, ignores_denormals=layer.kernel.ignores_denormals)
+        direct = replace(direct, skips_padding=True, ignores_denormals=layer.schedule.ignores_denormals)
         start = k.pointer(originals, (bundle * layer.members + member, 0, 0))
-        Macrokernel(k, direct, shape, [], start, layer.weights).multiply((0, ceil_div(pixels, shape.rows)), panels)
+        Macrokernel(k, direct, shape, [], start, weights).multiply((0, ceil_div(pixels, shape.rows)), panels)
 
 
 def _channels(pixels: Buffer, member: Index, count: Index) -> Buffer:

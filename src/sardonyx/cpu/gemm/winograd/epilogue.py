@@ -50,7 +50,7 @@ def _store_pixel(
             inverse = np.uint32(pow(gain // even, -1, 2**32)).view(I32)
             value = (value if gain == even else value * inverse) >> even.bit_length() - 1
         value += Elements(k, position, axes[-1], lanes)(layer.kernel.start)
-        if spacing := layer.spacing(k, layer.kernel.store.target):
-            coming = position | {axes[-2]: pixel[-1] + spacing}
+        if layer.schedule.prefetches_outputs:
+            coming = position | {axes[-2]: pixel[-1] + layer.spacing}
             Elements(k, coming).prefetch(layer.kernel.store, lanes.width)
         Elements(k, position, axes[-1], lanes, value).store(layer.kernel.store)

@@ -13,19 +13,18 @@ from typing import Any
 
 import numpy as np
 
-from ....codegen.weights import Weights
 from ....llvm.builder import Pointer
 from ....llvm.task_function import TaskFunction
 from ....llvm.values import Value
 from ....plan.kernels import Gemm, Store, total
-from ....plan.memory import CACHE_LINE, Buffer, Storage, pitch
+from ....plan.memory import CACHE_LINE, Buffer, Storage, constant, pitch
 from ....symbolic.dtypes import F32
 from ....symbolic.expr import const
-from ....symbolic.index import Axis, Index, ceil_div, hint, minimum, opaque, product, round_up, unflatten
+from ....symbolic.index import Axis, Index, ceil_div, minimum, opaque, product, round_up, static, unflatten
 from ....tensors.contraction import Window
+from ...schedules import WinogradSchedule
 from ..conditioning import Gauge
 from ..pixels import pixel_or
-from .choice import Choice, pieces, tile_counts
 from .toom_cook import Transform
 from .windows import WindowSums
 
@@ -37,7 +36,7 @@ _WORTH_DIVIDING = 1 << 14  # weights in a plane, beside which a tile's few divis
 def _staggered(shape: Sequence[Index], dtype: np.dtype, scratch: bool = True) -> Buffer:
     """A (planes, rows, channels) buffer whose planes start in different cache sets."""
     planes, rows, channels = shape
-    row, line = pitch(hint(channels), dtype), CACHE_LINE // dtype.itemsize
+    row, line = pitch(static(channels), dtype), CACHE_LINE // dtype.itemsize
     plane = round_up(rows * row, 2 * line) + line
     return Buffer(Storage("scratch" if scratch else "arena", dtype, planes * plane), tuple(shape), (plane, row, 1))
 
@@ -72,29 +71,38 @@ def _pass(
             (target + c).store(value)
 
 
+def pieces(window: Window, transforms: Sequence[Transform]) -> list[int]:
+    return [max(math.ceil(taps / t.r), t.phases) for taps, t in zip(window.kernel, transforms, strict=True)]
+
+
+def tile_counts(window: Window, transforms: Sequence[Transform]) -> list[Index]:
+    """A dilated convolution is several plain ones, interleaved."""
+    axes = zip(window.output, window.dilations, transforms, strict=True)
+    return [size if t.m == 1 else size // (t.m * d) * d + minimum(size % (t.m * d), d) for size, d, t in axes]
+
+
 class Layer:
     """A tile is transformed `down` its first transformed axis, and then `across` the second if there is one."""
 
-    def __init__(self, kernel: Gemm, choice: Choice, weights: Weights) -> None:
-        kernel = kernel.bundled(choice.members)
+    def __init__(self, kernel: Gemm, schedule: WinogradSchedule) -> None:
+        kernel = kernel.bundled(schedule.members)
         assert kernel.window
-        assert isinstance(kernel.weights, Buffer)
-        self.kernel, self.window, self.panels = kernel, kernel.window, kernel.weights
-        if any(t.phases > 1 for t in choice.transforms):
+        self.kernel, self.window, self.schedule = kernel, kernel.window, schedule
+        if any(t.phases > 1 for t in schedule.transforms):
             self.kernel = replace(kernel, runs=tuple(_within_reach(run, self.window) for run in kernel.runs))
-        self.tile, self.transforms, self.weights = choice.tile, choice.transforms, weights
-        self.conditioning, self.scales = choice.conditioning, choice.scales
+        self.tile, self.transforms = schedule.tile, schedule.transforms
+        self.conditioning, self.scales = schedule.conditioning, schedule.scales
         self.down, self.across, *_ = [*(t for t in self.transforms if t.n > 1), Transform()]
-        self.planes, self.bundles, self.members = self.down.n * self.across.n, kernel.batch[0], choice.members
+        self.planes, self.bundles, self.members = self.down.n * self.across.n, kernel.batch[0], schedule.members
         self.pieces, self.grid = pieces(self.window, self.transforms), tile_counts(self.window, self.transforms)
-        self.channels, self.filters = hint(sum(run.shape[-1] for run in kernel.runs)), hint(kernel.columns)
+        self.channels, self.filters = static(sum(run.shape[-1] for run in kernel.runs)), static(kernel.columns)
         self.depth, self.microkernel = self.channels * math.prod(self.pieces), self.tile.microkernel
         self.sum_type = kernel.start.dtype
         self.factor_type = F32 if self.sum_type == F32 else self.microkernel.row_type
         if self.depth * self.filters // self.members >= _WORTH_DIVIDING:
             self._share_with_other_dilations()
         self.tiles = kernel.rows[0] * product(self.grid)
-        self.padded_filters = hint(round_up(self.filters, self.tile.columns))
+        self.padded_filters = static(round_up(self.filters, self.tile.columns))
 
     def _share_with_other_dilations(self) -> None:
         """Along a free axis, pass them as arguments, so that layers which differ in nothing else are one function."""
@@ -129,10 +137,10 @@ class Layer:
             store,
             2,
             (factors,),
-            self.panels,
+            self.kernel.weights,
             const(0, self.sum_type),
             is_encoded=True,
-            ignores_denormals=self.kernel.ignores_denormals,
+            ignores_denormals=self.schedule.ignores_denormals,
         )
 
     def origin(self, k: TaskFunction, tile: Index) -> tuple[Index, list[Index]]:
@@ -141,10 +149,9 @@ class Layer:
         axes = zip(place, self.window.dilations, self.window.output, self.transforms, strict=True)
         return image, [k.let(i // d * (t.m * d) + i % d if t.m > 1 else i, size) for i, d, size, t in axes]
 
-    def spacing(self, k: TaskFunction, image: Buffer) -> int:
-        """Of outputs from a tile to the next, or 0 if an image is too small to need prefetching."""
-        if hint(product(image.shape)) * image.dtype.itemsize <= k.target.l2_bytes:
-            return 0
+    @property
+    def spacing(self) -> int:
+        """Counts the outputs from one tile to the next."""
         return self.transforms[-1].m if self.window.dilations[-1] == 1 else 1
 
     def sides(self, origin: Sequence[Index]) -> list[Index]:
@@ -183,7 +190,7 @@ class Layer:
         down, across = self.down, self.across
         image, origin = self.origin(k, tile)
         halfway = _staggered((down.n, across.n, self.channels), self.factor_type)
-        zeros = self.weights.filled(self.channels, self.kernel.fill, self.kernel.runs[0].dtype)
+        zeros = constant(np.full(self.channels, self.kernel.fill, self.kernel.runs[0].dtype))
         windows = WindowSums(k, self.conditioning, down, across, self.members) if self.conditioning else None
         for piece in k.loop(0, math.prod(self.pieces)):
             start = piece * self.channels
@@ -194,7 +201,9 @@ class Layer:
                 ]
                 for member in k.loop(0, self.members):
                     gauge, done = windows.gauge() if windows else None, member * (self.channels // self.members)
-                    for run, pixels in zip(self.kernel.runs, columns, strict=True):
+                    for run, pixels, is_large in zip(
+                        self.kernel.runs, columns, self.schedule.prefetches_inputs, strict=True
+                    ):
                         count = run.shape[-1] // self.members
                         targets = [
                             k.pointer(halfway, (i, j, done))
@@ -202,7 +211,7 @@ class Layer:
                             else k.pointer(factors, (i, row, start + done))
                             for i in range(down.n)
                         ]
-                        lead = self.spacing(k, run) * self.window.strides[-1] * run.strides[-2]
+                        lead = is_large * self.spacing * self.window.strides[-1] * run.strides[-2]
                         sources, channel = [pixel + member * count for pixel in pixels], bundle * self.channels + done
                         _pass(k, down.forward, sources, targets, count, lead, (gauge, channel) if gauge else None)
                         done += count

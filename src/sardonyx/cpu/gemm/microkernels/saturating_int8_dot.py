@@ -7,7 +7,7 @@ each belongs, and the extra words. A panel is one vector wide, so that a large w
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import override
 
@@ -15,16 +15,19 @@ import numpy as np
 
 from ....llvm import dots
 from ....llvm.builder import Lanes, Pointer
-from ....processors.target import Target
+from ....processors.costs import Costs
 from ....symbolic.dtypes import I8, I32, I64
-from ....symbolic.index import Index, hint
-from ..tile import Prefetch, Tile, panels_of
-from .integers import Int8Dot, words_of
+from ....symbolic.index import Index, static
+from ..request import Request
+from ..tile import Microkernel, Prefetch, Tile, panels_of, registered
+from .int8_dot import Int8Dot, byte_rows
+from .int16_dot import words_of
 
 _LIMIT = (2**15 - 1) // 255  # of the weights of one sign in an int16 sum
 _WORD_COSTS, _EXTRA_COST = {1: 0.82, 2: 0.66}, 0.95  # of a word in groups of 1 and 2, beside int16 pairs
 
 
+@registered
 @dataclass(frozen=True)
 class SaturatingInt8Dot(Int8Dot):
     """`together` is 4, or 8 where two words are summed before they are widened."""
@@ -33,8 +36,14 @@ class SaturatingInt8Dot(Int8Dot):
     tap_depth: int = 0
     room: int = 0  # for extra words, in each tap
 
+    @classmethod
     @override
-    def step_cycles(self, rows: int, vectors: int) -> float:
+    def offers(cls, request: Request) -> Iterator[Microkernel]:
+        if request.target.architecture == "x86_64" and not request.target.byte_dot and request.byte_codes is not None:
+            yield _cheapest(request.byte_codes, request)
+
+    @override
+    def step_cycles(self, rows: int, vectors: int, costs: Costs) -> float:
         return (rows + 0.5) / 2  # each load serves several instructions
 
     @override
@@ -49,7 +58,10 @@ class SaturatingInt8Dot(Int8Dot):
     def pack(self, panel: np.ndarray, lanes: int) -> np.ndarray:
         taps = panel.reshape(-1, self.tap_depth, lanes)
         kept, extra, needed = _split(taps, self.together // 4)
-        packed, start = np.zeros((len(taps), hint(self.size(self.tap_depth, lanes))), I32), self.tap_depth // 4 * lanes
+        packed, start = (
+            np.zeros((len(taps), static(self.size(self.tap_depth, lanes))), I32),
+            self.tap_depth // 4 * lanes,
+        )
         packed[:, :start] = words_of(kept, I8).reshape(len(taps), -1)
         for tap, words, wanted in zip(packed[:, start:], words_of(extra, I8), needed, strict=True) if self.room else ():
             places = np.flatnonzero(wanted)
@@ -104,17 +116,15 @@ def _split(taps: np.ndarray, group: int) -> tuple[np.ndarray, np.ndarray, np.nda
     return kept.reshape(taps.shape), extra.reshape(count, 2 * depth, columns), needed.reshape(count, -1)
 
 
-def cheapest(weights: np.ndarray, quads: Int8Dot, target: Target) -> SaturatingInt8Dot:
+def _cheapest(weights: np.ndarray, request: Request) -> SaturatingInt8Dot:
     """For int16 `weights` of shape (..., depth, columns) that fit in bytes."""
-    depth = weights.shape[-2]
+    depth, target, (row_type, shift) = weights.shape[-2], request.target, byte_rows(request)
     taps = np.concatenate([panel.reshape(-1, depth, target.lanes).copy() for panel in panels_of(weights, target.lanes)])
     microkernels = []
     for group in (1, 2) if depth % 8 == 0 else (1,):
         extras = _split(taps, group)[2].sum(1)
         cost = _WORD_COSTS[group] + _EXTRA_COST * (extras.mean() + extras.any()) / (depth / 4)
-        microkernel = SaturatingInt8Dot(
-            row_type=quads.row_type, shift=quads.shift, together=4 * group, unroll=4 // group
-        )
+        microkernel = SaturatingInt8Dot(row_type=row_type, shift=shift, together=4 * group, unroll=4 // group)
         speed = round(target.pair_speed / cost, 1)
         microkernels.append(replace(microkernel, tap_depth=depth, room=-(-int(extras.max()) // 8) * 8, speed=speed))
         if extras.mean() > depth / 4 * 0.03:  # then pairs of words would nearly all be too large

@@ -1,9 +1,9 @@
-"""Exact int32 sums of 8-bit codes."""
+"""Exact int32 sums of 8-bit codes, multiplied as int16."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import override
 
 import numpy as np
@@ -12,14 +12,15 @@ from ....llvm import dots
 from ....llvm.builder import Lanes, Pointer
 from ....llvm.task_function import TaskFunction
 from ....llvm.values import Value
-from ....plan.kernels import Gemm
-from ....plan.memory import constant
+from ....processors.costs import Costs
 from ....processors.target import Target
-from ....symbolic.dtypes import I16, I32, U8
+from ....symbolic.dtypes import F32, I16, I32
 from ....symbolic.index import Index
-from ..tile import Microkernel, Run
+from ..request import Request
+from ..tile import Microkernel, Run, registered
 
 
+@registered
 @dataclass(frozen=True)
 class Int16Dot(Microkernel):
     """Both operands as int16, which holds any code less its zero point and never saturates."""
@@ -29,10 +30,17 @@ class Int16Dot(Microkernel):
     together: int = 2
     spare: int = 1
 
+    @classmethod
     @override
-    def step_cycles(self, rows: int, vectors: int) -> float:
-        # Without VNNI a sum waits only for an addition, which is quick.
-        return (rows * vectors + 0.2 * (rows + vectors)) / 2 if self.speed < 2 else super().step_cycles(rows, vectors)
+    def offers(cls, request: Request) -> Iterator[Microkernel]:
+        if request.kernel.runs[0].dtype != F32:
+            yield int16_dot_on(request.target)
+
+    @override
+    def step_cycles(self, rows: int, vectors: int, costs: Costs) -> float:
+        if self.speed < 2:  # Without VNNI a sum waits only for an addition, which is quick.
+            return (rows * vectors + 0.2 * (rows + vectors)) / 2
+        return super().step_cycles(rows, vectors, costs)
 
     @override
     def size(self, depth: Index, columns: int) -> Index:
@@ -62,34 +70,6 @@ class Int16Dot(Microkernel):
     @override
     def dot(self, total: Value, x: Value, weights: Value) -> Value:
         return dots.add_pairs(total, x, weights)
-
-
-@dataclass(frozen=True)
-class Int8Dot(Int16Dot):
-    """Both operands as bytes. Rows of the other signedness than the processor's are moved by 128."""
-
-    together: int = 4
-    shift: int = 0
-
-    @override
-    def adapted(self, kernel: Gemm) -> Gemm:
-        if not self.shift:
-            return kernel
-        assert isinstance(kernel.weights, np.ndarray)
-        excess = constant(self.shift * kernel.weights.sum(axis=(-3, -2), dtype=I32))
-        return replace(kernel, start=kernel.start - excess[(*kernel.axes[: kernel.batch_rank], kernel.axes[-1])])
-
-    @override
-    def encoded_fill(self, fill: int) -> int:
-        return fill + self.shift
-
-    @override
-    def _encoded(self, codes: Value) -> Value:
-        return (codes.bitcast(U8) ^ 0x80).bitcast(self.row_type)
-
-    @override
-    def dot(self, total: Value, x: Value, weights: Value) -> Value:
-        return dots.add_quads(total, x, weights)
 
 
 def words_of(panel: np.ndarray, dtype: np.dtype) -> np.ndarray:
