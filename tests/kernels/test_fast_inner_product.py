@@ -124,3 +124,13 @@ def test_winograd(rng, monkeypatch, kernel, number, block):
         [y], expected = running.run(None, {"x": x}), exact.conv(x, w)
         for part in expected == clean, expected != clean:
             assert_close(y[part], expected[part], 1e-5)
+
+
+def test_a_failing_row_changes_no_row_of_another_tile(rng):
+    """Or two tasks would race to write different bits. No tile's height divides these rows."""
+    x, w = normal(rng, 23, 96), normal(rng, 96, 48)
+    running = session(make_model([node("MatMul", "x w")], {"x": x}, {"w": w}))
+    [schedule] = [timing.schedule for timing in running.profile_kernels({"x": x}) if "matmul" in timing.label]
+    whole = 23 - 23 % int(schedule.removeprefix("tile=")[0])
+    [y], x[-1, 1:] = running.run(None, {"x": x}), 0
+    np.testing.assert_array_equal(running.run(None, {"x": x})[0][:whole], y[:whole])

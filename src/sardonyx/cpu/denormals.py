@@ -47,14 +47,14 @@ def ignoring_denormals(k: Function, wanted: bool) -> Iterator[None]:
 
 
 def fenced(x: Value) -> Value:
-    """`x`, in a form that LLVM cannot compute with any earlier than here, since it knows nothing of the mode."""
+    """Returns `x` in a form that LLVM cannot use any earlier than here, since LLVM knows nothing of the mode."""
     slot = Pointer(x.function.stack_bytes(x.width * x.dtype.itemsize), x.dtype)
     slot.store(x)
     return x.function.effect(f"load volatile {x.type}, {slot.address()}, align 1", x.dtype, x.width)
 
 
 def is_blind(epilogue: Expr) -> bool:
-    """Whether the mode cannot change it, because it only clips the sum to ordinary numbers."""
+    """Says whether the mode cannot change an epilogue, because it only clips the sum to ordinary numbers."""
     tiny = np.finfo(F32).tiny
     return all(
         node.op in ("total", "min", "max") or (node.op == "const" and not 0 < abs(node.detail) < tiny)

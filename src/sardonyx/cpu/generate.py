@@ -34,7 +34,7 @@ from .schedules import (
 
 @dataclass(frozen=True)
 class GeneratedStep:
-    """A function in LLVM IR, named `unnamed`, and how to call it."""
+    """Holds a function in LLVM IR, named `unnamed`, and how to call it."""
 
     text: str
     tasks: Index
@@ -43,8 +43,8 @@ class GeneratedStep:
     label: str
     flops: Index
     origins: tuple[str, ...] = ()
-    written: frozenset[Storage] = frozenset()  # all that it may write, and maybe more
-    iterations: Index = 1  # how many times the `span` steps that end with this one are run
+    written: frozenset[Storage] = frozenset()  # It writes no other storage.
+    iterations: Index = 1  # The `span` steps that end with this one are run this many times.
     span: int = 0
     schedule: str = ""
     cycles: float = 0
@@ -67,26 +67,20 @@ def generate_steps(
             yield from generated(fill, choose(fill))
         for k in _emit(kernel, schedule, target, weights):
             step = GeneratedStep(k.module("unnamed"), k.tasks, tuple(k.arguments), k.scratch_bytes, k.label, k.flops)
-            yield (
-                replace(step, schedule=str(schedule), cycles=schedule.cycles)
-                if k.flops != 0 or k.label == schedule.label
-                else step
-            )
+            is_main = k.flops != 0 or k.label == schedule.label
+            yield replace(step, schedule=str(schedule), cycles=schedule.cycles) if is_main else step
 
     for kernel in kernels:
         if isinstance(kernel, Repeat):
             *body, last = generate_steps(kernel.body, target, weights, optimizing, fast)
             yield from (*body, replace(last, iterations=kernel.iterations, span=len(body) + 1))
             continue
-        kernel, schedule = (
-            (stencil.from_narrow_groups(kernel, target) or kernel) if isinstance(kernel, Gemm) else kernel,
-            None,
-        )
-        # The values of constant weights take part in the choice, so it cannot be shared.
-        if isinstance(kernel, Stencil) or (
-            isinstance(kernel, Gemm) and isinstance(kernel.weights, np.ndarray | BlockWeights)
-        ):
-            kernel, _ = _packed(kernel, schedule := choose(kernel), weights)
+        if isinstance(kernel, Gemm):
+            kernel = stencil.from_narrow_groups(kernel, target) or kernel
+        # The values of constant weights take part in the choice, so that comes first for them.
+        is_weighted = isinstance(kernel, Gemm) and isinstance(kernel.weights, np.ndarray | BlockWeights)
+        if schedule := choose(kernel) if is_weighted or isinstance(kernel, Stencil) else None:
+            kernel, _ = _packed(kernel, schedule, weights)
         mark = Fingerprint((kernel, schedule))
         if mark.key not in known:
             known[mark.key] = mark.storages, list(generated(kernel, schedule or choose(kernel)))
@@ -95,7 +89,7 @@ def generate_steps(
 
 
 def _rebound(steps: Sequence[GeneratedStep], moved: dict[Storage, Storage], kernel: Kernel) -> Iterator[GeneratedStep]:
-    """The steps of an equal kernel, on this one's memory. Working memory that a generator added is made anew."""
+    """Moves an equal kernel's steps to this one's memory. Working memory that an emitter added is made anew."""
     working = {x: replace(x) for step in steps for x in step.storages if x.place == "arena" and x not in moved}
     written, moved = frozenset([*working.values(), *(buffer.storage for buffer in kernel.targets)]), moved | working
     for step in steps:

@@ -19,11 +19,11 @@ class Target:
     name: str
     architecture: str
     features: tuple[str, ...]
-    lanes: int  # float32 values in a vector register
+    lanes: int  # A vector register holds this many float32 values.
     registers: int
-    pair_speed: float = 1  # of int16 products, beside float32
-    byte_dot: Literal["", "unsigned", "signed"] = ""  # the bytes that one instruction multiplies by four signed ones
-    cpu: str = "generic"  # LLVM's name for the model to schedule for
+    pair_speed: float = 1  # Products of int16 are this many times as fast as those of float32.
+    byte_dot: Literal["", "unsigned", "signed"] = ""  # One instruction multiplies four such bytes by four signed ones.
+    cpu: str = "generic"  # LLVM schedules instructions for the model of this name.
     l2_bytes: int = 512 << 10
     costs: Costs = FAMILIES["x86_64"]
 
@@ -47,7 +47,7 @@ _AVX2 = ("sse4.2", "avx2", "fma", "f16c", "bmi2")
 _AVX512 = (*_AVX2, "avx512f", "avx512vl", "avx512bw", "avx512dq")
 _AT_HWCAP, _HWCAP_ASIMDDP = 16, 1 << 20
 
-# Best first.
+# The best come first.
 TARGETS = {
     target.name: target
     for target in (
@@ -69,7 +69,7 @@ def _host_architecture() -> str:
 
 @functools.cache
 def host_targets() -> dict[str, Target]:
-    """The targets that this processor can run, best first. The best uses every feature that it has."""
+    """Lists the targets that this processor can run, best first. The best uses every feature that it has."""
     targets = [target for target in TARGETS.values() if target.architecture == _host_architecture()]
     is_x86 = _host_architecture() == "x86_64"
     present = llvm.get_host_cpu_features() if is_x86 else {"dotprod": _has_arm_dot()}
@@ -82,7 +82,7 @@ def host_targets() -> dict[str, Target]:
 
 
 def _has_arm_dot() -> bool:
-    """LLVM does not report it. Every Arm processor of Apple's that runs macOS has it."""
+    """Asks the system, since LLVM does not report it. Every Arm processor that runs macOS has it."""
     if platform.system() != "Linux":
         return platform.system() == "Darwin"
     return bool(ctypes.CDLL(None).getauxval(_AT_HWCAP) & _HWCAP_ASIMDDP)
@@ -97,7 +97,7 @@ def _l2_bytes() -> int:
 
 
 def current_target() -> Target:
-    """The one that `SARDONYX_TARGET` names, or else the best."""
+    """Returns the target that `SARDONYX_TARGET` names, or else the best."""
     available = host_targets()
     name = os.environ.get("SARDONYX_TARGET") or next(iter(available), platform.machine())
     if name not in available:

@@ -40,7 +40,7 @@ _SHARE_OF_TILE, _LEAST_SHARE = 1 / 128, 0.5
 _UNCOUNTED = 2.0**-20  # This is not zero, so that a sum of magnitudes is zero only if all of them are.
 _HEADROOM = 12  # Ordinary data rarely passes unless a window has this many times the terms that it needs.
 _GAINS, _COUNTED, _LIMITS = range(3)
-_PADDING = 512  # A form may add fewer steps of depth than this.
+_PADDING = 512  # A micro-kernel pads the depth by fewer steps than this.
 
 
 @dataclass(frozen=True)
@@ -52,8 +52,8 @@ class Conditioning:
     """
 
     table: Buffer  # Each layer's figures are data, so that equal layers share their code.
-    is_coarse: bool  # Whether the weights have so few bits that their sums with coarse inputs can be exact.
-    has_twins: bool = field(compare=False)  # Whether two filters are equal.
+    is_coarse: bool  # The weights have so few bits that their sums with coarse inputs can be exact.
+    has_twins: bool = field(compare=False)  # Two of the filters are equal.
     terms: int = field(compare=False)  # A window passes if it has this many terms that matter.
     norms: np.ndarray = field(compare=False)  # Each balanced filter has this norm.
 
@@ -63,16 +63,16 @@ class Conditioning:
         return self.table.storage.array[_GAINS, :-_PADDING]
 
     def suits(self, terms: int) -> bool:
-        """Whether sums of so many terms are likely to pass."""
+        """Says whether ordinary data is likely to pass, in sums of so many terms."""
         return terms >= _HEADROOM * self.terms
 
     def balanced(self, weights: np.ndarray, group: int = 0) -> np.ndarray:
-        """A group's (..., channels, filters) weights, divided by their gains."""
+        """Divides one group's (..., channels, filters) weights by their gains."""
         return weights * reciprocal(self.gains.reshape(-1, weights.shape[-2], 1)[group])
 
 
 def examine(weights: np.ndarray) -> Conditioning | None:
-    """The test of (*groups, taps, channels, filters) weights. It gives None if their sums must be direct."""
+    """Tests (*groups, taps, channels, filters) weights, and returns None if their sums must be direct."""
     groups = []
     for group in np.ndindex(weights.shape[:-3]):
         if (figures := _examine_group(weights[group])) is None:
@@ -89,7 +89,7 @@ def examine(weights: np.ndarray) -> Conditioning | None:
 
 
 def _magnitudes(weights: np.ndarray) -> Iterator[np.ndarray]:
-    """Copies of some filters at a time, in the order that they lie in memory."""
+    """Yields the magnitudes of some filters at a time, in the order that they lie in memory."""
     step = max(_CHUNK // math.prod(weights.shape[:2]), 16 if weights.strides[-1] > 4 else 128)
     return (np.abs(weights[..., first : first + step]) for first in range(0, weights.shape[-1], step))
 
@@ -151,14 +151,14 @@ def _repeated(values: np.ndarray, times: int) -> np.ndarray:
 
 
 def _nonzero(mask: np.ndarray) -> tuple[np.ndarray, ...]:
-    """NumPy's own is many times slower unless the mask is flat."""
+    """Does what `np.nonzero` does, which is many times slower unless the mask is flat."""
     order = np.argsort(mask.strides, stable=True)[::-1].tolist()
     places = np.unravel_index(np.flatnonzero(mask.transpose(order)), mask.transpose(order).shape)
     return tuple(places[axis] for axis in np.argsort(order))
 
 
 def _terms(filters: np.ndarray, shares: np.ndarray) -> int:
-    """The least k from which each filter's k smallest weights sum to enough. These are its small ones."""
+    """Finds the least k from which each filter's k smallest weights sum to enough. It is given the small weights."""
     ordered = np.sort(filters + shares.astype(float))
     starts = np.searchsorted(ordered, np.floor(ordered))
     sums, ranks = np.cumsum(np.append(0, ordered % 1)), np.arange(1, len(ordered) + 1)
@@ -168,7 +168,7 @@ def _terms(filters: np.ndarray, shares: np.ndarray) -> int:
 
 
 def _grid_bits(magnitudes: np.ndarray) -> int:
-    """The fewest bits in which some filter is whole numbers times a power of two, or 24 if that is less."""
+    """Counts the fewest bits in which some filter is whole numbers times a power of two, up to 24."""
     words = magnitudes.view(I32)
     if (words[0, :16] & 1).any(0).all():
         return 24
@@ -180,12 +180,12 @@ def _grid_bits(magnitudes: np.ndarray) -> int:
 
 
 def reciprocal(x: np.ndarray) -> np.ndarray:
-    """It is zero for what is zero or denormal."""
+    """Returns 1 / x, or zero where x is zero or denormal."""
     return np.divide(1, x, out=np.zeros_like(x), where=np.abs(x) >= np.finfo(F32).tiny)
 
 
 def power_of_two(x: np.ndarray) -> np.ndarray:
-    """The nearest one, or zero for zero."""
+    """Returns the nearest power of two, or zero for zero."""
     return np.where(x > 0, np.ldexp(F32.type(1), np.frexp(x * F32.type(2**0.5))[1] - 1), 0).astype(F32)
 
 
@@ -211,7 +211,7 @@ class Gauge:
         return x
 
     def fails(self, sums: Value, squares: Value, whole: Value) -> Value:
-        """Whether windows with these totals must be summed directly. Their tile's squares sum to `whole`.
+        """Says whether windows with these totals must be summed directly. Their tile's squares sum to `whole`.
 
         The square of a window's sum over the sum of its squares is the number of its terms that matter.
         """

@@ -1,4 +1,4 @@
-"""A product's rows in the format that its tile reads."""
+"""Converts a product's rows to the format that its micro-kernel reads."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from .tile import Microkernel
 
 
 def encoded_rows(microkernel: Microkernel, rows: tuple[Index, ...], depth: Index, scratch: bool = False) -> Buffer:
-    """Room for `rows` of `depth` values. A row may be longer than its shape says."""
+    """Allocates `rows` of `depth` values. The micro-kernel may keep scales after each row's values."""
     depth = microkernel.depth(depth)
     length = microkernel.row_length(depth)
     length = pitch(length, microkernel.row_type) if isinstance(length, int) else round_up(length, 32)

@@ -15,7 +15,7 @@ _LONGEST, _BLOCK = 4096, 512  # These count steps of depth.
 
 
 class LongSums:
-    """A tile's sums of `depth` terms. Unless that is surely short, those of earlier blocks wait in memory."""
+    """Accumulates a tile's sums of `depth` terms. Unless that is surely short, earlier blocks wait in memory."""
 
     def __init__(self, tile: Tile, depth: Index) -> None:
         self._tile, k, shape = tile, tile.k, tile.shape
@@ -28,7 +28,7 @@ class LongSums:
     def accumulate(
         self, rows: Sequence[Pointer], step: Index, weights: Pointer, depth: Index, ahead: Sequence[Prefetch]
     ) -> None:
-        """It takes what `Tile.accumulate` does."""
+        """Does what `Tile.accumulate` does, block by block."""
         tile, k, shape = self._tile, self._tile.k, self._tile.shape
         if not self._is_long:
             tile.accumulate(rows, step, weights, depth, ahead)
@@ -44,7 +44,7 @@ class LongSums:
         k, microkernel = self._tile.k, self._tile.shape.microkernel
         if (
             not microkernel.reads(F32) or microkernel.is_expanded or bounds(depth)[1] <= _BLOCK
-        ):  # The others have blocks of their own.
+        ):  # Micro-kernels that encode or expand have blocks of their own.
             yield 0, depth
             return
         for start in k.loop(0, depth, _BLOCK):

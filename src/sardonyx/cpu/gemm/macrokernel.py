@@ -1,4 +1,4 @@
-"""Tiles of a product: where their rows lie, what to prefetch meanwhile, and their epilogue."""
+"""The loops around the micro-kernel: it finds each tile's rows, prefetches, and runs the epilogue."""
 
 from __future__ import annotations
 
@@ -24,20 +24,20 @@ from .long_sums import LongSums
 from .pixels import PixelTable, pixel_or
 from .tile import Prefetch, Tile, TileShape
 
-_INTERLEAVED = 4  # vectors
+_INTERLEAVED = 4  # A long epilogue works on this many vectors at once.
 
 type Row = Sequence[Index]
 
 
 @dataclass(frozen=True)
 class _Source:
-    """A run of a tile's rows. For a tap, `pointers` gives where each row's values start."""
+    """Says where one run of a tile's rows lies. Given a tap, `pointers` returns where each row's values start."""
 
     depth: Index
     step: Index
     pointers: Callable[[Index], list[Pointer]]
-    run: Buffer  # where they came from
-    first: Callable[[Index], Pointer]  # the first row's place there
+    run: Buffer  # The rows come from here, whether or not they were encoded since.
+    first: Callable[[Index], Pointer]  # It returns the first row's place in `run`.
     table: PixelTable | None = None
 
     def of_group(self, group: Index) -> _Source:
@@ -47,20 +47,20 @@ class _Source:
 
 @dataclass(frozen=True)
 class PrefetchPlan:
-    """What to prefetch: the weights some panels on, and while in a `block` (first panel, count), the rows of `runs`."""
+    """Says what to prefetch while summing. The panels of a `block` (first, count) ask for the next rows of `runs`."""
 
     panels_ahead: int = 0
-    band: tuple[Index, int] = 0, 1  # the tiles of rows that share that work: the first, and about how many
+    band: tuple[Index, int] = 0, 1  # These tiles (first, count) share the asking for the panel `panels_ahead`.
     block: tuple[Index, int] = 0, 1
     runs: tuple[bool, ...] = ()
-    streaming: bool = False  # just ahead in the weights, which are read once
-    epilogue: bool = False  # what a tile stores to, and reads then
-    besides: Callable[[Index, Index], Sequence[Prefetch]] | None = None  # It adds more for a tile of rows and a panel.
+    streaming: bool = False  # Weights are read only once, so they are asked for just ahead of their use.
+    epilogue: bool = False  # What a tile's epilogue reads and writes is asked for.
+    besides: Callable[[Index, Index], Sequence[Prefetch]] | None = None  # Given a tile and a panel, it adds more.
 
 
 @dataclass(frozen=True)
 class Macrokernel:
-    """Generates tiles of one matrix of a product's batch, whose packed weights are at `panels`."""
+    """Emits tiles of one matrix of a product's batch, whose packed weights are at `panels`."""
 
     k: TaskFunction
     kernel: Gemm
@@ -69,12 +69,12 @@ class Macrokernel:
     panels: Pointer
     weights: Weights
     prefetch: PrefetchPlan = PrefetchPlan()
-    is_wanted: Callable[[Sequence[Index], Index], Value] | None = None  # It says so of a matrix's tile of rows.
+    is_wanted: Callable[[Sequence[Index], Index], Value] | None = None  # Given a matrix and a tile, it may skip that.
 
     def multiply(
         self, tiles: tuple[Index, Index], panels: tuple[Index, Index], most: Index = 1, groups: Index = 1
     ) -> None:
-        """Compute a range of tiles of rows by a range of at `most` so many panels, in so many `groups` from this."""
+        """Computes a range of `tiles` by a range of at `most` so many `panels`, for so many `groups` from this one."""
         if self.kernel.ignores_denormals and is_blind(self.kernel.store.value):  # Then the mode changes only once.
             with ignoring_denormals(self.k, True):
                 unmarked = replace(self, kernel=replace(self.kernel, ignores_denormals=False))
@@ -116,16 +116,18 @@ class Macrokernel:
             self._finish_rows(number, waiting, panels[0] * width, stop)
 
     def _row(self, number: Index, r: Index) -> Row:
-        """The indices of a tile's row. The last tile repeats rows, so that it needs no code of its own."""
+        """Returns the indices of a tile's row. The last tile repeats rows, so that it needs no code of its own."""
         count, height = product(self.kernel.rows), self.tile.rows
-        if isinstance(count, int) and count >= height:
+        # Where a row's bits depend on the tile that it is in, two tiles must not both write it.
+        may_overlap = not self.tile.microkernel.tests_rows
+        if isinstance(count, int) and count >= height and (may_overlap or count % height == 0):
             row = self.k.let(minimum(number * height, count - height), count - height + 1) + r
         else:
             row = self.k.let(minimum(number * height + r, count - 1), count)
         return unflatten(row, self.kernel.rows)
 
     def _rows(self, number: Index) -> list[Row]:
-        """All of a tile's. Dividing by a size that is free costs more than counting on from the first row."""
+        """Returns the indices of each row. Counting on from the first is cheaper than dividing by a free size."""
         k, sizes, height, window = self.k, self.kernel.rows, self.tile.rows, self.kernel.window
         if not window or window.taps * math.prod(window.strides) == 1 or all(isinstance(n, int) for n in sizes[1:]):
             return [self._row(number, r) for r in range(height)]
@@ -157,7 +159,7 @@ class Macrokernel:
     def _padding(self, run: Buffer) -> Buffer:
         kernel = self.kernel
         length = self.tile.microkernel.row_length(run.shape[-1]) if kernel.is_encoded else run.shape[-1]
-        length *= product(kernel.batch)  # groups that share a table of pointers read on from there
+        length *= product(kernel.batch)  # Groups that share a table of pointers read on from there.
         return self.weights.filled(static(length), kernel.fill, run.dtype)
 
     def encode(self, row: Row, tap: Index, target: Pointer) -> None:
@@ -190,7 +192,7 @@ class Macrokernel:
                 return [table.pixel(tap, r) for r in range(len(rows))]
             return [self._pixel(run, row, tap) for row in rows]
 
-        if window and self.kernel.padded:  # a table of pointers, filled once, serves every panel
+        if window and self.kernel.padded:  # A table of pointers, filled once, serves every panel.
             table, rank = PixelTable(k, run, self._padding(run), window.taps, len(rows)), len(window.kernel)
             places = [(*self.batch, *row[:-rank], *window.source(row[-rank:], [0] * rank)) for row in rows]
             for tap in k.grid([(0, size) for size in window.kernel]):

@@ -1,4 +1,4 @@
-"""A product's right operand, laid out in panels as wide as the tile: (*batch, panels, the elements of a panel)."""
+"""Lays a product's right operand out in panels as wide as the tile: (*batch, panels, the elements of a panel)."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from .tile import Microkernel, TileShape
 
 
 def pack(kernel: Gemm, tile: TileShape, weights: Weights) -> tuple[Buffer, list[LoopNest]]:
-    """The panels, and the loops that fill them unless they are constant."""
+    """Returns the panels, and the loops that fill them unless they are constant."""
     source, microkernel = kernel.weights, tile.microkernel
     taps, depth = source.shape[-3:-1]
     shape = (
@@ -44,7 +44,7 @@ def pack(kernel: Gemm, tile: TileShape, weights: Weights) -> tuple[Buffer, list[
 
 
 def pack_originals(kernel: Gemm, tile: TileShape, weights: Weights) -> Buffer:
-    """The weights as they are, in panels of the same width and depth as the tile's own."""
+    """Packs the unchanged weights in panels of the same width and depth as the tile's own."""
     depth = (
         tile.microkernel.depth(kernel.weights.shape[-2])
         if tile.microkernel.needs_originals
@@ -68,7 +68,7 @@ class _Padded(Microkernel):
 
 
 def _packing(source: Computation, panels: Buffer, tile: TileShape) -> Iterator[tuple[tuple[Axis, ...], Store]]:
-    """The whole panels need no condition, so that they can be transposed in registers."""
+    """Yields stores for the whole panels and for the last. The first need no condition, so they transpose in registers."""
     (*_, taps, depth, columns), width, together = source.shape, tile.columns, tile.microkernel.together
     pieces: list[tuple[Index, Index, Index]] = [(0, columns // width, width)]
     pieces += [(columns // width, minimum(columns % width, 1), columns % width)]

@@ -1,4 +1,4 @@
-"""Where a window's taps read: a pixel's channels, or padding if the pixel lies outside its image."""
+"""Finds what a window's taps read: a pixel's channels, or padding if the pixel lies outside its image."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from ...plan.memory import Buffer, allocate
 from ...symbolic.dtypes import I64, U64
 from ...symbolic.index import Index, flatten, round_up, static
 
-type Place = Sequence[Index]  # along each axis of a buffer but its channels
+type Place = Sequence[Index]  # It has an index for each axis of a buffer but its channels.
 
 
 def pixel_or(k: TaskFunction, source: Buffer, outer: Place, position: Place, padding: Buffer) -> Pointer:
@@ -21,7 +21,7 @@ def pixel_or(k: TaskFunction, source: Buffer, outer: Place, position: Place, pad
 
 
 class PixelTable:
-    """For each of so many `taps`, the addresses that so many `places` read. It is filled a vector at a time."""
+    """Holds the address that each of some `places` reads for each tap. It is filled a vector at a time."""
 
     def __init__(self, k: TaskFunction, source: Buffer, padding: Buffer, taps: int, places: int) -> None:
         self._k, self._source, self._padding, self._width = k, source, padding, k.target.lanes // 2
@@ -42,7 +42,7 @@ class PixelTable:
             (self._table + tap * self._pitch + first).store(chosen)
 
     def reads_image(self, tap: Index) -> Value:
-        """Whether any place of a tap lies inside it."""
+        """Says whether any place of a tap lies inside the image."""
         addresses = (self._table + tap * self._pitch).of(I64).load(Lanes(self._pitch))
         return (~addresses.equals(_address(self._k, self._padding))).any()
 
@@ -60,7 +60,7 @@ def _inside(k: TaskFunction, source: Buffer, position: Sequence[Value]) -> Value
 
 
 def _vector(k: TaskFunction, indices: Iterable[Index]) -> Value:
-    """Lanes often differ only by constants. If they are equal it is a scalar."""
+    """Makes a vector of indices that often differ only by constants, or a scalar if all are equal."""
     first, *others = indices
     if all(i == first for i in others):
         return k.index(first)

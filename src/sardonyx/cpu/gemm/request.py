@@ -25,14 +25,14 @@ class Request:
 
     @cached_property
     def floats(self) -> np.ndarray | None:
-        """The weights, if they are float constants that may be repacked and each row's values are adjacent."""
+        """These are the weights, if they are float constants that may be repacked and each row's values are adjacent."""
         weights, runs = self.kernel.weights, self.kernel.runs
         is_usable = self.optimizing and runs[0].dtype == F32 and all(run.strides[-1] == 1 for run in runs)
         return weights if is_usable and isinstance(weights, np.ndarray) and weights.size else None
 
     @cached_property
     def byte_codes(self) -> np.ndarray | None:
-        """The weights, if they are constant codes that fit signed bytes."""
+        """These are the weights, if they are constant codes that fit signed bytes."""
         weights = self.kernel.weights
         if self.kernel.runs[0].dtype == F32 or not isinstance(weights, np.ndarray) or not weights.size:
             return None
@@ -59,7 +59,7 @@ class Request:
 
     @property
     def is_one_matrix(self) -> bool:
-        """Whether it has `floats`, and no batch or groups."""
+        """Says whether it has `floats`, and no batch or groups."""
         return self.floats is not None and all(size == 1 for size in self.kernel.batch)
 
 

@@ -21,7 +21,7 @@ from ...symbolic.dtypes import BF16, BOOL, F32, I64, U32
 from ...symbolic.index import Index
 from .request import Request
 
-type Run = tuple[Pointer, Index]  # so many adjacent values
+type Run = tuple[Pointer, Index]  # A run is so many adjacent values.
 
 _MOST_PARTIALS = 4
 
@@ -37,21 +37,21 @@ def registered[Kind: type[Microkernel]](kind: Kind) -> Kind:
 @registered
 @dataclass(frozen=True)
 class Microkernel:
-    """How a tile holds and multiplies its operands. This one is for float32; `microkernels` has the others."""
+    """Says how a tile holds and multiplies its operands. This one is for float32; `microkernels` has the others."""
 
-    dtype: np.dtype = F32  # of packed weights
-    row_type: np.dtype = F32  # rows of any other type are encoded first
-    encodes: bool = False  # even rows of that type
-    together: int = 1  # steps of depth in one instruction
-    unroll: int = 4  # such instructions for each sum in one trip of the loop
-    spare: int = 0  # registers that it needs besides sums and operands
+    dtype: np.dtype = F32  # Packed weights have this type.
+    row_type: np.dtype = F32  # Rows of any other type are encoded first.
+    encodes: bool = False  # Even rows of that type are encoded.
+    together: int = 1  # One instruction takes this many steps of depth.
+    unroll: int = 4  # One trip of the loop has this many instructions for each sum.
+    spare: int = 0  # It needs this many registers besides those for sums and operands.
     most_vectors: int = 8
-    is_expanded: bool = False  # for many rows, a task turns its panels into floats first
+    is_expanded: bool = False  # For many rows, a task turns its panels into floats first.
     needs_originals: bool = False  # Some rows are multiplied by the plain weights.
     skips_zeros: bool = False  # Rows mostly fail the test of their data for being sparse, so their fallback does this.
     chain: int = 0  # If set, sums begin afresh after so many steps, which keeps their rounding errors small.
-    speed: float = 1  # beside float32
-    encoding_cycles: float = 0.07  # for each value
+    speed: float = 1  # It multiplies this many times as fast as plain float32.
+    encoding_cycles: float = 0.07  # Encoding one value takes this long with vectors of 8 lanes.
 
     is_baseline: ClassVar[bool] = True  # Each product is offered one baseline, which suits any values.
 
@@ -62,42 +62,47 @@ class Microkernel:
             yield cls(request.storage_type)
 
     def depth(self, given: Index) -> Index:
-        """Of a tap, once it is encoded."""
+        """Returns a tap's depth once it is encoded."""
         return given
 
     def row_length(self, depth: Index) -> Index:
         return depth
 
     def size(self, depth: Index, columns: int) -> Index:
-        """The elements of packed weights in so many steps of a panel."""
+        """Counts the elements of packed weights in so many steps of a panel."""
         return depth * columns
 
     def overhead(self, depth: int, columns: int, lanes: int) -> float:
-        """Cycles for each row, besides encoding and multiplying."""
+        """Estimates the cycles for each row that go neither to encoding nor to multiplying."""
         return 0
+
+    @property
+    def tests_rows(self) -> bool:
+        """Says whether a row that fails the test of its data changes how the rest of its tile is summed."""
+        return False
 
     def row_scales(self, depth: int) -> int:
         """Counts the scales that encoding must find for a row."""
         return self.encodes
 
     def lanes(self, target: Target) -> int:
-        """The columns in a vector."""
+        """Counts the columns in a vector."""
         return target.lanes
 
     def widths(self, vectors: int) -> Sequence[int]:
-        """In vectors, of the tiles that suit a result so wide."""
+        """Lists the widths, in vectors, of the tiles that suit a result so many `vectors` wide."""
         return (2, 4, 8) if self.dtype == BF16 else range(1, min(vectors, self.most_vectors) + 1)
 
     def registers(self, rows: int, vectors: int) -> int:
         return rows * vectors + (vectors if rows > 1 else 1) + 1 + self.spare
 
     def step_cycles(self, rows: int, vectors: int, costs: Costs) -> float:
-        """Of a tile, for one step of depth at the `speed` of float32."""
+        """Estimates a tile's cycles for one step of depth, before they are divided by `speed`."""
         loads = rows + vectors
         return max(rows * vectors / costs.fma_units, loads / 2, costs.fma_latency + 1) + 0.05 * loads
 
     def reads(self, dtype: np.dtype) -> bool:
-        """Whether it takes rows of that type as they are."""
+        """Says whether it takes rows of that type as they are."""
         return dtype == self.row_type and not self.encodes
 
     def fitted(self, request: Request) -> Microkernel | None:
@@ -108,7 +113,7 @@ class Microkernel:
         return self
 
     def adapted(self, kernel: Gemm) -> Gemm:
-        """The kernel, with whatever undoes the encoding."""
+        """Returns the kernel with whatever must be added to its sums to undo the encoding."""
         return kernel
 
     def panels(self, source: np.ndarray | BlockWeights, width: int, lanes: int) -> Iterator[np.ndarray]:
@@ -116,10 +121,10 @@ class Microkernel:
         return (self.pack(panel, lanes) for panel in panels_of(source, width))
 
     def pack(self, panel: np.ndarray, lanes: int) -> np.ndarray:
-        """Weights of shape (..., depth, columns), in the order that they are read."""
+        """Puts (..., depth, columns) weights in the order that they are read."""
         if self.dtype != BF16:
             return panel
-        pairs = panel.reshape(-1, 2, lanes)  # each lane holds that lane of two neighbouring vectors
+        pairs = panel.reshape(-1, 2, lanes)  # Each word holds the same lane of two neighbouring vectors.
         return bfloat_words(pairs[:, 0], pairs[:, 1])
 
     def encode(self, k: TaskFunction, runs: Sequence[Run], target: Pointer) -> None:
@@ -141,7 +146,7 @@ class Microkernel:
         return bfloat_half(pair, number % 2)
 
     def opened(self, start: Value, lanes: int) -> Value:
-        """The register in which sums begin."""
+        """Returns the register in which sums begin. `closed` turns it into a result."""
         return start.resized(4 * lanes // start.dtype.itemsize)
 
     def closed(self, total: Value, lanes: int) -> Value:
@@ -193,7 +198,7 @@ class Microkernel:
             return
         unroll = self.unroll
         if isinstance(depth, int) and tile.vectors == 1 and 0 < depth // self.together <= k.target.costs.unrolled_steps:
-            unroll = depth // self.together  # a few trips would not repay stepping each row's pointer
+            unroll = depth // self.together  # A few trips would not repay stepping each row's pointer.
         stride = unroll * self.together
         unrolled = depth // stride * stride
         for d in k.loop(0, unrolled, stride):
@@ -208,7 +213,7 @@ class Microkernel:
 
 
 def _steps_in_use(k: TaskFunction, rows: Sequence[Pointer], depth: Index, together: int) -> Iterator[Index]:
-    """A loop over those steps of depth, so many `together`, at which any of the rows is not zero."""
+    """Loops over the steps of depth, one or two `together`, at which any of the rows is not zero."""
     for start in k.loop(0, depth, 32):
         lanes = Lanes(32) if depth % 32 == 0 else k.first_lanes(depth - start, 32)
         used = functools.reduce(Value.__or__, ((row + start).load(lanes).bitcast(U32) for row in rows)) << 1
@@ -221,7 +226,7 @@ def _steps_in_use(k: TaskFunction, rows: Sequence[Pointer], depth: Index, togeth
 
 
 def bfloat_words(low: np.ndarray, high: np.ndarray) -> np.ndarray:
-    """Two arrays of floats that fit bfloat16, with one of each in a word."""
+    """Packs two arrays of floats that fit bfloat16, with one of each in a word."""
     return (low.view(U32) >> 16 | high.view(U32) & 0xFFFF0000).view(BF16)
 
 
@@ -230,7 +235,7 @@ def bfloat_half(words: Value, half: int) -> Value:
 
 
 def panels_of(matrix: np.ndarray, width: int) -> Iterator[np.ndarray]:
-    """Its columns, `width` at a time, the last filled up with zeros. Each is valid until the next is asked for."""
+    """Yields `width` columns at a time, the last padded with zeros. Each is valid until the next is asked for."""
     panel = np.empty((*matrix.shape[:-1], width), matrix.dtype)
     for start in range(0, matrix.shape[-1], width):
         part = matrix[..., start : start + width]
@@ -257,7 +262,7 @@ class TileShape:
 
 @dataclass(frozen=True)
 class Prefetch:
-    """Memory to ask for while summing: `rate` bytes for each step of depth."""
+    """Names memory to ask for while summing: `rate` bytes for each step of depth."""
 
     start: Pointer
     rate: int
@@ -267,7 +272,7 @@ class Prefetch:
 
 
 class Tile:
-    """Sums held in registers. A tile too small to keep the adders busy keeps several partial sums of each."""
+    """Holds sums in registers. A tile too small to keep the adders busy has several partial sums of each."""
 
     def __init__(self, k: TaskFunction, starts: Sequence[Sequence[Value]], shape: TileShape) -> None:
         self.k, self.shape, self.vectors = k, shape, len(starts[0])
@@ -295,7 +300,7 @@ class Tile:
                 total.set(part.fma(scale, total.get()) if own is None else (part * scale).fma(own, total.get()))
 
     def take(self) -> list[list[Value]]:
-        """The sums so far. They then begin again from zero."""
+        """Returns the sums so far, which then begin again from zero."""
         totals = self.totals()
         for part in (part for way in self.partials for row in way for part in row):
             part.set(self.k.zeros(part.dtype, part.width))

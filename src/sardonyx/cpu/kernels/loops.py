@@ -20,7 +20,7 @@ from ..schedules import LoopSchedule
 type Position = dict[Axis, Index]
 type Ranges = dict[Axis, tuple[Index, Index]]
 
-_LONGEST_CHAIN = 128  # additions in float32, one after another
+_LONGEST_CHAIN = 128  # At most this many float32 additions follow one another.
 
 
 def emit(schedule: LoopSchedule, target: Target) -> TaskFunction:
@@ -55,7 +55,7 @@ def emit_loops(k: TaskFunction, schedule: LoopSchedule, ranges: Ranges) -> None:
 
 
 def transposed_loads(nest: LoopNest, across: Axis, along: Axis) -> list[Expr]:
-    """The loads that run along `across` while the target runs along `along`."""
+    """Lists the loads that run along `across` while the target runs along `along`."""
     nodes = loads(nest.store.value)
     return [
         node
@@ -122,7 +122,7 @@ def _combine(
     lanes: Lanes,
     width: int,
 ) -> Value:
-    """The terms within `ranges` of some of a reduction's `axes`."""
+    """Combines the terms within `ranges` of some of a reduction's `axes`."""
     inner = along if along in axes else None
     neutral = Elements(k, {})(identity(reduction.combine, reduction.term.dtype))
     total = Variable(start.spread(lanes.width) if inner is None else neutral.spread(width))
@@ -150,7 +150,7 @@ def _transpose(k: TaskFunction, nest: LoopNest, position: Position, across: Axis
     span = max(CACHE_LINE // nest.store.target.dtype.itemsize, side)
 
     def corners() -> Iterator[tuple[Index, Index]]:
-        """In squares of whole cache lines: rows a power of two apart would not stay in the cache for a second visit."""
+        """Visits squares of whole cache lines, since rows a power of two apart would not stay for a second visit."""
         for y in k.loop(top, lower, span):
             for x in k.loop(left, edge, span):
                 for row in k.loop(y, y + minimum(span, lower - y), side):

@@ -24,11 +24,11 @@ from ..gemm.pixels import PixelTable
 from ..schedules import StencilSchedule
 
 _LONGEST_LINE = 32
-_UNROLLED_MEMBERS = 4  # with more, LLVM keeps the loads that they share on the stack
+_UNROLLED_MEMBERS = 4  # With more, LLVM keeps the loads that they share on the stack.
 
 
 def from_narrow_groups(kernel: Gemm, target: Target) -> Stencil | None:
-    """A convolution whose groups would each fill only part of a vector."""
+    """Returns a stencil for a convolution whose groups would each fill only part of a vector."""
     weights = kernel.weights
     if not (kernel.window and isinstance(weights, np.ndarray) and kernel.runs[0].dtype == F32):
         return None
@@ -56,7 +56,7 @@ def _emit(k: TaskFunction, kernel: Stencil, schedule: StencilSchedule, weights: 
     # The window is lines of taps along the last axis. A very long line is itself cut into lines of one tap.
     line_taps = window.kernel[-1] if window.kernel[-1] <= _LONGEST_LINE else 1
     lines, members = window.taps // line_taps, static(kernel.weights.shape[0]) if kernel.weights else 1
-    filters = members * static(channels) // max(static(source.shape[-1]), 1)  # of a group
+    filters = members * static(channels) // max(static(source.shape[-1]), 1)  # Each group has this many.
     pixels, chunk, waiting = schedule.pixels, schedule.blocks_per_task, None
     if cost(kernel.store.value) > target.costs.unrolled_epilogue:
         waiting = allocate((pixels, channels), kernel.start.dtype, scratch=True)
@@ -73,7 +73,7 @@ def _emit(k: TaskFunction, kernel: Stencil, schedule: StencilSchedule, weights: 
         image, *place, across = unflatten(block, [*outer, blocks])
         left = across * pixels
         if isinstance(breadth, int):
-            left = minimum(left, breadth - pixels)  # the last block overlaps the one before
+            left = minimum(left, breadth - pixels)  # The last block overlaps the one before.
         *above, first = window.source([*place, left], [0] * len(window.kernel))
         columns = [(image, *above, first + offset) for offset in offsets]
         for line in k.loop(0, lines):
@@ -115,7 +115,7 @@ def _emit(k: TaskFunction, kernel: Stencil, schedule: StencilSchedule, weights: 
 
 
 def _of_each_group(pixel: Pointer, lanes: Lanes, member: Index, members: int, filters: int) -> Value:
-    """For each lane, that member of its group of inputs."""
+    """Loads, for each lane, that member of the lane's group of inputs."""
     if filters == 1:
         return pixel.load(lanes)
     k, x = pixel.function, pixel.load(Lanes(lanes.width // filters * members))
@@ -126,5 +126,5 @@ def _of_each_group(pixel: Pointer, lanes: Lanes, member: Index, members: int, fi
 
 
 def _is_new(line: Index, lines: int, window: Window) -> bool:
-    """Whether the row of outputs above may not have read a line."""
+    """Says whether a line may not have been read already for the row of outputs above."""
     return not isinstance(line, int) or line >= lines - math.prod(window.strides[:-1])

@@ -11,7 +11,7 @@ from ...processors.target import Target
 from ...symbolic.index import Axis, Index, ceil_div, minimum, product, unflatten
 from ..schedules import TopKSchedule
 
-type Item = tuple[Value, Value]  # a key and its position
+type Item = tuple[Value, Value]  # An item is a key and its position.
 
 
 class _Heap:
@@ -64,7 +64,7 @@ def emit(kernel: TopKKernel, schedule: TopKSchedule, target: Target) -> TaskFunc
             heap.sink(heap[count // 2 - 1 - done], count // 2 - 1 - done, count)
         for start, lanes in k.vector_loop(count, length, target.lanes):
             keys = Elements(k, outer | {kernel.over: start}, kernel.over, lanes)(kernel.store.value)
-            with k.when((keys > heap[0][0]).any()):  # soon most vectors hold nothing of interest
+            with k.when((keys > heap[0][0]).any()):  # Soon most vectors hold nothing of interest.
                 for position in k.loop(start, minimum(start + lanes.width, length)):
                     candidate = item(position)
                     with k.when(candidate[0] > heap[0][0]):

@@ -25,12 +25,12 @@ from ....tensors.contraction import BlockCodes
 from ..request import Request, exact_type
 from ..tile import Microkernel, Prefetch, Run, Tile, TileShape, registered
 
-_CHUNK = 32  # activations that share a scale; their products with 4-bit codes sum within int16
+_CHUNK = 32  # So many activations share a scale. Their products with 4-bit codes sum within int16.
 
 
 @dataclass(frozen=True)
 class _Fields(Microkernel):
-    """Within a block: codes less their `zeros`, one for each vector, times float rows."""
+    """Multiplies float rows by one block's codes less their `zeros`, of which each vector has its own."""
 
     bits: int = 4
     zeros: tuple[Value, ...] = ()
@@ -48,7 +48,7 @@ class _Fields(Microkernel):
 
 @dataclass(frozen=True)
 class _FieldBytes(_Fields):
-    """Within a chunk: codes times int8 rows."""
+    """Multiplies int8 rows by one chunk's codes."""
 
     together: int = 4
 
@@ -71,7 +71,7 @@ class _FieldBytes(_Fields):
 @registered
 @dataclass(frozen=True)
 class BlockQuantized(Microkernel):
-    """Float32 rows. Unpacking in registers is for few of them."""
+    """Takes float32 rows. For few rows it unpacks the weights in registers, and for many it expands each panel."""
 
     dtype: np.dtype = I32
     most_vectors: int = 4
@@ -79,8 +79,8 @@ class BlockQuantized(Microkernel):
     bits: int = 4
     block: int = 32
     scale_type: np.dtype = F32
-    zero: np.dtype | float = 8  # the type of the zero points, or the one value that all have
-    shift: int = 0  # taken from codes and zero points, where the processor's bytes are signed
+    zero: np.dtype | float = 8  # This is the type of the zero points, or else the one value that all have.
+    shift: int = 0  # It is subtracted from codes and zero points where the processor's bytes are signed.
 
     @classmethod
     @override
@@ -119,7 +119,7 @@ class BlockQuantized(Microkernel):
         return np.hstack([np.ascontiguousarray(piece).reshape(count, -1).view(I32) for piece in pieces])
 
     def _columns(self, shape: TileShape, block: Pointer, table: int) -> list[Value]:
-        """A block's scales, or its zero points."""
+        """Loads a block's scales (table 0) or its zero points (table 1)."""
         if table == len(self._tables):
             return [block.base.function.const(self.zero, F32)] * shape.vectors
         start = (block + self.block * self.bits // 32 * shape.columns).of(self.scale_type) + table * shape.columns
@@ -163,12 +163,12 @@ class BlockQuantized(Microkernel):
 @registered
 @dataclass(frozen=True)
 class BlockQuantizedInt8(BlockQuantized):
-    """Rows as int8 codes. After them come each chunk's scale and the sum of its codes, for the zero points."""
+    """Rounds rows to int8. After a row come each chunk's scale and the sum of its codes, for the zero points."""
 
     row_type: np.dtype = I8
     is_expanded: bool = False
     encoding_cycles: float = 0.4
-    sum_type: np.dtype = I32  # int16 sums, two to a word, are widened only once for each chunk
+    sum_type: np.dtype = I32  # With int16, two sums share a word and are widened once for each chunk.
 
     @property
     def _chunk(self) -> int:
@@ -183,7 +183,7 @@ class BlockQuantizedInt8(BlockQuantized):
         [(source, depth)], lanes = runs, Lanes(self._chunk)
         for number in k.loop(0, depth // lanes.width):
             x = (source + number * lanes.width).load(lanes)
-            peak = abs(x).bitcast(I32).fold("max").bitcast(F32).max(2.0**-110)  # as integers, NaN is the largest
+            peak = abs(x).bitcast(I32).fold("max").bitcast(F32).max(2.0**-110)  # As an integer, NaN is the largest.
             codes = (x * (k.const(127, F32) / peak)).nearest().max(-128).min(127).cast(I8)
             (target + number * lanes.width).store(codes)
             halves = dots.byte_pairs(k.const(0x01010101, I32, lanes.width // 4), codes.regrouped(I32))
@@ -241,5 +241,5 @@ def _for_codes(source: BlockCodes, target: Target) -> BlockQuantized:
         return microkernel
     if target.byte_dot:
         return replace(microkernel, speed=3, spare=target.registers // 4)
-    microkernel = replace(microkernel, spare=target.registers - 16)  # of only 16, none can be spared
+    microkernel = replace(microkernel, spare=target.registers - 16)  # With only 16 registers, none can be spared.
     return replace(microkernel, sum_type=I16, speed=1.7) if source.bits < 8 else replace(microkernel, speed=1.2)

@@ -30,14 +30,14 @@ from ..request import Request
 from ..tile import Microkernel, Prefetch, Run, Tile, TileShape, bfloat_half, bfloat_words, registered
 from .scaled_int16 import joined
 
-_ROW_NOTES = 3  # after a row: minus the sums of its even and its odd pairs' products (NaN if it fails), and its scale
-_NOTES = 2  # after each column of a tap: minus the sum of its crossed pairs' products, and its scale
+_ROW_NOTES = 3  # A row ends in minus the sums of its even and its odd pairs' products (NaN if it fails), and its scale.
+_NOTES = 2  # Each column of a tap ends in minus the sum of its paired products, and its scale.
 _DEEPEST = 1 << 14  # A longer sum would have to be taken in blocks.
 
 
 @dataclass(frozen=True)
 class _TwoSteps(Microkernel):
-    """In BF16, a word holds a column's weights for both steps."""
+    """Adds two steps of depth at once. In bfloat16, one word holds a column's weights for both."""
 
     together: int = 2
     unroll: int = 2
@@ -55,7 +55,9 @@ class _TwoSteps(Microkernel):
         pairs = [self.weight_pair(weights, d, shape.columns, v * shape.lanes, shape.lanes) for v in range(tile.vectors)]
         for row, totals in zip(rows, tile.partials[way], strict=True):
             x0, x1 = ((row + i).load().spread(shape.lanes) for i in (0, 1))
-            for v in sorted(range(tile.vectors), key=lambda v: v != plain):  # the last sums overwrite x0 and x1
+            for v in sorted(
+                range(tile.vectors), key=lambda v: v != plain
+            ):  # The last sums may then overwrite x0 and x1.
                 total, (w0, w1) = totals[v], pairs[v]
                 for a, b in [(x0, w0), (x1, w1)] if v == plain or not self.crossing else [(x0 + w1, x1 + w0)]:
                     total.set(dots.add_product(total.get(), a, b))
@@ -76,6 +78,11 @@ class FastInnerProduct(Microkernel):
     def offers(cls, request: Request) -> Iterator[Microkernel]:
         if request.target.costs.spare_adders and request.is_one_matrix and request.storage_type != F16:
             yield fast_inner_product(static(request.kernel.weights.shape[-2]), request.storage_type)
+
+    @property
+    @override
+    def tests_rows(self) -> bool:
+        return self.conditioning is not None
 
     @override
     def depth(self, given: Index) -> Index:
@@ -123,7 +130,7 @@ class FastInnerProduct(Microkernel):
             packed[:, -2] -= sums * (np.arange(columns) // lanes != parity)
         if self.dtype == F32:
             return packed
-        words = bfloat_words(packed[:, :-2:2], packed[:, 1:-2:2])  # scaling by powers of two has kept them short
+        words = bfloat_words(packed[:, :-2:2], packed[:, 1:-2:2])  # Scaling by powers of two has added no bits.
         return np.hstack([words, packed[:, -2:].view(BF16)])
 
     def annotate(self, k: TaskFunction, shape: TileShape, weights: Pointer, norms: Pointer, factor: Value) -> None:
@@ -205,13 +212,13 @@ class FastInnerProduct(Microkernel):
 
     @override
     def fitted(self, request: Request) -> Microkernel | None:
-        # Equal columns must give equal sums, though one is crossed where the other is not.
+        # Equal columns must give equal sums, but one may be multiplied plainly where the other is not.
         found = request.row_conditioning if self.tap_depth <= _DEEPEST else None
         return replace(self, conditioning=found) if found and not found.has_twins else None
 
 
 def _norms(x: np.ndarray) -> np.ndarray:
-    """Of the columns of each tap, as powers of two."""
+    """Returns the norm of each column of each tap, rounded to a power of two."""
     squares = np.einsum("tdc,tdc->tc", x, x)
     if not ((squares > 1e-30) & (squares < 1e30)).all():
         squares = np.einsum("tdc,tdc->tc", x, x, dtype=np.float64)

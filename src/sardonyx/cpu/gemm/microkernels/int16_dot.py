@@ -23,7 +23,7 @@ from ..tile import Microkernel, Run, registered
 @registered
 @dataclass(frozen=True)
 class Int16Dot(Microkernel):
-    """Both operands as int16, which holds any code less its zero point and never saturates."""
+    """Holds both operands as int16, which fits any code less its zero point and never saturates."""
 
     dtype: np.dtype = I32
     row_type: np.dtype = I16
@@ -73,7 +73,7 @@ class Int16Dot(Microkernel):
 
 
 def words_of(panel: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    """(..., depth, columns) as (..., words, columns), each word holding neighbouring steps of depth as `dtype`."""
+    """Turns (..., depth, columns) into (..., words, columns). A word holds neighbouring steps of depth as `dtype`."""
     *outer, depth, columns = panel.shape
     together = 4 // dtype.itemsize
     words = np.empty((*outer, depth // together, columns, together), dtype)
@@ -83,5 +83,5 @@ def words_of(panel: np.ndarray, dtype: np.dtype) -> np.ndarray:
 
 
 def int16_dot_on(target: Target) -> Int16Dot:
-    spare = 8 if target.architecture == "aarch64" else target.registers // 16  # Arm holds each operand in two halves
+    spare = 8 if target.architecture == "aarch64" else target.registers // 16  # Arm holds each operand in two halves.
     return Int16Dot(speed=target.pair_speed, spare=spare)

@@ -21,7 +21,7 @@ from .int16_dot import Int16Dot
 @registered
 @dataclass(frozen=True)
 class Int8Dot(Int16Dot):
-    """Both operands as bytes. Rows of the other signedness than the processor's are moved by 128."""
+    """Holds both operands as bytes. Rows of the other signedness than the processor's are shifted by 128."""
 
     together: int = 4
     shift: int = 0

@@ -23,8 +23,8 @@ from ..tile import Microkernel, Prefetch, Tile, panels_of, registered
 from .int8_dot import Int8Dot, byte_rows
 from .int16_dot import words_of
 
-_LIMIT = (2**15 - 1) // 255  # of the weights of one sign in an int16 sum
-_WORD_COSTS, _EXTRA_COST = {1: 0.82, 2: 0.66}, 0.95  # of a word in groups of 1 and 2, beside int16 pairs
+_LIMIT = (2**15 - 1) // 255  # The weights of one sign in an int16 sum may total this much.
+_WORD_COSTS, _EXTRA_COST = {1: 0.82, 2: 0.66}, 0.95  # These price a word in groups of 1 and 2, against int16.
 
 
 @registered
@@ -34,7 +34,7 @@ class SaturatingInt8Dot(Int8Dot):
 
     most_vectors: int = 1
     tap_depth: int = 0
-    room: int = 0  # for extra words, in each tap
+    room: int = 0  # Each tap has room for this many extra words.
 
     @classmethod
     @override
@@ -44,14 +44,14 @@ class SaturatingInt8Dot(Int8Dot):
 
     @override
     def step_cycles(self, rows: int, vectors: int, costs: Costs) -> float:
-        return (rows + 0.5) / 2  # each load serves several instructions
+        return (rows + 0.5) / 2  # Each load serves several instructions.
 
     @override
     def size(self, depth: Index, columns: int) -> Index:
         return depth // self.tap_depth * (self._extras(columns) + self.room * columns)
 
     def _extras(self, columns: int) -> int:
-        """Where in a tap they start."""
+        """Returns where in a tap the extra words start."""
         return (self.tap_depth // 4 + (self.room and self.room // columns + 1)) * columns
 
     @override
@@ -97,15 +97,15 @@ class SaturatingInt8Dot(Int8Dot):
 
 
 def _passes(parts: Sequence[np.ndarray]) -> np.ndarray:
-    """Whether the sum of these weights times any codes can pass int16."""
+    """Says where the sum of these weights times any codes can overflow int16."""
     positive, net = sum(np.maximum(part, 0) for part in parts), sum(parts)
     return np.maximum(positive, positive - net) > _LIMIT
 
 
 def _split(taps: np.ndarray, group: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """(taps, depth, columns) as what is safe in place, the rest in twice the depth, and its words in use."""
+    """Splits (taps, depth, columns) weights into those safe in place, the rest in twice the depth, and its used words."""
     count, depth, columns = taps.shape
-    kept = taps.reshape(count, -1, 2, 2, columns).copy()  # word, half, byte
+    kept = taps.reshape(count, -1, 2, 2, columns).copy()  # The new axes are the word, its half and the byte.
     extra, needed = np.zeros((count, 2, *kept.shape[1:]), kept.dtype), np.zeros((count, 2, depth // 4), bool)
     needed[:, 0] = first = (np.abs(kept[..., 0, :] + kept[..., 1, :]) > _LIMIT).any((2, 3))
     extra[:, 0, :, :, 1][first], kept[:, :, :, 1][first] = kept[:, :, :, 1][first], 0
@@ -117,7 +117,7 @@ def _split(taps: np.ndarray, group: int) -> tuple[np.ndarray, np.ndarray, np.nda
 
 
 def _cheapest(weights: np.ndarray, request: Request) -> SaturatingInt8Dot:
-    """For int16 `weights` of shape (..., depth, columns) that fit in bytes."""
+    """Picks the faster grouping for (..., depth, columns) weights that fit in bytes."""
     depth, target, (row_type, shift) = weights.shape[-2], request.target, byte_rows(request)
     taps = np.concatenate([panel.reshape(-1, depth, target.lanes).copy() for panel in panels_of(weights, target.lanes)])
     microkernels = []
@@ -127,6 +127,6 @@ def _cheapest(weights: np.ndarray, request: Request) -> SaturatingInt8Dot:
         microkernel = SaturatingInt8Dot(row_type=row_type, shift=shift, together=4 * group, unroll=4 // group)
         speed = round(target.pair_speed / cost, 1)
         microkernels.append(replace(microkernel, tap_depth=depth, room=-(-int(extras.max()) // 8) * 8, speed=speed))
-        if extras.mean() > depth / 4 * 0.03:  # then pairs of words would nearly all be too large
+        if extras.mean() > depth / 4 * 0.03:  # Then nearly all pairs of words would be too large.
             break
     return max(microkernels, key=lambda microkernel: microkernel.speed)

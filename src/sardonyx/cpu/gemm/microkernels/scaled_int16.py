@@ -25,7 +25,7 @@ from .int16_dot import Int16Dot, words_of
 # By Cauchy and Schwarz a sum is at most the product of these norms, which leaves room for rounding below 2**31.
 _ROW_NORM, _COLUMN_NORM = 32_750, 65_500
 _LONGEST_CHUNK = 256
-_LEAST_NORM = 2.0**-110  # its inverse must stay finite
+_LEAST_NORM = 2.0**-110  # Its reciprocal must stay finite.
 
 
 @registered
@@ -113,7 +113,7 @@ class ScaledInt16(Microkernel):
         return k.vector_loop(0, self.chunk, count * k.target.lanes)
 
     def _norm(self, k: TaskFunction, source: Pointer) -> Value:
-        """Where the squares leave float32's range, the largest magnitude gives a bound."""
+        """Returns a chunk's norm. Where the squares leave float32's range, the largest magnitude gives a bound."""
 
         def total(count: int, add: Callable[[Value, Value], Value]) -> Value:
             result = Variable(k.zeros(F32, count * k.target.lanes))
@@ -181,13 +181,13 @@ class ScaledInt16(Microkernel):
 
 
 def scaled_int16(depth: int, target: Target, longest: int) -> ScaledInt16:
-    """With chunks of even length. The error grows with the square root of that."""
+    """Cuts the depth into equal chunks of even length. The error grows with the square root of that length."""
     count = math.ceil(depth / longest)
     return ScaledInt16(speed=target.pair_speed, chunk=math.ceil(depth / count / 2) * 2)
 
 
 def joined(k: TaskFunction, runs: Sequence[Run], depth: Index) -> Pointer:
-    """The runs one after another, and zeros up to `depth`: in a copy, unless they lie so."""
+    """Returns a row that has the runs one after another and zeros up to `depth`. It copies only if it must."""
     if [count for _, count in runs] == [depth]:
         return runs[0][0]
     row, done = k.pointer(allocate([depth], F32, scratch=True), [0]), 0

@@ -19,13 +19,13 @@ from .layer import Layer
 
 @dataclass(frozen=True)
 class Verdicts:
-    """`failed` has a flag for each bundle and tile. Tiles are multiplied in crowds of so many."""
+    """Holds a flag for each bundle and tile that `failed`. Tiles are multiplied in groups of `crowd`."""
 
     failed: Buffer
     crowd: int
 
     def is_crowded(self, k: TaskFunction, bundle: Index, number: Index) -> Value:
-        """Whether all tiles of a crowd are summed directly, so that it needs no products."""
+        """Says whether so many tiles of a crowd failed that all are summed directly, and it needs no products."""
         count = minimum(self.crowd, self.failed.shape[1] - number * self.crowd)
         lanes = k.first_lanes(count, 1 << self.crowd.bit_length())
         failures = k.pointer(self.failed, (bundle, number * self.crowd)).load(lanes).cast(I32).fold("add")
@@ -36,7 +36,7 @@ class Verdicts:
 
 
 def _in_planes(layer: Layer, products: Buffer, row: Index) -> Buffer:
-    """The sums of a direct tile, as (down, across, filters). Each pixel borrows a plane."""
+    """Returns a direct tile's sums as (down, across, filters). Each pixel borrows a plane of `products`."""
     plane, pitch, _ = products.strides
     shape = layer.down.m, layer.across.m, layer.padded_filters
     return replace(

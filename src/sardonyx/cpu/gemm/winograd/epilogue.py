@@ -20,7 +20,7 @@ from .layer import Corner, Layer
 def finish(
     k: TaskFunction, layer: Layer, bundle: Index, tile: Index, products: Buffer, row: Index, is_direct: Value | None
 ) -> None:
-    """A row of `products` holds a tile's planes, or else its direct sums."""
+    """Stores one tile's outputs. A row of `products` holds its planes, or else its direct sums."""
     sums = layer.output_room()
     for direct in [False] if is_direct is None else k.either(is_direct):
         if direct:
@@ -45,7 +45,7 @@ def _store_pixel(
             dict(zip(axes, (bundle, image, *pixel, f), strict=True)),
             k.pointer(sums, (*place, f)).load(lanes),
         )
-        if gain > 1:  # an odd factor has an inverse modulo 2**32
+        if gain > 1:  # An odd factor has an inverse modulo 2**32.
             even = gain & -gain
             inverse = np.uint32(pow(gain // even, -1, 2**32)).view(I32)
             value = (value if gain == even else value * inverse) >> even.bit_length() - 1

@@ -17,7 +17,7 @@ from .layer import Layer
 
 
 def expand(k: TaskFunction, layer: Layer, bundle: Index, line: Index, panel: Index) -> Buffer:
-    """One panel of each plane of a line, in this thread's scratch."""
+    """Transforms one panel for each plane of a line, into this thread's scratch."""
     down, across, tile, microkernel, lanes = (
         layer.down,
         layer.across,

@@ -19,14 +19,14 @@ from .layer import pieces
 
 
 def packed(kernel: Gemm, schedule: WinogradSchedule, weights: Weights) -> Gemm:
-    """The kernel with its transformed weights, and its original ones for the tiles that must be direct."""
+    """Returns the kernel with its transformed weights, and its original ones for the tiles that must be direct."""
     originals = packing.pack_originals(kernel, schedule.tile, weights) if schedule.conditioning else None
     panels = originals if schedule.expands and originals else _transformed(kernel, schedule, weights)
     return replace(kernel, weights=panels, originals=originals)
 
 
 def _transformed(kernel: Gemm, schedule: WinogradSchedule, weights: Weights) -> Buffer:
-    """The transformed weights, as (bundles times planes, members, panels, the elements of a panel)."""
+    """Packs the transformed weights as (bundles times planes, members, panels, the elements of a panel)."""
     assert kernel.window
     assert isinstance(kernel.weights, np.ndarray)
     taps, width, window = kernel.weights, schedule.tile.columns, kernel.window

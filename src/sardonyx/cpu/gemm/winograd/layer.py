@@ -28,13 +28,13 @@ from ..pixels import pixel_or
 from .toom_cook import Transform
 from .windows import WindowSums
 
-type Corner = tuple[Index, ...]  # of a tile: its bundle, its image and its first output pixel
+type Corner = tuple[Index, ...]  # It names a tile by its bundle, its image and its first output pixel.
 
-_WORTH_DIVIDING = 1 << 14  # weights in a plane, beside which a tile's few divisions cost nothing
+_WORTH_DIVIDING = 1 << 14  # Beside this many weights in a plane, a tile's few divisions cost nothing.
 
 
 def _staggered(shape: Sequence[Index], dtype: np.dtype, scratch: bool = True) -> Buffer:
-    """A (planes, rows, channels) buffer whose planes start in different cache sets."""
+    """Allocates a (planes, rows, channels) buffer whose planes start in different cache sets."""
     planes, rows, channels = shape
     row, line = pitch(static(channels), dtype), CACHE_LINE // dtype.itemsize
     plane = round_up(rows * row, 2 * line) + line
@@ -76,7 +76,7 @@ def pieces(window: Window, transforms: Sequence[Transform]) -> list[int]:
 
 
 def tile_counts(window: Window, transforms: Sequence[Transform]) -> list[Index]:
-    """A dilated convolution is several plain ones, interleaved."""
+    """Counts the tiles along each axis. A dilated convolution is several plain ones, interleaved."""
     axes = zip(window.output, window.dilations, transforms, strict=True)
     return [size if t.m == 1 else size // (t.m * d) * d + minimum(size % (t.m * d), d) for size, d, t in axes]
 
@@ -105,7 +105,7 @@ class Layer:
         self.padded_filters = static(round_up(self.filters, self.tile.columns))
 
     def _share_with_other_dilations(self) -> None:
-        """Along a free axis, pass them as arguments, so that layers which differ in nothing else are one function."""
+        """Passes dilations along free axes as arguments, so that layers which differ in nothing else share code."""
         free = [t.m > 1 and not isinstance(size, int) for t, size in zip(self.transforms, self.grid, strict=True)]
 
         def passed(sizes: Sequence[Index]) -> Any:
@@ -144,7 +144,7 @@ class Layer:
         )
 
     def origin(self, k: TaskFunction, tile: Index) -> tuple[Index, list[Index]]:
-        """A tile's image and its first output pixel."""
+        """Returns a tile's image and its first output pixel."""
         image, *place = unflatten(k.let(tile, self.tiles), [self.kernel.rows[0], *self.grid])
         axes = zip(place, self.window.dilations, self.window.output, self.transforms, strict=True)
         return image, [k.let(i // d * (t.m * d) + i % d if t.m > 1 else i, size) for i, d, size, t in axes]
@@ -155,17 +155,17 @@ class Layer:
         return self.transforms[-1].m if self.window.dilations[-1] == 1 else 1
 
     def sides(self, origin: Sequence[Index]) -> list[Index]:
-        """Of the part of a tile that lies in the output."""
+        """Returns the sides of the part of a tile that lies in the output."""
         extents = zip(self.transforms, self.window.output, origin, self.window.dilations, strict=True)
         return [1 if t.m == 1 else minimum(t.m, ceil_div(size - start, d)) for t, size, start, d in extents]
 
     def transformed_axes(self, values: Sequence[Index], otherwise: Index) -> tuple[Index, Index]:
-        """Of `values` for each spatial axis, those for `down` and `across`."""
+        """Picks those for `down` and `across` from `values` for each spatial axis."""
         down, across, *_ = [*(x for x, t in zip(values, self.transforms, strict=True) if t.n > 1), otherwise]
         return down, across
 
     def tap(self, piece: Index, i: Index, j: Index) -> list[Index]:
-        """Where in the window a piece's step `i` down and `j` across lies."""
+        """Returns where in the window a piece's step `i` down and `j` across lies."""
         steps, corners = iter((i, j)), zip(unflatten(piece, self.pieces), self.transforms, strict=True)
         along = [(corner, next(steps) if t.n > 1 else 0, t) for corner, t in corners]
         return [corner + step * t.phases if t.phases > 1 else corner * t.r + step for corner, step, t in along]
@@ -173,7 +173,7 @@ class Layer:
     def transform_input(
         self, k: TaskFunction, bundle: Index, tile: Index, factors: Buffer, row: Index, verdict: Pointer
     ) -> None:
-        """It also stores, as its `verdict`, whether the tile must be direct."""
+        """Fills a `row` of each plane of `factors`, and stores as the `verdict` whether the tile must be direct."""
         if self.microkernel.reads(self.factor_type):
             self._transform_input(k, bundle, tile, factors, row, verdict)
             return
@@ -231,11 +231,11 @@ class Layer:
             verdict.store(windows.fail(*self.transformed_axes(self.sides(origin), 1)))
 
     def output_room(self) -> Buffer:
-        """A tile's sums go here, as (down, across, filters)."""
+        """Allocates a tile's sums, as (down, across, filters)."""
         return _staggered((self.down.m, self.across.m, self.padded_filters), self.sum_type)
 
     def as_pixels(self, sums: Buffer) -> Buffer:
-        """The view of (down, across, filters) that has an axis for each of the image's."""
+        """Returns a view of (down, across, filters) that has an axis for each of the image's."""
         steps = iter(sums.strides)
         strides = (*(next(steps) if t.n > 1 else 0 for t in self.transforms), 1)
         return replace(sums, shape=(*(t.m for t in self.transforms), self.padded_filters), strides=strides)

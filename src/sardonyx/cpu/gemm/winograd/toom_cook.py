@@ -16,7 +16,7 @@ from ....llvm.values import Value
 # For each n: zero, then pairs of opposite points, whose rows share their sums. These keep the rounding error lowest.
 _POINTS = {4: (0, 1, -1), 6: (0, 2 / 3, -2 / 3, 3 / 2, -3 / 2), 8: (0, 1, -1, 2, -2, 1 / 2, -1 / 2)}
 _WHOLE_POINTS = {4: (0, 1, -1), 6: (0, 1, -1, 2, -2)}
-_GAINS = {1: 1, 4: 2, 6: 24}  # they make the weights' factors whole
+_GAINS = {1: 1, 4: 2, 6: 24}  # These make the weights' factors whole.
 PRODUCT_COUNTS = tuple(_POINTS)
 
 
@@ -27,7 +27,7 @@ class Transform:
     m: int = 1
     r: int = 1
     whole: bool = False
-    phases: int = 1  # a strided filter is so many plain ones, each of every so-manieth tap and input
+    phases: int = 1  # A filter with this stride is as many plain ones, each over its own taps and inputs.
 
     @property
     def n(self) -> int:
@@ -39,7 +39,7 @@ class Transform:
 
     @property
     def _late_gain(self) -> int:
-        """The part of the last product's gain that its factor has no room for in int16."""
+        """The last product's factor has no room in int16 for this part of its gain."""
         return 4 if self.gain == 24 else 1
 
     @property
@@ -48,7 +48,7 @@ class Transform:
 
     @functools.cached_property
     def for_weights(self) -> np.ndarray:
-        """The (n, r) matrix from taps to factors."""
+        """This (n, r) matrix turns taps into factors."""
         if self.n == 1:
             return np.ones((1, 1))
         points = np.array(self._points, np.float64)
@@ -57,7 +57,7 @@ class Transform:
         return np.vstack([finite, np.eye(self.r)[-1] * self.gain / self._late_gain])
 
     def forward(self, values: Sequence[Value]) -> list[Value]:
-        """n inputs to n factors."""
+        """Turns n inputs into n factors."""
         results = []
         for row in _for_inputs(self._points):
             halves = [_signed_sum(list(zip(row[parity::2], values[parity::2], strict=True))) for parity in (0, 1)]
@@ -65,7 +65,7 @@ class Transform:
         return results
 
     def backward(self, values: Sequence[Value]) -> list[Value]:
-        """n products to m outputs."""
+        """Turns n products into m outputs."""
         results, points = [], self._points
         for power in range(self.m):
             pairs = [(points[j] ** power, values[j], values[j + 1]) for j in range(1, self.n - 1, 2)]
@@ -75,7 +75,7 @@ class Transform:
         return results
 
     def spread(self, taps: Sequence[Value], scales: np.ndarray) -> list[Value]:
-        """r taps to n factors, each times its scale."""
+        """Turns r taps into n factors, each times its scale."""
         return [_weighted_sum(list(zip(row, taps, strict=True))) for row in self.for_weights * scales[:, None]]
 
 
@@ -86,7 +86,7 @@ def _for_inputs(points: tuple[float, ...]) -> list[list[float]]:
 
 
 def _signed_sum(terms: list[tuple[float, Value]]) -> tuple[float, Value] | None:
-    """A factor and a sum that is the same for opposite points, so that it is computed once."""
+    """Returns a factor and a sum. Opposite points get the same sum, so that it is computed once."""
     terms = [term for term in terms if term[0]]
     if not terms:
         return None

@@ -62,7 +62,7 @@ class WindowSums:
                 self._add(member, number, window(shifted, has_last_down))
 
     def fail(self, down: Index, across: Index) -> Value:
-        """Whether any window fails, of so many down and across as have an output."""
+        """Says whether any window fails, among the first so many `down` and `across`, which have an output."""
         k, width, failed = self._k, self._lanes.width // 2, Variable(self._k.const(False, BOOL))
         present = k.first_lanes(down, width).mask
         assert present is not None
