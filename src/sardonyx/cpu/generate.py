@@ -65,7 +65,7 @@ def generate_steps(
         kernel, fills = _packed(kernel, schedule, weights)
         for fill in fills:
             yield from generated(fill, choose(fill))
-        for k in _emit(kernel, schedule, target, weights):
+        for k in _emit(kernel, schedule, target):
             step = GeneratedStep(k.module("unnamed"), k.tasks, tuple(k.arguments), k.scratch_bytes, k.label, k.flops)
             is_main = k.flops != 0 or k.label == schedule.label
             yield replace(step, schedule=str(schedule), cycles=schedule.cycles) if is_main else step
@@ -119,18 +119,18 @@ def _packed(kernel: Kernel, schedule: Schedule, weights: Weights) -> tuple[Kerne
     return kernel, []
 
 
-def _emit(kernel: Kernel, schedule: Schedule, target: Target, weights: Weights) -> Iterable[TaskFunction]:
+def _emit(kernel: Kernel, schedule: Schedule, target: Target) -> Iterable[TaskFunction]:
     match kernel, schedule:
         case _, LoopSchedule() as nest:
             return [loops.emit(nest, target)]
         case Gemm() as layer, GemmSchedule() as blocking:
-            return tasks.emit(layer, blocking, target, weights)
+            return tasks.emit(layer, blocking, target)
         case Gemm() as layer, WinogradSchedule() as algorithm:
-            return winograd.emit(layer, algorithm, target, weights)
+            return winograd.emit(layer, algorithm, target)
         case RowFusion() as chain, RowFusionSchedule() as rows:
-            return [row_fusion.emit(chain, rows, target, weights)]
+            return [row_fusion.emit(chain, rows, target)]
         case Stencil() as window, StencilSchedule() as pixels:
-            return [stencil.emit(window, pixels, target, weights)]
+            return [stencil.emit(window, pixels, target)]
         case TopKKernel() as selection, TopKSchedule() as heaps:
             return [top_k.emit(selection, heaps, target)]
         case TreeWalkKernel() as forest, TreeWalkSchedule() as walks:

@@ -128,10 +128,8 @@ def _examine_group(weights: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndar
         first += len(total)
     filters, owners, shares = map(np.concatenate, zip(*found, strict=True))
     is_zero = (shares == 0) & (gains >= _WEAK * np.median(gains[is_live]))[owners]
-    pairs, most_ignored = (
-        filters * channels + owners,
-        _MOST_IGNORED_IN_WINDOWS if taps > 1 else _MOST_IGNORED_IN_PRODUCTS,
-    )
+    pairs = filters * channels + owners
+    most_ignored = _MOST_IGNORED_IN_WINDOWS if taps > 1 else _MOST_IGNORED_IN_PRODUCTS
     ignored = len(_repeated(pairs[is_zero], taps))
     if is_zero.sum() > _MOST_ZEROS * weights.size or ignored * taps > most_ignored * weights.size:
         return None

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from ...llvm.builder import Lanes, Pointer, Variable
 from ...llvm.values import Value
 from ...plan.memory import allocate
 from ...symbolic.dtypes import BOOL, F32, F64
 from ...symbolic.index import Index, bounds, minimum
-from .tile import Prefetch, Tile
+from .tile import Operands, Tile
 
 _LONGEST, _BLOCK = 4096, 512  # These count steps of depth.
 
@@ -25,20 +25,16 @@ class LongSums:
             self._size = len(tile.partials[0]) * tile.vectors * shape.lanes
             self._block, self._earlier = (k.pointer(allocate([self._size], t, scratch=True), [0]) for t in (F32, F64))
 
-    def accumulate(
-        self, rows: Sequence[Pointer], step: Index, weights: Pointer, depth: Index, ahead: Sequence[Prefetch]
-    ) -> None:
-        """Does what `Tile.accumulate` does, block by block."""
-        tile, k, shape = self._tile, self._tile.k, self._tile.shape
+    def accumulate(self, given: Operands) -> None:
+        tile, k, microkernel = self._tile, self._tile.k, self._tile.shape.microkernel
         if not self._is_long:
-            tile.accumulate(rows, step, weights, depth, ahead)
+            microkernel.accumulate(tile, given)
             return
-        for start, count in self._blocks(depth):
+        for start, count in self._blocks(given.depth):
             with k.when(self._steps.get() >= _BLOCK):
                 self._set_aside()
             self._steps.set(self._steps.get() + k.index(count))
-            later = weights + shape.microkernel.size(start, shape.columns)
-            tile.accumulate([row + start * step for row in rows], step, later, count, [x.after(start) for x in ahead])
+            microkernel.accumulate(tile, given.part(start, count, microkernel, tile) if count != given.depth else given)
 
     def _blocks(self, depth: Index) -> Iterator[tuple[Index, Index]]:
         k, microkernel = self._tile.k, self._tile.shape.microkernel

@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
-from ...codegen.weights import Weights
 from ...llvm.builder import ONE, Lanes, Pointer
 from ...llvm.elements import Elements, cost, interleaved
 from ...llvm.task_function import TaskFunction
@@ -21,8 +20,8 @@ from ...symbolic.index import Index, dense_strides, flatten, minimum, product, s
 from ..denormals import fenced, ignoring_denormals, is_blind
 from . import encoding
 from .long_sums import LongSums
-from .pixels import PixelTable, pixel_or
-from .tile import Prefetch, Tile, TileShape
+from .pixels import PixelTable, padding, pixel_or
+from .tile import Operands, Prefetch, Tile, TileShape
 
 _INTERLEAVED = 4  # A long epilogue works on this many vectors at once.
 
@@ -67,7 +66,6 @@ class Macrokernel:
     tile: TileShape
     batch: Sequence[Index]
     panels: Pointer
-    weights: Weights
     prefetch: PrefetchPlan = PrefetchPlan()
     is_wanted: Callable[[Sequence[Index], Index], Value] | None = None  # Given a matrix and a tile, it may skip that.
 
@@ -160,7 +158,7 @@ class Macrokernel:
         kernel = self.kernel
         length = self.tile.microkernel.row_length(run.shape[-1]) if kernel.is_encoded else run.shape[-1]
         length *= product(kernel.batch)  # Groups that share a table of pointers read on from there.
-        return self.weights.filled(static(length), kernel.fill, run.dtype)
+        return padding(static(length), kernel.fill, run.dtype)
 
     def encode(self, row: Row, tap: Index, target: Pointer) -> None:
         self.tile.microkernel.encode(
@@ -215,7 +213,7 @@ class Macrokernel:
             self._elements(row, panel * shape.columns, ONE).prefetch(kernel.store, shape.columns)
         long_sums = LongSums(tile, kernel.depth)
         with ignoring_denormals(k, kernel.ignores_denormals):
-            self._accumulate(tile, long_sums, number, panel, sources)
+            self._accumulate(long_sums, number, panel, sources)
         sums = long_sums.totals()
         if kernel.ignores_denormals and not waiting:
             sums = [list(map(fenced, totals)) for totals in sums]
@@ -226,7 +224,7 @@ class Macrokernel:
                 else:
                     self._elements(row, column, lanes, total.resized(lanes.width)).store(kernel.store)
 
-    def _accumulate(self, tile: Tile, sums: LongSums, number: Index, panel: Index, sources: Sequence[_Source]) -> None:
+    def _accumulate(self, sums: LongSums, number: Index, panel: Index, sources: Sequence[_Source]) -> None:
         k, kernel, shape = self.k, self.kernel, self.tile
         tap_depth = sum(source.depth for source in sources)
         panel_size = kernel.taps * shape.microkernel.size(tap_depth, shape.columns)
@@ -240,16 +238,17 @@ class Macrokernel:
                 ]
                 ahead += self.prefetch.besides(number, panel) if self.prefetch.besides else ()
                 weights = self.panels + panel * panel_size + shape.microkernel.size(done, shape.columns)
-                if shape.microkernel.needs_originals:
-                    assert kernel.originals
-                    tile.originals = k.pointer(kernel.originals, [*self.batch, panel, done * shape.columns])
+                place = [*self.batch, panel, done * shape.columns]
+                originals = k.pointer(kernel.originals, place) if kernel.originals else None
                 table = (
                     source.table
                     if kernel.skips_padding and static(source.depth) >= k.target.costs.skipped_depth
                     else None
                 )
                 with k.when(table.reads_image(tap)) if table else nullcontext():
-                    sums.accumulate(source.pointers(tap), source.step, weights, source.depth, ahead)
+                    sums.accumulate(
+                        Operands(source.pointers(tap), weights, source.depth, source.step, ahead, originals)
+                    )
                 done += source.depth
 
     def _finish_rows(self, number: Index, waiting: Buffer, start: Index, stop: Index) -> None:
@@ -290,8 +289,6 @@ class Macrokernel:
         window, run, (first_panel, panels) = self.kernel.window, source.run, self.prefetch.block
         line, step = (window.kernel[-1], window.strides[-1]) if window else (1, 1)
         rate = math.ceil(self.tile.rows * step * run.dtype.itemsize / (panels * line))
-        share, coming = (
-            (panel - first_panel) * line + tap % line,
-            source.first(tap) + self.tile.rows * step * run.strides[-2],
-        )
+        share = (panel - first_panel) * line + tap % line
+        coming = source.first(tap) + self.tile.rows * step * run.strides[-2]
         return Prefetch(coming.of(U8) + share * rate * source.depth, rate)

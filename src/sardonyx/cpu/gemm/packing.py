@@ -68,7 +68,7 @@ class _Padded(Microkernel):
 
 
 def _packing(source: Computation, panels: Buffer, tile: TileShape) -> Iterator[tuple[tuple[Axis, ...], Store]]:
-    """Yields stores for the whole panels and for the last. The first need no condition, so they transpose in registers."""
+    """Yields stores for the whole panels, which need no condition and so transpose in registers, and for the last."""
     (*_, taps, depth, columns), width, together = source.shape, tile.columns, tile.microkernel.together
     pieces: list[tuple[Index, Index, Index]] = [(0, columns // width, width)]
     pieces += [(columns // width, minimum(columns % width, 1), columns % width)]

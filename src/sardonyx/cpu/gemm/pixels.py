@@ -5,26 +5,32 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterable, Sequence
 
+import numpy as np
+
 from ...llvm.builder import Lanes, Pointer
 from ...llvm.task_function import TaskFunction
 from ...llvm.values import POINTER, Value, gather_lanes
-from ...plan.memory import Buffer, allocate
+from ...plan.memory import Buffer, allocate, constant
 from ...symbolic.dtypes import I64, U64
 from ...symbolic.index import Index, flatten, round_up, static
 
 type Place = Sequence[Index]  # It has an index for each axis of a buffer but its channels.
 
 
-def pixel_or(k: TaskFunction, source: Buffer, outer: Place, position: Place, padding: Buffer) -> Pointer:
+def padding(channels: int, fill: float, dtype: np.dtype) -> Buffer:
+    return constant(np.full(channels, fill, dtype))
+
+
+def pixel_or(k: TaskFunction, source: Buffer, outer: Place, position: Place, outside: Buffer) -> Pointer:
     inside = _inside(k, source, list(map(k.index, position)))
-    return k.pointer_or(inside, k.pointer(source, [*outer, *position, 0]), k.pointer(padding, [0]))
+    return k.pointer_or(inside, k.pointer(source, [*outer, *position, 0]), k.pointer(outside, [0]))
 
 
 class PixelTable:
     """Holds the address that each of some `places` reads for each tap. It is filled a vector at a time."""
 
-    def __init__(self, k: TaskFunction, source: Buffer, padding: Buffer, taps: int, places: int) -> None:
-        self._k, self._source, self._padding, self._width = k, source, padding, k.target.lanes // 2
+    def __init__(self, k: TaskFunction, source: Buffer, outside: Buffer, taps: int, places: int) -> None:
+        self._k, self._source, self._padding, self._width = k, source, outside, k.target.lanes // 2
         self._pitch = static(round_up(places, self._width))
         self._table = k.pointer(allocate([taps * self._pitch], POINTER, scratch=True), [0])
 

@@ -25,7 +25,7 @@ class Request:
 
     @cached_property
     def floats(self) -> np.ndarray | None:
-        """These are the weights, if they are float constants that may be repacked and each row's values are adjacent."""
+        """These are the weights, if they are float constants that may be repacked and the rows are contiguous."""
         weights, runs = self.kernel.weights, self.kernel.runs
         is_usable = self.optimizing and runs[0].dtype == F32 and all(run.strides[-1] == 1 for run in runs)
         return weights if is_usable and isinstance(weights, np.ndarray) and weights.size else None

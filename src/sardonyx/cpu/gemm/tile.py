@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -164,37 +165,23 @@ class Microkernel:
             for total, vector in zip(totals, vectors, strict=True):
                 total.set(self.dot(total.get(), x, vector))
 
-    def accumulate(
-        self,
-        tile: Tile,
-        rows: Sequence[Pointer],
-        step: Index,
-        weights: Pointer,
-        depth: Index,
-        ahead: Sequence[Prefetch],
-    ) -> None:
-        def add(d: Index, way: int) -> None:
-            self.add_step(tile, [row + d * step for row in rows], weights, d, way % len(tile.partials))
+    def accumulate(self, tile: Tile, given: Operands) -> None:
+        """Adds the product of the `given` rows and weights to the tile."""
 
-        k = tile.k
+        def add(d: Index, way: int) -> None:
+            rows = [row + d * given.step for row in given.rows]
+            self.add_step(tile, rows, given.weights, d, way % len(tile.partials))
+
+        k, depth = tile.k, given.depth
         if self.skips_zeros:
-            for d in _steps_in_use(k, rows, depth, self.together):
+            for d in _steps_in_use(k, given.rows, depth, self.together):
                 add(d, 0)
             return
         if self.chain:
             for start in k.loop(0, depth, self.chain):
-                part = Tile(
-                    k,
-                    [[k.const(0, F32)] * tile.vectors] * len(rows),
-                    replace(tile.shape, microkernel=replace(self, chain=0)),
-                )
-                later = weights + self.size(start, tile.shape.columns)
-                part.accumulate(
-                    [row + start * step for row in rows], step, later, self.chain, [x.after(start) for x in ahead]
-                )
-                for totals, parts in zip(tile.partials[0], part.totals(), strict=True):
-                    for total, value in zip(totals, parts, strict=True):
-                        total.set(total.get() + value)
+                part = tile.product(replace(self, chain=0), given.part(start, self.chain, self, tile))
+                for total, value in zip(itertools.chain(*tile.partials[0]), itertools.chain(*part), strict=True):
+                    total.set(total.get() + value)
             return
         unroll = self.unroll
         if isinstance(depth, int) and tile.vectors == 1 and 0 < depth // self.together <= k.target.costs.unrolled_steps:
@@ -202,7 +189,7 @@ class Microkernel:
         stride = unroll * self.together
         unrolled = depth // stride * stride
         for d in k.loop(0, unrolled, stride):
-            for prefetch in ahead:
+            for prefetch in given.ahead:
                 for line in range(0, prefetch.rate * stride, CACHE_LINE):
                     (prefetch.after(d).start + line).prefetch()
             for i in range(unroll):
@@ -271,12 +258,29 @@ class Prefetch:
         return Prefetch(self.start + steps * self.rate, self.rate)
 
 
+@dataclass(frozen=True)
+class Operands:
+    """A tile multiplies `rows[r][d * step]` by step `d` of a panel of `weights`, for each `d` below `depth`."""
+
+    rows: Sequence[Pointer]
+    weights: Pointer
+    depth: Index
+    step: Index = 1
+    ahead: Sequence[Prefetch] = ()
+    originals: Pointer | None = None  # These are the same steps of the plain weights, if the micro-kernel needs them.
+
+    def part(self, start: Index, depth: Index, packing: Microkernel, tile: Tile) -> Operands:
+        rows, ahead = [row + start * self.step for row in self.rows], [x.after(start) for x in self.ahead]
+        return replace(
+            self, rows=rows, weights=self.weights + packing.size(start, tile.shape.columns), depth=depth, ahead=ahead
+        )
+
+
 class Tile:
     """Holds sums in registers. A tile too small to keep the adders busy has several partial sums of each."""
 
     def __init__(self, k: TaskFunction, starts: Sequence[Sequence[Value]], shape: TileShape) -> None:
         self.k, self.shape, self.vectors = k, shape, len(starts[0])
-        self.originals: Pointer | None = None  # These are the plain weights for the steps in hand.
         in_flight = k.target.costs.fma_latency * k.target.costs.fma_units
         ways = min(math.ceil(in_flight / (shape.rows * shape.vectors)), _MOST_PARTIALS)
         opened = [[shape.microkernel.opened(x, shape.lanes) for x in row] for row in starts]
@@ -284,11 +288,11 @@ class Tile:
             [[Variable(k.zeros(x.dtype, x.width) if way else x) for x in row] for row in opened] for way in range(ways)
         ]
 
-    def accumulate(
-        self, rows: Sequence[Pointer], step: Index, weights: Pointer, depth: Index, ahead: Sequence[Prefetch] = ()
-    ) -> None:
-        """Add `rows[r][d * step]` times step `d` of a panel of `weights`, for each `d` below `depth`."""
-        self.shape.microkernel.accumulate(self, rows, step, weights, depth, ahead)
+    def product(self, microkernel: Microkernel, given: Operands, dtype: np.dtype = F32) -> list[list[Value]]:
+        """Returns the sums of a fresh tile of the same shape."""
+        zeros = [[self.k.const(0, dtype)] * self.vectors] * len(given.rows)
+        microkernel.accumulate(fresh := Tile(self.k, zeros, replace(self.shape, microkernel=microkernel)), given)
+        return fresh.totals()
 
     def add_scaled(
         self, sums: Sequence[Sequence[Value]], columns: Sequence[Value], rows: Sequence[Pointer] | None = None

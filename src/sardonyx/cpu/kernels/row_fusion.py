@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-from ...codegen.weights import Weights
 from ...llvm.task_function import TaskFunction
 from ...plan.kernels import Gemm, RowFusion, operations
 from ...plan.memory import Buffer
@@ -14,7 +13,7 @@ from ..schedules import LoopSchedule, RowFusionSchedule
 from .loops import emit_loops
 
 
-def emit(kernel: RowFusion, schedule: RowFusionSchedule, target: Target, weights: Weights) -> TaskFunction:
+def emit(kernel: RowFusion, schedule: RowFusionSchedule, target: Target) -> TaskFunction:
     """The products among the kernel's members have their weights packed."""
     *outer, length = (axis.extent for axis in kernel.axes)
     k, rows, chunk = TaskFunction(target, schedule.label, operations(kernel)), schedule.rows, schedule.blocks_per_task
@@ -41,6 +40,6 @@ def emit(kernel: RowFusion, schedule: RowFusionSchedule, target: Target, weights
                 replace(part, ignores_denormals=own.ignores_denormals),
                 ceil_div(part.columns, own.tile.columns),
             )
-            macrokernel = Macrokernel(k, part, own.tile, [0] * part.batch_rank, start, weights)
+            macrokernel = Macrokernel(k, part, own.tile, [0] * part.batch_rank, start)
             macrokernel.multiply((0, ceil_div(product(part.rows), own.tile.rows)), (0, panels), panels)
     return k

@@ -7,7 +7,6 @@ from contextlib import nullcontext
 
 import numpy as np
 
-from ...codegen.weights import Weights
 from ...llvm.builder import Lanes, Pointer, Variable
 from ...llvm.elements import Elements, cost, interleaved
 from ...llvm.task_function import TaskFunction
@@ -20,7 +19,7 @@ from ...symbolic.index import Index, ceil_div, minimum, product, static, unflatt
 from ...symbolic.substitute import Substitution
 from ...tensors.contraction import Window
 from ..denormals import ignoring_denormals
-from ..gemm.pixels import PixelTable
+from ..gemm.pixels import PixelTable, padding
 from ..schedules import StencilSchedule
 
 _LONGEST_LINE = 32
@@ -43,14 +42,14 @@ def from_narrow_groups(kernel: Gemm, target: Target) -> Stencil | None:
     )
 
 
-def emit(kernel: Stencil, schedule: StencilSchedule, target: Target, weights: Weights) -> TaskFunction:
+def emit(kernel: Stencil, schedule: StencilSchedule, target: Target) -> TaskFunction:
     k = TaskFunction(target, schedule.label, operations(kernel))
     with ignoring_denormals(k, schedule.ignores_denormals):
-        _emit(k, kernel, schedule, weights)
+        _emit(k, kernel, schedule)
     return k
 
 
-def _emit(k: TaskFunction, kernel: Stencil, schedule: StencilSchedule, weights: Weights) -> None:
+def _emit(k: TaskFunction, kernel: Stencil, schedule: StencilSchedule) -> None:
     window, source, target = kernel.window, kernel.source, k.target
     *outer, breadth, channels = (axis.extent for axis in kernel.axes)
     # The window is lines of taps along the last axis. A very long line is itself cut into lines of one tap.
@@ -68,7 +67,7 @@ def _emit(k: TaskFunction, kernel: Stencil, schedule: StencilSchedule, weights: 
     count = product(outer) * blocks
     [number] = k.task([ceil_div(count, chunk)])
 
-    table = PixelTable(k, source, weights.filled(static(channels), kernel.fill, source.dtype), lines, len(offsets))
+    table = PixelTable(k, source, padding(static(channels), kernel.fill, source.dtype), lines, len(offsets))
     for block in k.loop(number * chunk, number * chunk + minimum(chunk, count - number * chunk)):
         image, *place, across = unflatten(block, [*outer, blocks])
         left = across * pixels

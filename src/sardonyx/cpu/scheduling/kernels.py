@@ -15,10 +15,8 @@ from . import denormals, gemm, loops
 def stencil(kernel: Stencil, target: Target, optimizing: bool) -> StencilSchedule:
     window, source, weights = kernel.window, kernel.source, kernel.weights
     *_, breadth, channels = shape = [axis.extent for axis in kernel.axes]
-    terms, width = (
-        window.taps * (hint(weights.shape[0]) if weights else 1),
-        4 * target.lanes // kernel.start.dtype.itemsize,
-    )
+    terms = window.taps * (hint(weights.shape[0]) if weights else 1)
+    width = 4 * target.lanes // kernel.start.dtype.itemsize
     # Wide blocks share more loads, but the last one repeats work.
     row, vectors = max(hint(breadth), 1), math.ceil(hint(channels) / width)
     pixels = min(range(1, min(row, target.registers // 2) + 1), key=lambda n: math.ceil(row / n) * (n + 2))

@@ -102,10 +102,8 @@ def variants(
         if block >= tile.rows and weight_bytes <= costs.shared_cache_bytes:
             blocks = math.ceil(tiles / (block // tile.rows * tile.rows))
             multiplied = overlapped(multiplying, blocks * weight_bytes / costs.shared_cache_speed, target) + loading
-            cycles, block = (
-                transforming(members) + resident + multiplied,
-                hint(round_up(math.ceil(tiles / blocks), tile.rows)),
-            )
+            cycles = transforming(members) + resident + multiplied
+            block = hint(round_up(math.ceil(tiles / blocks), tile.rows))
             yield replace(schedule, cycles=groups * cycles, block=block, members=members)
 
 

@@ -23,7 +23,7 @@ from ....symbolic.dtypes import F16, F32, I8, I16, I32
 from ....symbolic.index import Index
 from ....tensors.contraction import BlockCodes
 from ..request import Request, exact_type
-from ..tile import Microkernel, Prefetch, Run, Tile, TileShape, registered
+from ..tile import Microkernel, Operands, Run, Tile, TileShape, registered
 
 _CHUNK = 32  # So many activations share a scale. Their products with 4-bit codes sum within int16.
 
@@ -140,24 +140,11 @@ class BlockQuantized(Microkernel):
         return _Fields(unroll=32 // self.bits, bits=self.bits, zeros=tuple(self._columns(shape, block, 1)))
 
     @override
-    def accumulate(
-        self,
-        tile: Tile,
-        rows: Sequence[Pointer],
-        step: Index,
-        weights: Pointer,
-        depth: Index,
-        ahead: Sequence[Prefetch],
-    ) -> None:
-        k = tile.k
-        for start in k.loop(0, depth, self.block):
-            block = weights + self.size(start, tile.shape.columns)
-            microkernel = self._fields(tile.shape, block)
-            sums = Tile(k, [[k.const(0, F32)] * tile.vectors] * len(rows), replace(tile.shape, microkernel=microkernel))
-            sums.accumulate(
-                [row + start * step for row in rows], step, block, self.block, [x.after(start) for x in ahead]
-            )
-            tile.add_scaled(sums.totals(), self._columns(tile.shape, block, 0))
+    def accumulate(self, tile: Tile, given: Operands) -> None:
+        for start in tile.k.loop(0, given.depth, self.block):
+            block = given.part(start, self.block, self, tile)
+            sums = tile.product(self._fields(tile.shape, block.weights), block)
+            tile.add_scaled(sums, self._columns(tile.shape, block.weights, 0))
 
 
 @registered
@@ -196,16 +183,8 @@ class BlockQuantizedInt8(BlockQuantized):
             (notes + 1).of(self.sum_type).store(sums if isinstance(self.zero, np.dtype) else sums * int(self.zero))
 
     @override
-    def accumulate(
-        self,
-        tile: Tile,
-        rows: Sequence[Pointer],
-        step: Index,
-        weights: Pointer,
-        depth: Index,
-        ahead: Sequence[Prefetch],
-    ) -> None:
-        k, chunk = tile.k, self._chunk
+    def accumulate(self, tile: Tile, given: Operands) -> None:
+        k, chunk, rows, weights, depth = tile.k, self._chunk, given.rows, given.weights, given.depth
         shape = replace(tile.shape, microkernel=_FieldBytes(unroll=chunk // 4, bits=self.bits))
         for first in k.loop(0, depth, self.block):
             block = weights + self.size(first, shape.columns)
@@ -213,7 +192,7 @@ class BlockQuantizedInt8(BlockQuantized):
                 start, codes = first + within, block + within * self.bits // 32 * shape.columns
                 notes = [(row + depth).of(F32) + start // chunk * 2 for row in rows]
                 sums = Tile(k, self._starts(tile, block, notes), shape)
-                sums.accumulate([row + start for row in rows], 1, codes, chunk, [x.after(start) for x in ahead])
+                shape.microkernel.accumulate(sums, replace(given.part(start, chunk, self, tile), weights=codes))
                 wide = [[dots.widened(x) if x.dtype == I16 else x for x in totals] for totals in sums.totals()]
                 tile.add_scaled(
                     [[x.cast(F32) for x in row] for row in wide], self._columns(tile.shape, block, 0), notes

@@ -27,7 +27,7 @@ from ....symbolic.dtypes import BF16, BOOL, F16, F32, I32, U32
 from ....symbolic.index import Index, round_up, static
 from ..conditioning import Conditioning, Gauge, power_of_two, reciprocal
 from ..request import Request
-from ..tile import Microkernel, Prefetch, Run, Tile, TileShape, bfloat_half, bfloat_words, registered
+from ..tile import Microkernel, Operands, Run, Tile, TileShape, bfloat_half, bfloat_words, registered
 from .scaled_int16 import joined
 
 _ROW_NOTES = 3  # A row ends in minus the sums of its even and its odd pairs' products (NaN if it fails), and its scale.
@@ -41,7 +41,7 @@ class _TwoSteps(Microkernel):
 
     together: int = 2
     unroll: int = 2
-    crossing: bool = True
+    pairing: bool = True
 
     def weight_pair(self, weights: Pointer, d: Index, pitch: int, column: Index, lanes: int) -> list[Value]:
         if self.dtype == F32:
@@ -59,7 +59,7 @@ class _TwoSteps(Microkernel):
                 range(tile.vectors), key=lambda v: v != plain
             ):  # The last sums may then overwrite x0 and x1.
                 total, (w0, w1) = totals[v], pairs[v]
-                for a, b in [(x0, w0), (x1, w1)] if v == plain or not self.crossing else [(x0 + w1, x1 + w0)]:
+                for a, b in [(x0, w0), (x1, w1)] if v == plain or not self.pairing else [(x0 + w1, x1 + w0)]:
                     total.set(dots.add_product(total.get(), a, b))
 
 
@@ -69,7 +69,7 @@ class FastInnerProduct(Microkernel):
     encodes: bool = True
     encoding_cycles: float = 0.7
     tap_depth: int = 0
-    crossing: bool = True
+    pairing: bool = True
     conditioning: Conditioning | None = field(default=None, repr=False)  # Winograd's convolution applies its own.
     is_baseline: ClassVar[bool] = False
 
@@ -115,7 +115,7 @@ class FastInnerProduct(Microkernel):
 
     @override
     def for_one_row(self) -> Microkernel:
-        return replace(self, crossing=False)
+        return replace(self, pairing=False)
 
     @override
     def pack(self, panel: np.ndarray, lanes: int) -> np.ndarray:
@@ -159,7 +159,7 @@ class FastInnerProduct(Microkernel):
                 squares.set(x.padded(width).fma(x.padded(width), squares.get()))
             x = x.padded(width)
             products.set(x.fma(x.shuffle([lane ^ 1 for lane in range(width)]), products.get()))
-        if not self.crossing:
+        if not self.pairing:
             (target + depth + 2).store(k.const(1, F32))
             return
         square, fails = squares.get().fold("add"), gauge.row_fails() if gauge else k.const(False, BOOL)
@@ -173,42 +173,31 @@ class FastInnerProduct(Microkernel):
         (target + depth).store(fails.choose(np.nan, sums.shuffle([0, 2]) * -gain * gain))
         (target + depth + 2).store((fails | (square > 0)).choose(exponent.bitcast(F32), 0))
 
-    def _notes(self, weights: Pointer, pitch: int, note: int, column: Index, lanes: int) -> Value:
-        return ((weights + self.tap_depth * pitch).of(F32) + note * pitch + column).load(Lanes(lanes))
-
     @override
-    def accumulate(
-        self,
-        tile: Tile,
-        rows: Sequence[Pointer],
-        step: Index,
-        weights: Pointer,
-        depth: Index,
-        ahead: Sequence[Prefetch],
-    ) -> None:
-        k, shape = tile.k, tile.shape
+    def accumulate(self, tile: Tile, given: Operands) -> None:
+        k, shape, ends = tile.k, tile.shape, [row + given.depth for row in given.rows]
 
         def notes(note: int) -> list[Value]:
-            return [
-                self._notes(weights, shape.columns, note, v * shape.lanes, shape.lanes) for v in range(tile.vectors)
-            ]
+            start = (given.weights + self.tap_depth * shape.columns).of(F32) + note * shape.columns
+            return [(start + v * shape.lanes).load(Lanes(shape.lanes)) for v in range(tile.vectors)]
 
-        sums = Tile(k, [[k.const(0, F32)] * tile.vectors] * len(rows), shape)
-        if not self.crossing:
-            _TwoSteps(self.dtype, crossing=False).accumulate(sums, rows, 1, weights, depth, ahead)
+        sums, plain = (
+            Tile(k, [[k.const(0, F32)] * tile.vectors] * len(ends), shape),
+            _TwoSteps(self.dtype, pairing=False),
+        )
+        if not self.pairing:
+            plain.accumulate(sums, given)
         else:
-            even, odd = ([(row + depth + parity).load() for row in rows] for parity in (0, 1))
+            even, odd = ([(end + parity).load() for end in ends] for parity in (0, 1))
             for is_direct in k.either(sum(even[1:], even[0]).is_nan()) if self.conditioning else [False]:
                 if is_direct:
-                    _TwoSteps(self.dtype, crossing=False, skips_zeros=True).accumulate(
-                        sums, rows, 1, weights, depth, ()
-                    )
+                    replace(plain, skips_zeros=True).accumulate(sums, given)
                     continue
                 columns = notes(0)
-                for r, v in itertools.product(range(len(rows)), range(tile.vectors)):
+                for r, v in itertools.product(range(len(ends)), range(tile.vectors)):
                     sums.partials[0][r][v].set(columns[v] + (odd[r], even[r], odd[r] + even[r])[v])
-                _TwoSteps(self.dtype, chain=self.chain).accumulate(sums, rows, 1, weights, depth, ahead)
-        tile.add_scaled(sums.totals(), notes(1), [row + depth + 2 for row in rows])
+                _TwoSteps(self.dtype, chain=self.chain).accumulate(sums, given)
+        tile.add_scaled(sums.totals(), notes(1), [end + 2 for end in ends])
 
     @override
     def fitted(self, request: Request) -> Microkernel | None:

@@ -19,7 +19,7 @@ from ....processors.costs import Costs
 from ....symbolic.dtypes import I8, I32, I64
 from ....symbolic.index import Index, static
 from ..request import Request
-from ..tile import Microkernel, Prefetch, Tile, panels_of, registered
+from ..tile import Microkernel, Operands, Tile, panels_of, registered
 from .int8_dot import Int8Dot, byte_rows
 from .int16_dot import words_of
 
@@ -58,10 +58,8 @@ class SaturatingInt8Dot(Int8Dot):
     def pack(self, panel: np.ndarray, lanes: int) -> np.ndarray:
         taps = panel.reshape(-1, self.tap_depth, lanes)
         kept, extra, needed = _split(taps, self.together // 4)
-        packed, start = (
-            np.zeros((len(taps), static(self.size(self.tap_depth, lanes))), I32),
-            self.tap_depth // 4 * lanes,
-        )
+        packed = np.zeros((len(taps), static(self.size(self.tap_depth, lanes))), I32)
+        start = self.tap_depth // 4 * lanes
         packed[:, :start] = words_of(kept, I8).reshape(len(taps), -1)
         for tap, words, wanted in zip(packed[:, start:], words_of(extra, I8), needed, strict=True) if self.room else ():
             places = np.flatnonzero(wanted)
@@ -78,17 +76,9 @@ class SaturatingInt8Dot(Int8Dot):
             total.set(dots.added(total.get(), dots.widened(sum(rest, first))))
 
     @override
-    def accumulate(
-        self,
-        tile: Tile,
-        rows: Sequence[Pointer],
-        step: Index,
-        weights: Pointer,
-        depth: Index,
-        ahead: Sequence[Prefetch],
-    ) -> None:
-        k, lanes = tile.k, tile.shape.lanes
-        super().accumulate(tile, rows, step, weights, depth, ahead)
+    def accumulate(self, tile: Tile, given: Operands) -> None:
+        k, lanes, rows, weights = tile.k, tile.shape.lanes, given.rows, given.weights
+        super().accumulate(tile, given)
         if self.room:
             notes, single = weights + self.tap_depth // 4 * lanes, replace(self, together=4)
             for number in k.loop(0, k.bind(notes.load().cast(I64), self.room + 1)):
@@ -103,7 +93,7 @@ def _passes(parts: Sequence[np.ndarray]) -> np.ndarray:
 
 
 def _split(taps: np.ndarray, group: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Splits (taps, depth, columns) weights into those safe in place, the rest in twice the depth, and its used words."""
+    """Splits (taps, depth, columns) weights into those safe in place, the rest (twice as deep), and its words."""
     count, depth, columns = taps.shape
     kept = taps.reshape(count, -1, 2, 2, columns).copy()  # The new axes are the word, its half and the byte.
     extra, needed = np.zeros((count, 2, *kept.shape[1:]), kept.dtype), np.zeros((count, 2, depth // 4), bool)

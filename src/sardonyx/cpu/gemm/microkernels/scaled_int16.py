@@ -19,7 +19,7 @@ from ....symbolic.dtypes import F32, I16, I32
 from ....symbolic.index import Index, static
 from ..conditioning import Conditioning, Gauge
 from ..request import Request
-from ..tile import Microkernel, Prefetch, Run, Tile, registered
+from ..tile import Microkernel, Operands, Run, Tile, registered
 from .int16_dot import Int16Dot, words_of
 
 # By Cauchy and Schwarz a sum is at most the product of these norms, which leaves room for rounding below 2**31.
@@ -129,41 +129,28 @@ class ScaledInt16(Microkernel):
         return norm.get()
 
     @override
-    def accumulate(
-        self,
-        tile: Tile,
-        rows: Sequence[Pointer],
-        step: Index,
-        weights: Pointer,
-        depth: Index,
-        ahead: Sequence[Prefetch],
-    ) -> None:
-        if tile.originals is None:
-            self._accumulate_codes(tile, rows, weights, depth, ahead)
+    def accumulate(self, tile: Tile, given: Operands) -> None:
+        if given.originals is None:
+            self._accumulate_codes(tile, given)
             return
-        k, flags = tile.k, [self._flag(row, depth) for row in rows]
+        k, flags = tile.k, [self._flag(row, given.depth) for row in given.rows]
         failed = functools.reduce(Value.__add__, (flag.load() for flag in flags))
-        with k.when(failed < len(rows)):
-            self._accumulate_codes(tile, rows, weights, depth, ahead)
+        with k.when(failed < len(flags)):
+            self._accumulate_codes(tile, given)
         with k.when(failed > 0):
-            zeros = k.pointer(constant(np.zeros(static(depth), F32)), [0])
+            zeros = k.pointer(constant(np.zeros(static(given.depth), F32)), [0])
             floats = [k.pointer_or(flag.load() > 0, flag + 1, zeros) for flag in flags]
-            Microkernel(skips_zeros=True).accumulate(tile, floats, 1, tile.originals, depth, ())
+            Microkernel(skips_zeros=True).accumulate(tile, Operands(floats, given.originals, given.depth))
 
-    def _accumulate_codes(
-        self, tile: Tile, rows: Sequence[Pointer], weights: Pointer, depth: Index, ahead: Sequence[Prefetch]
-    ) -> None:
-        k, shape = tile.k, replace(tile.shape, microkernel=Int16Dot())
-        for number in k.loop(0, depth // self.chunk):
-            start = number * self.chunk
-            codes = weights + self.size(start, shape.columns)
-            sums = Tile(k, [[k.const(0, I32)] * tile.vectors] * len(rows), shape)
-            sums.accumulate([row + start for row in rows], 1, codes, self.chunk, [x.after(start) for x in ahead])
-            scales = (codes + self.chunk // 2 * shape.columns).of(F32)
+    def _accumulate_codes(self, tile: Tile, given: Operands) -> None:
+        shape = tile.shape
+        for number in tile.k.loop(0, given.depth // self.chunk):
+            chunk = given.part(number * self.chunk, self.chunk, self, tile)
+            sums, scales = tile.product(Int16Dot(), chunk, I32), chunk.weights + self.chunk // 2 * shape.columns
             tile.add_scaled(
-                [[total.cast(F32) for total in totals] for totals in sums.totals()],
-                [(scales + v * shape.lanes).load(Lanes(shape.lanes)) for v in range(tile.vectors)],
-                [(row + depth).of(F32) + number for row in rows],
+                [[total.cast(F32) for total in totals] for totals in sums],
+                [(scales.of(F32) + v * shape.lanes).load(Lanes(shape.lanes)) for v in range(tile.vectors)],
+                [(row + given.depth).of(F32) + number for row in given.rows],
             )
 
     @override

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from ....codegen.weights import Weights
 from ....llvm.task_function import TaskFunction
 from ....llvm.values import Value
 from ....plan.kernels import Gemm, Store, total
@@ -45,14 +44,7 @@ def _in_planes(layer: Layer, products: Buffer, row: Index) -> Buffer:
 
 
 def sum_directly(
-    k: TaskFunction,
-    layer: Layer,
-    bundle: Index,
-    tile: Index,
-    panels: tuple[Index, Index],
-    products: Buffer,
-    row: Index,
-    weights: Weights,
+    k: TaskFunction, layer: Layer, bundle: Index, tile: Index, panels: tuple[Index, Index], products: Buffer, row: Index
 ) -> None:
     """Leave a tile's sums for some panels of filters in a row of `products`."""
     (image, origin), window, originals = layer.origin(k, tile), layer.window, layer.kernel.originals
@@ -62,10 +54,8 @@ def sum_directly(
     axes = list(zip(layer.transforms, window.strides, window.dilations, window.before, origin, strict=True))
     strides = tuple(d * stride if t.m > 1 else stride for t, stride, d, _, _ in axes)
     before = tuple(padding - start * stride for _, stride, _, padding, start in axes)
-    window, pixels = (
-        Window(window.kernel, strides, window.dilations, before, sums.shape[:-1]),
-        layer.down.m * layer.across.m,
-    )
+    window = Window(window.kernel, strides, window.dilations, before, sums.shape[:-1])
+    pixels = layer.down.m * layer.across.m
 
     images = [run.row(bundle).row(image) for run in layer.kernel.runs]
     for member in k.loop(0, layer.members):
@@ -75,7 +65,7 @@ def sum_directly(
         direct = Gemm(points, Store(own, points, total(F32)), 0, runs, originals, const(0, F32), window, padded=True)
         direct = replace(direct, skips_padding=True, ignores_denormals=layer.schedule.ignores_denormals)
         start = k.pointer(originals, (bundle * layer.members + member, 0, 0))
-        Macrokernel(k, direct, shape, [], start, weights).multiply((0, ceil_div(pixels, shape.rows)), panels)
+        Macrokernel(k, direct, shape, [], start).multiply((0, ceil_div(pixels, shape.rows)), panels)
 
 
 def _channels(pixels: Buffer, member: Index, count: Index) -> Buffer:

@@ -41,10 +41,8 @@ def _store_pixel(
     pixel = [start + step * d for start, step, d in zip(origin, place, layer.window.dilations, strict=True)]
     gain = math.prod(transform.gain for transform in layer.transforms)
     for f, lanes in k.vector_loop(0, layer.filters, width):
-        position, value = (
-            dict(zip(axes, (bundle, image, *pixel, f), strict=True)),
-            k.pointer(sums, (*place, f)).load(lanes),
-        )
+        position = dict(zip(axes, (bundle, image, *pixel, f), strict=True))
+        value = k.pointer(sums, (*place, f)).load(lanes)
         if gain > 1:  # An odd factor has an inverse modulo 2**32.
             even = gain & -gain
             inverse = np.uint32(pow(gain // even, -1, 2**32)).view(I32)

@@ -18,19 +18,14 @@ from .layer import Layer
 
 def expand(k: TaskFunction, layer: Layer, bundle: Index, line: Index, panel: Index) -> Buffer:
     """Transforms one panel for each plane of a line, into this thread's scratch."""
-    down, across, tile, microkernel, lanes = (
-        layer.down,
-        layer.across,
-        layer.tile,
-        layer.microkernel,
-        Lanes(layer.tile.lanes),
-    )
+    down, across, tile, microkernel = layer.down, layer.across, layer.tile, layer.microkernel
+    lanes = Lanes(tile.lanes)
     assert layer.kernel.originals and layer.scales
     (gains, norms), first = layer.scales, panel * tile.columns
     planes = allocate((across.n, microkernel.size(layer.channels, tile.columns)), F32, spaced=True, scratch=True)
     # The inner product wants every column of every plane to have a norm of about 1.
-    is_crossed = isinstance(microkernel, FastInnerProduct)
-    sizes = [np.linalg.norm(t.for_weights, axis=1) / t.r**0.5 if is_crossed else np.ones(t.n) for t in (down, across)]
+    is_paired = isinstance(microkernel, FastInnerProduct)
+    sizes = [np.linalg.norm(t.for_weights, axis=1) / t.r**0.5 if is_paired else np.ones(t.n) for t in (down, across)]
     matrix = constant((down.for_weights / sizes[0][:, None]).astype(F32))
 
     for d in k.loop(0, layer.channels):
@@ -50,7 +45,7 @@ def expand(k: TaskFunction, layer: Layer, bundle: Index, line: Index, panel: Ind
                 )
                 for j in range(across.r)
             ]
-            if is_crossed:
+            if is_paired:
                 taps = [tap * k.pointer(norms, (bundle, 1, first + column)).load(lanes) for tap in taps]
             for j, value in enumerate(across.spread(taps, 1 / sizes[1])):
                 k.pointer(planes, (j, d * tile.columns + column)).store(value)

@@ -17,14 +17,14 @@ from ....llvm.builder import Pointer
 from ....llvm.task_function import TaskFunction
 from ....llvm.values import Value
 from ....plan.kernels import Gemm, Store, total
-from ....plan.memory import CACHE_LINE, Buffer, Storage, constant, pitch
+from ....plan.memory import CACHE_LINE, Buffer, Storage, pitch
 from ....symbolic.dtypes import F32
 from ....symbolic.expr import const
 from ....symbolic.index import Axis, Index, ceil_div, minimum, opaque, product, round_up, static, unflatten
 from ....tensors.contraction import Window
 from ...schedules import WinogradSchedule
 from ..conditioning import Gauge
-from ..pixels import pixel_or
+from ..pixels import padding, pixel_or
 from .toom_cook import Transform
 from .windows import WindowSums
 
@@ -190,7 +190,7 @@ class Layer:
         down, across = self.down, self.across
         image, origin = self.origin(k, tile)
         halfway = _staggered((down.n, across.n, self.channels), self.factor_type)
-        zeros = constant(np.full(self.channels, self.kernel.fill, self.kernel.runs[0].dtype))
+        zeros = padding(self.channels, self.kernel.fill, self.kernel.runs[0].dtype)
         windows = WindowSums(k, self.conditioning, down, across, self.members) if self.conditioning else None
         for piece in k.loop(0, math.prod(self.pieces)):
             start = piece * self.channels

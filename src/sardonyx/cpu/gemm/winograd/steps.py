@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 
-from ....codegen.weights import Weights
 from ....llvm.elements import Elements
 from ....llvm.task_function import TaskFunction
 from ....llvm.values import Value
@@ -30,11 +29,11 @@ from .expansion import expand
 from .layer import Layer
 
 
-def emit(kernel: Gemm, schedule: WinogradSchedule, target: Target, weights: Weights) -> Iterator[TaskFunction]:
+def emit(kernel: Gemm, schedule: WinogradSchedule, target: Target) -> Iterator[TaskFunction]:
     layer = Layer(kernel, schedule)
     if schedule.block:
         k = TaskFunction(target, schedule.label, operations(kernel))
-        _all_stages(k, layer, schedule.block, weights)
+        _all_stages(k, layer, schedule.block)
         yield k
         return
 
@@ -49,22 +48,20 @@ def emit(kernel: Gemm, schedule: WinogradSchedule, target: Target, weights: Weig
     yield k
 
     assert schedule.products
-    planes, k = (
-        layer.plane_products(factors, products),
-        TaskFunction(target, schedule.products.label, operations(kernel)),
-    )
+    k = TaskFunction(target, schedule.products.label, operations(kernel))
+    planes = layer.plane_products(factors, products)
 
     def is_wanted(batch: Sequence[Index], number: Index, k: TaskFunction = k) -> Value:
         return ~verdicts.is_crowded(k, batch[0] // layer.planes, number)
 
     if schedule.expands:
-        _expand_and_multiply(k, layer, planes, schedule.products, weights, is_wanted)
+        _expand_and_multiply(k, layer, planes, schedule.products, is_wanted)
     else:
-        by_blocks(k, planes, schedule.products, weights, is_wanted if layer.conditioning else None)
+        by_blocks(k, planes, schedule.products, is_wanted if layer.conditioning else None)
     yield k
     if layer.conditioning:
         k = stage("direct")
-        _direct_tiles(k, layer, verdicts, products, weights)
+        _direct_tiles(k, layer, verdicts, products)
         yield k
     k = stage("out")
     t, bundle = k.task([layer.tiles, layer.bundles])
@@ -78,34 +75,27 @@ def _panel_count(layer: Layer) -> Index:
 
 
 def _expand_and_multiply(
-    k: TaskFunction,
-    layer: Layer,
-    planes: Gemm,
-    own: GemmSchedule,
-    weights: Weights,
-    is_wanted: Callable[[Sequence[Index], Index], Value],
+    k: TaskFunction, layer: Layer, planes: Gemm, own: GemmSchedule, is_wanted: Callable[[Sequence[Index], Index], Value]
 ) -> None:
     bundle, line, panel = k.task([layer.bundles, layer.down.n, _panel_count(layer)])
-    expanded, prefetch = (
-        expand(k, layer, bundle, line, panel),
-        PrefetchPlan(block=(panel, 1), runs=own.prefetches_rows, epilogue=own.prefetches_epilogue),
-    )
+    expanded = expand(k, layer, bundle, line, panel)
+    prefetch = PrefetchPlan(block=(panel, 1), runs=own.prefetches_rows, epilogue=own.prefetches_epilogue)
     size = layer.microkernel.size(layer.channels, layer.tile.columns)
     for j in k.loop(0, layer.across.n):
         batch, start = [bundle * layer.planes + line * layer.across.n + j, 0], k.pointer(expanded, (j, -panel * size))
-        macrokernel = Macrokernel(k, planes, layer.tile, batch, start, weights, prefetch, is_wanted)
+        macrokernel = Macrokernel(k, planes, layer.tile, batch, start, prefetch, is_wanted)
         macrokernel.multiply((0, ceil_div(layer.tiles, layer.tile.rows)), (panel, panel + 1))
 
 
-def _direct_tiles(k: TaskFunction, layer: Layer, verdicts: Verdicts, products: Buffer, weights: Weights) -> None:
+def _direct_tiles(k: TaskFunction, layer: Layer, verdicts: Verdicts, products: Buffer) -> None:
     chunk = k.target.costs.expanded_task_tiles
     bundle, panel, number = k.task([layer.bundles, _panel_count(layer), ceil_div(layer.tiles, chunk)])
     for t in k.loop(number * chunk, minimum((number + 1) * chunk, layer.tiles)):
         with k.when(verdicts.is_direct(k, bundle, t)):
-            sum_directly(k, layer, bundle, t, (panel, panel + 1), layer.planes_of(products, bundle), t, weights)
+            sum_directly(k, layer, bundle, t, (panel, panel + 1), layer.planes_of(products, bundle), t)
 
 
-def _all_stages(k: TaskFunction, layer: Layer, block: int, weights: Weights) -> None:
+def _all_stages(k: TaskFunction, layer: Layer, block: int) -> None:
     number, bundle = k.task([ceil_div(layer.tiles, block), layer.bundles])
     first = number * block
     count = k.size(minimum(block, layer.tiles - first), block)
@@ -115,12 +105,12 @@ def _all_stages(k: TaskFunction, layer: Layer, block: int, weights: Weights) -> 
         layer.transform_input(k, bundle, minimum(first + t, layer.tiles - 1), factors, t, k.pointer(failed, (0, t)))
     is_crowded = Verdicts(replace(failed, shape=(1, count)), block).is_crowded(k, 0, 0) if layer.conditioning else None
     with nullcontext() if is_crowded is None else k.when(~is_crowded):
-        _multiply_block(k, layer, bundle, factors, products, first, count, weights)
+        _multiply_block(k, layer, bundle, factors, products, first, count)
     for t in k.loop(0, count):
         is_direct = None if is_crowded is None else is_crowded | k.pointer(failed, (0, t)).load()
         if is_direct is not None:
             with k.when(is_direct):
-                sum_directly(k, layer, bundle, first + t, (0, _panel_count(layer)), products, t, weights)
+                sum_directly(k, layer, bundle, first + t, (0, _panel_count(layer)), products, t)
         finish(k, layer, bundle, first + t, products, t, is_direct)
 
 
@@ -136,7 +126,7 @@ def _images(
     if layer.schedule.prefetches_inputs[0]:
         image, origin = layer.origin(k, minimum(first + block + minimum(t, block - 1), layer.tiles - 1))
         place = layer.window.source(origin, layer.tap(0, layer.down.r - 1 + line, layer.across.r - 1))
-        rate = math.ceil(4 * width * static(run.strides[-2]) / shares / depth)
+        rate = math.ceil(4 * width * static(run.shape[-1]) / shares / depth)
         found.append(Prefetch(k.pointer(run, (bundle, image, *place, 0)).of(U8) + share * rate * depth, rate))
     if layer.schedule.prefetches_outputs:
         image, origin = layer.origin(k, minimum(first + minimum(t, block - 1), layer.tiles - 1))
@@ -148,24 +138,13 @@ def _images(
 
 
 def _multiply_block(
-    k: TaskFunction,
-    layer: Layer,
-    bundle: Index,
-    factors: Buffer,
-    products: Buffer,
-    first: Index,
-    count: Index,
-    weights: Weights,
+    k: TaskFunction, layer: Layer, bundle: Index, factors: Buffer, products: Buffer, first: Index, count: Index
 ) -> None:
     tile, block = layer.tile, static(factors.shape[1])
     assert isinstance(layer.kernel.weights, Buffer)
     planes, panels = layer.plane_products(factors, products), layer.planes_of(layer.kernel.weights, bundle)
     step = layer.window.dilations[-1] * layer.window.strides[-1]
-    is_contiguous = (
-        isinstance(layer.kernel.runs[0].strides[-2], int)
-        and layer.bundles == layer.members == step == 1
-        and layer.transforms[-1].m > 1
-    )
+    is_contiguous = layer.bundles == layer.members == step == 1 and layer.transforms[-1].m > 1
     cached = panels.dtype.itemsize * static(panels.storage.size) <= k.target.l2_bytes // 4
     ahead = 0 if cached else math.ceil(k.target.costs.prefetched_weights / (static(planes.depth) * tile.columns))
     for batch in k.grid([(0, size) for size in planes.batch]):
@@ -176,6 +155,6 @@ def _multiply_block(
             return _images(k, layer, bundle, first, block, call, static(product(counts)))
 
         prefetch = PrefetchPlan(ahead, (0, block // tile.rows), besides=images if is_contiguous else None)
-        macrokernel = Macrokernel(k, planes, tile, batch, k.pointer(panels, [*batch, 0, 0]), weights, prefetch)
+        macrokernel = Macrokernel(k, planes, tile, batch, k.pointer(panels, [*batch, 0, 0]), prefetch)
         for panel in k.loop(0, panels.shape[2]):
             macrokernel.multiply((0, ceil_div(count, tile.rows)), (panel, panel + 1))
