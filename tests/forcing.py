@@ -37,6 +37,8 @@ def force_winograd(monkeypatch, number, block, kind=Microkernel, members=1, expa
 
     def choose(request, _direct):
         kernel, target = request.kernel, request.target
+        if not request.optimizing:
+            return None
         found = [
             pair for pair in winograd.candidates(kernel, kernel.window, target, request.fast) if type(pair[1]) is kind
         ]
