@@ -21,17 +21,20 @@ from unittest import mock
 import click
 import numpy as np
 
+from sardonyx.codegen.backend import Backend
 from sardonyx.compiler.first_run import FirstRun
 from sardonyx.compiler.lowering import graph_body
 from sardonyx.compiler.tracing import Tracing
-from sardonyx.cpu.backend import Backend
+from sardonyx.cpu.backend import CpuBackend
 from sardonyx.cuda import toolchain as cuda_toolchain
+from sardonyx.cuda.backend import CudaBackend
 from sardonyx.llvm import toolchain
 from sardonyx.processors.costs import FAMILIES
 from sardonyx.processors.target import TARGETS
 from sardonyx.rewrites import basic_transformer
+from sardonyx.runtime.abi import Step
 from sardonyx.runtime.program import DeviceKernel, DeviceSegment, Program, Segment
-from sardonyx.runtime.segment import Settings
+from sardonyx.runtime.segment import Settings, step_rows
 from sardonyx.session.models import open_model
 
 from .replay_models import cases
@@ -42,13 +45,13 @@ _H100 = SimpleNamespace(multiprocessors=132, capability=90, shared_bytes=227 << 
 type Record = dict[str, dict[str, list[str]]]  # For each model and target: its kernels, tables and weights.
 
 
-def _backends() -> Iterator[tuple[str, Backend, Settings]]:
+def _backends() -> Iterator[tuple[str, Backend]]:
     zen5 = replace(TARGETS["avx512vnni"], l2_bytes=1 << 20, costs=FAMILIES["znver5"])
     zen3 = replace(TARGETS["avx2"], costs=FAMILIES["znver3"])
     for name, target in (TARGETS | {"zen3": zen3, "zen5": zen5}).items():
-        yield name, Backend(target), Settings()
-    yield "zen5 fast", Backend(zen5, fast=True), Settings()
-    yield "cuda", Backend(zen5), Settings(device=SimpleNamespace(device=_H100, tuning=False))
+        yield name, CpuBackend(target)
+    yield "zen5 fast", CpuBackend(zen5, fast=True)
+    yield "cuda", CudaBackend(SimpleNamespace(device=_H100, tuning=False), CpuBackend(zen5))
 
 
 def _digest(data: bytes | np.ndarray) -> str:
@@ -63,26 +66,15 @@ def _summary(program: Program) -> dict[str, list[str]]:
     kernels, tables, weights = [], [], []
     for step in program.steps:
         if isinstance(step, Segment):
-            rows = step.table[: len(step.steps) * 6].reshape(-1, 6)
-            kernels += (f"{info.label}: {step.kernels[row[0]]}" for info, row in zip(step.steps, rows, strict=True))
-            layout = (
-                step.table.tolist(),
-                step.patches.tolist(),
-                step.shape_function,
-                step.arena_bytes,
-                step.scratch_bytes,
-            )
+            names = [step.kernels[number] for number in step_rows(step.table)[:, Step.KERNEL]]
+            layout = step.table.tolist(), step.patches.tolist()
         elif isinstance(step, DeviceSegment):
-            kernels += (f"{call.info.label}: {_digest(step.kernels[call.kernel].image)}" for call in step.calls)
-            layout = (
-                [call[:-1] for call in step.calls],
-                step.shape_function and step.shape_function[0],
-                step.places,
-                step.workspace_bytes,
-            )
+            names = [_digest(step.kernels[call.kernel].image) for call in step.calls]
+            layout = step.calls, step.places, step.workspace_bytes
         else:
             continue
-        tables.append(_digest(repr(layout).encode()))
+        kernels += (f"{info.label}: {name}" for info, name in zip(step.steps, names, strict=True))
+        tables.append(_digest(repr((layout, step.shape_function)).encode()))
         weights += (f"{array.dtype}{list(array.shape)}: {_digest(array)}" for array in step.constants)
     return {"kernels": kernels, "tables": tables, "weights": weights}
 
@@ -99,7 +91,8 @@ def _record(name: str) -> Record:
         mock.patch.object(toolchain, "compile_module", return_value=b"code"),
         mock.patch.object(cuda_toolchain, "compile_kernels", _as_cubins),
     ):
-        for target, backend, settings in _backends():
+        for target, backend in _backends():
+            settings = Settings()
             tracing = Tracing(graph_body(graph, loaded.model.opset_imports), loaded.inputs, backend, settings)
             record[f"{name} on {target}"] = _summary(tracing.compile(FirstRun(list(feed.values()), settings)))
     return record

@@ -7,7 +7,7 @@ from onnx import helper, numpy_helper
 from support import assert_close, make_model, node, normal
 
 import sardonyx
-from sardonyx.cpu.backend import Backend
+from sardonyx.cpu.backend import CpuBackend
 from sardonyx.rewrites import ConstantFolding
 
 X = np.arange(6, dtype=np.float32).reshape(2, 3) - 2
@@ -15,7 +15,7 @@ X = np.arange(6, dtype=np.float32).reshape(2, 3) - 2
 
 @pytest.fixture
 def no_compiler(monkeypatch):
-    monkeypatch.setattr(Backend, "assemble", lambda *_: pytest.fail("something was compiled"))
+    monkeypatch.setattr(CpuBackend, "compile", lambda *_: pytest.fail("something was compiled"))
 
 
 @pytest.mark.parametrize("stored", [True, False])

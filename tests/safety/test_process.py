@@ -21,6 +21,7 @@ from support import assert_close, make_model, node, normal, run, session
 
 import sardonyx
 from sardonyx.runtime import pool
+from sardonyx.runtime.abi import PoolHeader
 from sardonyx.runtime.system import locks, resources
 from sardonyx.runtime.system.compiling import compiling
 
@@ -77,7 +78,7 @@ def test_many_callers_share_a_session_from_its_first_run(network):
 def test_no_more_workers_start_than_there_are_processors(network, monkeypatch):
     monkeypatch.setattr(resources, "processors", lambda: 2)
     model, feed = session(network[0], threads=200), network[1]()
-    assert in_child(lambda: model.run(None, feed) and pool._pools[0].threads == 2)
+    assert in_child(lambda: model.run(None, feed) and pool._pools[0].words[PoolHeader.WORKERS] == 1)
 
 
 def test_a_fork_amid_runs_gets_workers_of_its_own(network):

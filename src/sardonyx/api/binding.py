@@ -88,7 +88,7 @@ class IOBinding:
 
     def synchronize_inputs(self) -> None:
         """Wait for all the work on each card that holds an input."""
-        for device in {x.memory.device for x in self._inputs.values() if isinstance(x, DeviceArray)}:
+        for device in {x.device for x in self._inputs.values() if isinstance(x, DeviceArray)}:
             with device:
                 device.synchronize()
 

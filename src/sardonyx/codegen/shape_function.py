@@ -37,17 +37,15 @@ class _ShapeFunction(TaskFunction):
         return self._sizes[atom]
 
 
-def generate(
-    guards: Sequence[Guard], derived: Sequence[Index], counts: Iterable[Index], target: Target
-) -> tuple[Function, Value]:
-    """`sizer(sizes, derived)` and its result: whether the guards hold and no count of elements is past the limit."""
+def generate(guards: Sequence[Guard], derived: Sequence[Index], counts: Iterable[Index], target: Target) -> str:
+    """Returns the IR of a function `(sizes, derived)`, which returns 0 if a guard fails or a count is too large."""
     k = _ShapeFunction(target)
     holds = k.const(True, BOOL)
     for size, relation in guards:
         value = k.index(size)
         holds &= {"==": value.equals(0), "!=": ~value.equals(0), "<": value < 0, ">=": value >= 0}[relation]
     for count in counts:
-        estimate = k.const(0, F64)  # floats cannot wrap round
+        estimate = k.const(0, F64)  # A float cannot wrap round.
         for monomial, factor in terms_of(count).items():
             term = k.const(factor, F64)
             for atom in monomial:
@@ -56,4 +54,4 @@ def generate(
         holds &= estimate <= 4.0 * MAX_BYTES
     for position, size in enumerate(derived):
         Pointer(k.parameters[1], I64, position).store(k.index(size))
-    return k, holds.cast(I64)
+    return k.module("unnamed", holds.cast(I64))

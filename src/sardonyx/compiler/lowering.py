@@ -100,7 +100,7 @@ class Lowering:
         for tensor in ancestry((y for y in results if isinstance(y, Tensor)), stop=lambda x: x.serial < first):
             if tensor.serial > first and not tensor.origin:
                 tensor.origin = origin
-        if self.recorder.has_device:  # with each result rounded, float16 tensors stay so in memory and in products
+        if self.recorder.backend.rounds_float16:
             for result in results:
                 if isinstance(result, Tensor):
                     result.unrounded = None

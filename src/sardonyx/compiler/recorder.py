@@ -8,15 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from ..cpu.backend import Backend
+from ..codegen.backend import Backend
 from ..ops.tracer import NeedsData
 from ..plan.fusion import is_given
-from ..plan.kernels import Kernel
 from ..plan.planner import plan_kernels
 from ..runtime.abi import LARGEST_SIZE
 from ..runtime.interpreter import for_native_code, is_tensor
-from ..runtime.program import DeviceSegment, Drop, Expect, HostCall, Match, Number, Program, Put, Ref, Segment, Step
-from ..runtime.segment import Settings
+from ..runtime.program import Drop, Expect, HostCall, LinkedSegment, Match, Number, Program, Put, Ref, Step
 from ..symbolic import guards
 from ..symbolic.dtypes import is_native
 from ..symbolic.index import Index, Symbol, hint
@@ -35,20 +33,14 @@ class Recorder:
     """Without a `run`, nothing may depend on data. `live` lists the values that later nodes may read."""
 
     def __init__(
-        self,
-        backend: Backend,
-        settings: Settings,
-        input_count: int,
-        run: FirstRun | None,
-        live: Callable[[], Iterable[Any]],
+        self, backend: Backend, input_count: int, run: FirstRun | None, live: Callable[[], Iterable[Any]]
     ) -> None:
-        self._backend, self._settings, self._live, self._run = backend, settings, live, run
+        self.backend, self._live, self._run = backend, live, run
         self._guards = guards.Guards()
         self._steps: list[Step] = []
         self._input_count = self._slot_count = input_count
         self._named: dict[tuple[str, int], Symbol] = {}
-        self.has_device = settings.device is not None
-        self._fresh: set[int] = set()  # slots whose arrays nothing else refers to
+        self._fresh: set[int] = set()  # Nothing else refers to the arrays in these slots.
 
     def _new_slot(self) -> int:
         self._slot_count += 1
@@ -68,26 +60,23 @@ class Recorder:
         return Input(shape, dtype, slot)
 
     def admit(self, slot: int, declared: Sequence[int | str | None] | None = None) -> Tensor | HostValue:
-        """What is in a slot. Its sizes are symbols, but for those `declared`; sizes of one name and value share one."""
+        """Returns a stand-in for what is in a slot, and records the check that later runs bring the like."""
         value = self.peek(slot)
         if not is_tensor(value):
             self._steps.append(Expect(slot, None))
             return HostValue(slot)
-        shape: list[Index] = []
-        for size, name in zip(
-            value.shape, declared if declared and len(declared) == value.ndim else [None] * value.ndim, strict=True
-        ):
-            if isinstance(name, str) and (name, size) not in self._named:
-                self._named[name, size] = self._guards.symbol(size)
-            shape.append(
-                self._named[name, size]
-                if isinstance(name, str)
-                else size
-                if name == size
-                else self._guards.symbol(size)
-            )
+        names = declared if declared and len(declared) == value.ndim else [None] * value.ndim
+        shape = list(map(self._size, names, value.shape))
         self._match(slot, value.dtype, shape)
         return Input(shape, value.dtype, slot)
+
+    def _size(self, declared: int | str | None, size: int) -> Index:
+        """A size that is not as `declared` becomes a symbol. Sizes of one name and one value share theirs."""
+        if not isinstance(declared, str):
+            return size if declared == size else self._guards.symbol(size)
+        if (declared, size) not in self._named:
+            self._named[declared, size] = self._guards.symbol(size)
+        return self._named[declared, size]
 
     def contents(self, tensor: Tensor, as_sizes: bool) -> Tensor:
         """A stand-in for `tensor` whose elements are known while compiling, as new symbols or as constants."""
@@ -134,40 +123,27 @@ class Recorder:
         return slot
 
     def _segment(self, outputs: Mapping[int, Tensor]) -> None:
-        if self._settings.device:
-            self._share_with_device(dict(outputs))
-        else:
-            self._on_host(outputs, plan_kernels(outputs, self._backend.optimizing))
+        """Each tensor that the backend does not support cuts the segment, and is computed by the host in between."""
+        pending = dict(outputs)
+        for tensor in ancestry(outputs.values(), stop=is_given):
+            if not is_given(tensor) and not self.backend.supports(tensor):
+                self._compute_early(_worth_keeping(tensor.sources, pending.values()), pending, self.backend)
+                self._compute_early([tensor], pending, self.backend.host)
+        self._compile(pending, self.backend)
         self._fresh.update(outputs)
 
-    def _on_host(self, outputs: Mapping[int, Tensor], kernels: Sequence[Kernel]) -> None:
-        new_guards = self._guards.take_new()
-        if outputs or new_guards:
-            self._steps.append(self._backend.assemble(kernels, outputs, new_guards))
+    def _compute_early(self, tensors: Sequence[Tensor], pending: dict[int, Tensor], backend: Backend) -> None:
+        """Put the tensors in slots. One that is a `pending` output goes to its own slot, and is pending no more."""
+        wanted = {tensor: slot for slot, tensor in pending.items()}
+        outputs = {wanted[x] if x in wanted else self._new_slot(): x for x in tensors}
+        self._compile(outputs, backend)
+        for slot, tensor in outputs.items():
+            tensor.slot = slot
+            pending.pop(slot, None)
 
-    def _share_with_device(self, outputs: dict[int, Tensor]) -> None:
-        """Each tensor that has no form for the device cuts the segment, and is computed by the CPU in between."""
-        from ..cuda.backend import assemble, needs_host
-
-        def compute(part: Mapping[int, Tensor], on_device: bool) -> None:
-            kernels, segment = plan_kernels(part, self._backend.optimizing), None
-            if on_device and kernels:
-                segment = assemble(kernels, part, self._guards.take_new, self._backend, self._settings.device)
-            self._steps.append(segment) if segment else self._on_host(part, kernels)
-
-        def keep(tensors: Sequence[Tensor], on_device: bool) -> None:
-            wanted = {tensor: slot for slot, tensor in outputs.items()}
-            part = {wanted[x] if x in wanted else self._new_slot(): x for x in tensors}
-            compute(part, on_device)
-            for slot, tensor in part.items():
-                tensor.slot = slot
-                outputs.pop(slot, None)
-
-        for tensor in ancestry(outputs.values(), stop=is_given):
-            if not is_given(tensor) and needs_host(tensor):
-                keep(_worth_keeping(tensor.sources, outputs.values()), on_device=True)
-                keep([tensor], on_device=False)
-        compute(outputs, on_device=True)
+    def _compile(self, outputs: Mapping[int, Tensor], backend: Backend) -> None:
+        if segment := backend.compile(plan_kernels(outputs, backend.optimizing), outputs, self._guards.take_new):
+            self._steps.append(segment)
 
     def finish(self, results: Sequence[Any], detached: bool = True) -> Program:
         """The program that returns `results`.
@@ -196,13 +172,8 @@ class Recorder:
         """Free each array after its last use."""
         seen, result = {*kept, *range(self._input_count)}, list[Step]()
         for step in reversed(self._steps):
-            used = (
-                step.inputs
-                if isinstance(step, Segment | DeviceSegment | HostCall)
-                else ()
-                if isinstance(step, Drop)
-                else (step.slot,)
-            )
+            assert not isinstance(step, Drop)
+            used = step.inputs if isinstance(step, LinkedSegment | HostCall) else (step.slot,)
             last = tuple({slot for slot in used if slot is not None} - seen)
             seen.update(last)
             if last and result:

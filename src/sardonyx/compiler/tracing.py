@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ..cpu.backend import Backend
+from ..codegen.backend import Backend
 from ..llvm.toolchain import debug_level
 from ..ops.registry import CustomOperator
 from ..ops.tracer import NeedsData, Subprogram
@@ -51,7 +51,7 @@ class Tracing:
         """Without a `run`, it raises `NeedsData` if any size is free."""
         began = time.perf_counter()
         lowering = Lowering(self._nest, self.custom)
-        lowering.recorder = recorder = Recorder(self.backend, self.settings, len(self.ports), run, lowering.live)
+        lowering.recorder = recorder = Recorder(self.backend, len(self.ports), run, lowering.live)
         try:
             with stowing(self.stowage):
                 given = [_admit(recorder, slot, port, run is not None) for slot, port in enumerate(self.ports)]

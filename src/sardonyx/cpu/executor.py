@@ -1,49 +1,80 @@
-"""The native code that runs a table of steps on the pool's threads.
+"""The native code that fits a table of steps to a run's sizes, and runs it on the pool's threads.
 
 Each thread starts on its own share of a step's tasks, which keeps data in its cache from step to step, and then takes
-from the others' shares. Threads wait for tasks, never for each other, so a late helper delays nobody.
+from the others' shares. Threads wait for tasks, never for each other, so a late worker delays nobody.
 """
 
 import functools
-import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 
+from ..llvm import system
 from ..llvm.builder import Function, Pointer, Variable
 from ..llvm.toolchain import compile_module
 from ..llvm.values import POINTER, Value
 from ..processors.target import TARGETS, Target
-from ..runtime.abi import ARRAY_DATA, INTERRUPTED, TUPLE_ITEMS, Context, Mailbox, PoolHeader, Step
+from ..runtime.abi import INTERRUPTED, MAX_THREADS, Context, Header, Mailbox, PoolHeader, Step
 from ..symbolic.dtypes import BOOL, I32, I64
 from ..symbolic.index import Index, ceil_div
 from .denormals import floating_point_mode
 
 _SPINS_BEFORE_YIELDING = 2_000
-_CHEAP_CLOCK = 6  # CLOCK_MONOTONIC_COARSE on Linux, which takes nanoseconds to read, and CLOCK_MONOTONIC on macOS
-_SIGNAL_INTERVAL = 100_000_000  # nanoseconds; each look at the signals may have to wait for the GIL
+_POLL_NANOSECONDS = 100_000_000  # The callback may be slow: Python's has to wait for the GIL.
 _ITERATIONS_PER_CLOCK = 16
+_FEW_TASKS = 64
+_LITTLE_WORK = 1 << 21  # This many operations take some tens of microseconds, if a byte moved counts as 8.
 
 
 @functools.cache
 def executor_code(target: Target) -> bytes:
-    """Object code with `launch(context, arrays)` for callers and `serve(mailbox)` for workers."""
-    plain = [other for other in TARGETS.values() if other.architecture == target.architecture][-1]
-    work, serve, (launch, result) = _work(plain), _serve(plain), _launch(plain)
-    declarations = work.declarations | serve.declarations | launch.declarations
-    del declarations["work"]
-    return compile_module(
-        work.text("work") + serve.text("serve") + launch.text("launch", result) + "\n".join(declarations.values()),
-        plain,
-    )
+    """Returns object code with the functions that `runtime.abi` describes. It needs only the C library."""
+    plain = baseline(target)
+    parts: dict[str, tuple[Function, Value | None]] = {"prepare": _prepare(plain), "launch": _launch(plain)}
+    parts |= {"work": (_work(plain), None), "serve": (_serve(plain), None)}
+    texts = [k.text(name, result) for name, (k, result) in parts.items()]
+    imported = {name: text for k, _ in parts.values() for name, text in k.declarations.items() if name not in parts}
+    return compile_module("\n".join([*texts, *imported.values()]), plain)
 
 
-def _follow(pointer: Pointer) -> Pointer:
-    """The record whose address is stored at `pointer`."""
+def baseline(target: Target) -> Target:
+    """Returns the oldest target of the same architecture, since one executor serves every session of a process."""
+    return [other for other in TARGETS.values() if other.architecture == target.architecture][-1]
+
+
+def follow(pointer: Pointer) -> Pointer:
+    """Returns the record whose address is stored at `pointer`."""
     return Pointer(pointer.load().convert("inttoptr", POINTER), I64)
 
 
 def _number(pointer: Pointer) -> Index:
     return pointer.function.bind(pointer.load())
+
+
+def _prepare(target: Target) -> tuple[Function, Value]:
+    k = Function(target, [POINTER, POINTER, I64])
+    table, sizes, most_threads = Pointer(k.parameters[0], I64), *k.parameters[1:]
+    derived, patches = table + _number(table + Header.DERIVED), follow(table + Header.PATCHES)
+    fits = Variable(k.const(1))
+    with k.when(~(table + Header.SHAPE_FUNCTION).load().equals(0)):
+        fits.set(k.call(follow(table + Header.SHAPE_FUNCTION).base, I64, 1, sizes, derived.address()))
+    for i in k.loop(0, _number(table + Header.PATCH_COUNT)):
+        (table + _number(patches + 2 * i)).store((derived + _number(patches + 2 * i + 1)).load())
+    (table + Header.THREADS).store(_useful_threads(k, table).min(most_threads).min(MAX_THREADS).max(1))
+    return k, fits.get()
+
+
+def _useful_threads(k: Function, table: Pointer) -> Value:
+    """A short run gets one thread: a worker that must wake, or compete for a core, can delay it many times over."""
+    widest, iterations, shared_tasks, shared_work = (Variable(k.const(0)) for _ in range(4))
+    for number in k.loop(0, _number(table + Header.STEPS)):
+        step = table + Header.WORDS + number * Step.WORDS
+        tasks = (step + Step.TASKS).load()
+        widest.set(widest.get().max(tasks))
+        iterations.set(iterations.get().max((step + Step.ITERATIONS).load()))
+        with k.when(tasks > 1):
+            shared_tasks.set(shared_tasks.get() + tasks)
+            shared_work.set(shared_work.get() + (step + Step.FLOPS).load() + (step + Step.BYTES).load() * 8)
+    is_long = (shared_tasks.get() > _FEW_TASKS) | (iterations.get() > 1) | (shared_work.get() > _LITTLE_WORK)
+    return is_long.choose(widest.get(), 1)
 
 
 def _pause(k: Function) -> None:
@@ -61,70 +92,53 @@ def _wait_while(k: Function, condition: Callable[[], Value]) -> None:
         _pause(k)
         spins.set(spins.get() + 1)
         with k.when(spins.get() > _SPINS_BEFORE_YIELDING):
-            k.call("sched_yield", I32, 1)
+            system.yield_processor(k)
 
 
-def _heed_signals(k: Function, context: Pointer, pool: Pointer, deadline: Variable) -> None:
-    """Once the `deadline` has passed, let Python run its signal handlers. One that raises ends the run."""
-    clock = k.local(2, I64)
-    k.call("clock_gettime", I32, 1, k.const(_CHEAP_CLOCK, I32), clock.address())
-    now = clock.load() * 10**9 + (clock + 1).load()
+def _poll(k: Function, context: Pointer, deadline: Variable) -> None:
+    """Once the `deadline` has passed, ask the host whether to go on. The first call only sets the deadline."""
+    now, callback = system.nanoseconds(k, coarse=True), follow(context + Context.POOL) + PoolHeader.POLL
     with k.when(now > deadline.get()):
-        with k.when(deadline.get() > 0), floating_point_mode(k, k.const(False, BOOL)):
-            gil = k.call(_follow(pool + PoolHeader.TAKE_GIL).base, I32, 1)
-            with k.when(k.call(_follow(pool + PoolHeader.CHECK_SIGNALS).base, I32, 1) < 0):
-                places = ((context + Context.EXCEPTION + n).address() for n in range(3))
-                k.call(_follow(pool + PoolHeader.FETCH_ERROR).base, None, 1, *places)
+        with k.when((deadline.get() > 0) & ~callback.load().equals(0)), floating_point_mode(k, k.const(False, BOOL)):
+            interrupts = ~k.call(follow(callback).base, I64, 1, context.base).equals(0)
+            with k.when(interrupts):
                 (context + Context.STOP).atomic("xchg", k.const(INTERRUPTED))
-            k.call(_follow(pool + PoolHeader.RELEASE_GIL).base, None, 1, gil)
-        deadline.set(now + _SIGNAL_INTERVAL)
+        deadline.set(now + _POLL_NANOSECONDS)
 
 
 def _work(target: Target) -> Function:
+    """`work(context, me)` is one thread's part in a run. The launching thread is number 0."""
     k = Function(target, [POINTER, I64])
     context, me = Pointer(k.parameters[0], I64), k.bind(k.parameters[1])
-    table, counters = _follow(context + Context.TABLE), _follow(context + Context.COUNTERS)
-    threads, row = _number(context + Context.THREADS), _number(context + Context.COUNTER_ROW)
-    scratch = ((context + Context.SCRATCH).load() + (context + Context.SCRATCH_BYTES).load() * k.index(me)).convert(
-        "inttoptr", POINTER
-    )
-    profiled = ~(context + Context.CLOCKS).load().equals(0)
-    timing = profiled & k.index(me).equals(0)
-    done, due = Variable(k.const(0)), Variable(k.const(0))  # tasks since the last wait: this thread's, and all
-
-    pool, deadline = _follow(context + Context.POOL), Variable(k.const(0))
-    on_main_thread = k.call("pthread_self", I64, 1).equals((pool + PoolHeader.MAIN_THREAD).load())
+    table, counters = follow(context + Context.TABLE), follow(context + Context.COUNTERS)
+    threads, row = _number(table + Header.THREADS), _number(table + Header.COUNTER_ROW)
+    scratch = k.step(follow(context + Context.SCRATCH).base, 1, (table + Header.SCRATCH_BYTES).load() * k.index(me))
+    is_caller, profiled = k.index(me).equals(0), ~(context + Context.CLOCKS).load().equals(0)
+    # Since the last wait, this thread has finished `done` tasks, and all threads together must finish `due`.
+    done, due, deadline = (Variable(k.const(0)) for _ in range(3))
 
     def running() -> Value:
         return (context + Context.STOP).atomic("load").equals(0)
 
     def read_clock(number: Index) -> None:
-        with k.when(timing):
-            k.call(
-                "clock_gettime",
-                I32,
-                1,
-                k.const(time.CLOCK_MONOTONIC, I32),
-                (_follow(context + Context.CLOCKS) + 2 * number).address(),
-            )
+        with k.when(profiled & is_caller):
+            (follow(context + Context.CLOCKS) + number).store(system.nanoseconds(k))
 
     position, iterations_done = Variable(k.const(0)), Variable(k.const(0))
     with floating_point_mode(k, (context + Context.FLUSH_DENORMALS).load() > 0):
         read_clock(0)
         with k.repeat() as while_steps_remain:
-            while_steps_remain((position.get() < (context + Context.STEPS).load()) & running())
+            while_steps_remain((position.get() < (table + Header.STEPS).load()) & running())
             number, iteration = k.bind(position.get()), iterations_done.get()
-            step, finished = table + number * Step.WORDS, counters + number
-            kernel, tasks = _follow(step + Step.KERNEL), _number(step + Step.TASKS)
+            step, finished = table + Header.WORDS + number * Step.WORDS, counters + number
+            kernel, tasks = follow(step + Step.KERNEL), _number(step + Step.TASKS)
             arguments = table + _number(step + Step.ARGUMENTS)
             due.set(due.get() + k.index(tasks))
             # A lone task is left to the caller, whose cache has what came before it.
-            for turn in k.loop(
-                0, k.bind((k.index(tasks) > 1).choose(k.index(threads), k.index(me).equals(0).cast(I64)))
-            ):
+            for turn in k.loop(0, k.bind((k.index(tasks) > 1).choose(k.index(threads), is_caller.cast(I64)))):
                 owner = (me + turn) % threads
                 first, end = (k.index(ceil_div(tasks * share, threads)) for share in (owner, owner + 1))
-                claims = counters + (owner + 1) * row + number  # counters go on from iteration to iteration
+                claims = counters + (owner + 1) * row + number  # Counters are not reset between iterations.
                 with k.repeat() as go_on:
                     claimed = claims.atomic("load")
                     task = first + claimed - iteration * (end - first)
@@ -132,8 +146,8 @@ def _work(target: Target) -> Function:
                     with k.when(claims.atomic("cmpxchg", claimed, claimed + 1).equals(claimed)):
                         k.call(kernel.base, None, 1, arguments.address(), context.base, scratch, task, iteration)
                         done.set(done.get() + 1)
-                        with k.when(on_main_thread & (iteration & (_ITERATIONS_PER_CLOCK - 1)).equals(0)):
-                            _heed_signals(k, context, pool, deadline)
+                        with k.when(is_caller & (iteration & (_ITERATIONS_PER_CLOCK - 1)).equals(0)):
+                            _poll(k, context, deadline)
             with k.when((step + Step.OVERLAPS).load().equals(0) | profiled):
                 with k.when(done.get() > 0):
                     finished.atomic("add", done.get())
@@ -148,14 +162,8 @@ def _work(target: Target) -> Function:
     return k
 
 
-@contextmanager
-def _locked(k: Function, mailbox: Pointer) -> Iterator[None]:
-    k.call("pthread_mutex_lock", I32, 1, (mailbox + Mailbox.MUTEX).address())
-    yield
-    k.call("pthread_mutex_unlock", I32, 1, (mailbox + Mailbox.MUTEX).address())
-
-
 def _serve(target: Target) -> Function:
+    """`serve(mailbox)` is a worker's whole life: it spins, then sleeps, until a context is on offer."""
     k = Function(target, [POINTER])
     mailbox = Pointer(k.parameters[0], I64)
     job, spins = mailbox + Mailbox.JOB, Variable(k.const(0))
@@ -164,17 +172,11 @@ def _serve(target: Target) -> Function:
             go_on(job.atomic("load").equals(0) & (spins.get() > 0))
             spins.set(spins.get() - 1)
             _pause(k)
-        with k.when(job.atomic("load").equals(0) & (spins.get() <= 0)), _locked(k, mailbox):
+        with k.when(job.atomic("load").equals(0) & (spins.get() <= 0)), system.locked(k, mailbox + Mailbox.MUTEX):
             (mailbox + Mailbox.ASLEEP).atomic("xchg", k.const(1))
             with k.repeat() as go_on:
                 go_on(job.atomic("load").equals(0))
-                k.call(
-                    "pthread_cond_wait",
-                    I32,
-                    1,
-                    (mailbox + Mailbox.CONDITION).address(),
-                    (mailbox + Mailbox.MUTEX).address(),
-                )
+                system.wait(k, mailbox + Mailbox.CONDITION, mailbox + Mailbox.MUTEX)
             (mailbox + Mailbox.ASLEEP).atomic("xchg", k.const(0))
         offer = job.atomic("load")
         with k.when(offer > 0), k.when(job.atomic("cmpxchg", offer, offer + 1).equals(offer)):
@@ -188,23 +190,30 @@ def _serve(target: Target) -> Function:
 def _launch(target: Target) -> tuple[Function, Value]:
     k = Function(target, [POINTER, POINTER])
     context, arrays = (Pointer(parameter, I64) for parameter in k.parameters)
-    for i in k.loop(0, _number(context + Context.ARRAYS)):
-        (context + Context.BASES + 1 + i).store((_follow(arrays + TUPLE_ITEMS + i) + ARRAY_DATA).load())
-    threads, counters = _number(context + Context.THREADS), _follow(context + Context.COUNTERS)
-    for i in k.loop(0, (threads + 1) * _number(context + Context.COUNTER_ROW)):
+    table, counters = follow(context + Context.TABLE), follow(context + Context.COUNTERS)
+    for i in k.loop(0, _number(table + Header.ARRAYS)):
+        (context + Context.BASES + 1 + i).store((arrays + i).load())
+    threads = _number(table + Header.THREADS)
+    for i in k.loop(0, (threads + 1) * _number(table + Header.COUNTER_ROW)):
         (counters + i).store(k.const(0))
     (context + Context.JOINED).store(k.const(1))
 
-    pool, offer = _follow(context + Context.POOL), context.base.convert("ptrtoint", I64)
-    workers, wanted = k.bind((k.index(threads) > 1).choose(pool.atomic("load"), 0)), Variable(k.index(threads - 1))
+    pool, offer = follow(context + Context.POOL), context.base.convert("ptrtoint", I64)
+    started = pool + PoolHeader.WORKERS
+    with k.repeat() as go_on:  # If the system refuses a thread, the others do its share.
+        count = started.atomic("load")
+        go_on(count < k.index(threads - 1))
+        with k.when(started.atomic("cmpxchg", count, count + 1).equals(count)):
+            system.start_thread(k, "serve", pool + (k.bind(count) + 1) * Mailbox.WORDS)
+    workers, wanted = k.bind((k.index(threads) > 1).choose(started.atomic("load"), 0)), Variable(k.index(threads - 1))
     for worker in k.loop(1, workers + 1):
         mailbox = pool + worker * Mailbox.WORDS
         with k.when(wanted.get() > 0), k.when((mailbox + Mailbox.JOB).atomic("cmpxchg", k.const(0), offer).equals(0)):
             wanted.set(wanted.get() - 1)
-            with k.when((mailbox + Mailbox.ASLEEP).atomic("load") > 0), _locked(k, mailbox):
-                k.call("pthread_cond_signal", I32, 1, (mailbox + Mailbox.CONDITION).address())
+            with k.when((mailbox + Mailbox.ASLEEP).atomic("load") > 0), system.locked(k, mailbox + Mailbox.MUTEX):
+                system.wake(k, mailbox + Mailbox.CONDITION)
     k.call("work", None, 1, context.base, k.const(0))
-    # Withdraw the offers that nobody took, and see the other helpers out of the context.
+    # Withdraw the offers that nobody took, and wait until the other workers have left the context.
     for worker in k.loop(1, workers + 1):
         job = pool + worker * Mailbox.WORDS + Mailbox.JOB
         job.atomic("cmpxchg", offer, k.const(0))

@@ -14,15 +14,14 @@ from llvmlite.binding import ffi
 
 from ..processors.target import Target
 from ..runtime.pool import default_threads
-from ..runtime.system.locks import Lock
+from ..runtime.system.locks import Lock, hold_during_fork
 
 _REMEMBERED = 512  # functions, for the next segment or variant
 _lock = Lock()
 
 # A lane is one thread's use of LLVM, with a toolchain of its own. Python cannot feed more than a few.
 _lanes = [threading.RLock() for _ in range(3)]
-for _lane in _lanes:  # a fork must find LLVM's own locks free. These run before the pool's handler, which is older.
-    os.register_at_fork(before=_lane.acquire, after_in_parent=_lane.release, after_in_child=_lane.release)
+hold_during_fork(*_lanes)  # A fork must find LLVM's own locks free. These are taken before llvmlite's older lock.
 
 type Toolchain = tuple[llvm.TargetMachine, llvm.ModulePassManager, llvm.PipelineTuningOptions, str]
 
@@ -82,7 +81,7 @@ class Compiler:
     """Compiles functions on other threads while Python writes the next, and then on the caller's too."""
 
     def __init__(self, target: Target) -> None:
-        self._target = target
+        self.target = target
         self._texts: dict[str, str] = {}
         self._waiting: collections.deque[str] = collections.deque()
         self._done: dict[str, bytes] = {}
@@ -106,14 +105,14 @@ class Compiler:
         with contextlib.suppress(IndexError, RuntimeError):
             while True:
                 name = self._waiting.popleft()
-                self._done[name] = compile_module(self._texts[name], self._target, lane)
+                self._done[name] = compile_module(self._texts[name], self.target, lane)
 
     def finish(self) -> dict[str, bytes]:
         """Each function's object code."""
         self._work(0)
         for helper in self._helpers.values():
             helper.join()
-        return {name: self._done.get(name) or compile_module(text, self._target) for name, text in self._texts.items()}
+        return {name: self._done.get(name) or compile_module(text, self.target) for name, text in self._texts.items()}
 
 
 def debug_level() -> int:

@@ -22,8 +22,9 @@ def cancelled() -> Fail:
 
 
 def raise_from_handler(words: np.ndarray) -> None:
-    """Raise what a signal handler raised in the run of this native context, such as `KeyboardInterrupt`."""
-    ctypes.pythonapi.PyErr_Restore(*map(ctypes.c_void_p, words[Context.EXCEPTION :][:3].tolist()))
+    """If a signal handler raised something during this context's run, such as `KeyboardInterrupt`, raise it here."""
+    exception, words[Context.HOST] = int(words[Context.HOST]), 0
+    ctypes.pythonapi.PyErr_SetRaisedException(ctypes.c_void_p(exception))
 
 
 class Cancellation:

@@ -12,7 +12,7 @@ import numpy as np
 from ..errors import Error, InvalidGraph, RuntimeException
 from . import cancellation
 from .abi import HOST_KINDS, LARGEST_SIZE
-from .program import DeviceSegment, Drop, Expect, HostCall, Match, Program, Put, Ref, Segment, Step
+from .program import Drop, Expect, HostCall, LinkedSegment, Match, Program, Put, Ref, Step
 from .randomness import Stream
 from .segment import Launch, LoadedSegment, Mismatch, Settings, Timing
 from .system.resources import require_memory
@@ -59,14 +59,14 @@ class LoadedProgram:
 def _is_one_segment(program: Program) -> bool:
     *checks, last = program.steps or [None]
     return (
-        isinstance(last, Segment | DeviceSegment)
+        isinstance(last, LinkedSegment)
         and all(isinstance(step, Match) and not step.contents for step in checks)
         and program.outputs == tuple(output.slot for output in last.outputs)
     )
 
 
 def load_step(step: Step, settings: Settings) -> Action:
-    if isinstance(step, Segment | DeviceSegment):
+    if isinstance(step, LinkedSegment):
         return LoadedSegment(step, settings)
     if isinstance(step, HostCall) and isinstance(stream := step.attributes.get("stream"), Stream):
         shared = settings.streams.setdefault((step.origin, repr(stream.seed)), stream)

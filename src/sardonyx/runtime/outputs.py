@@ -3,14 +3,14 @@
 import collections
 import math
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from .system import pages
 
-SMALLEST = 128 << 10  # bytes; the system's allocator reuses smaller blocks well
+_SMALLEST = 128 << 10  # The system's allocator reuses blocks of fewer bytes well.
 
 
 class OutputMemory:
@@ -22,6 +22,9 @@ class OutputMemory:
     def serve(self, outputs: int) -> None:
         """Keep no more idle blocks than two runs need."""
         self.idle: collections.deque[np.ndarray] = collections.deque(maxlen=2 * outputs)
+
+    def allocator(self, size: int) -> Callable[[Sequence[int], np.dtype], np.ndarray]:
+        return self.new_array if size >= _SMALLEST else pages.new_array
 
     def new_array(self, shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
         size = math.prod(shape) * dtype.itemsize

@@ -3,7 +3,7 @@
 A run keeps values in numbered slots and sizes in a list. Steps read and fill them in order.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -17,6 +17,10 @@ class Ref(NamedTuple):
 
 
 type Number = int | Ref
+
+
+def resolve(number: Number, derived: Sequence[int]) -> int:
+    return derived[number.position] if isinstance(number, Ref) else number
 
 
 @dataclass(frozen=True)
@@ -80,27 +84,31 @@ class KernelInfo(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Segment:
-    """Kernels that run in one native call.
+class LinkedSegment:
+    """Kernels that run with no return to the interpreter. Each backend adds what it needs to launch them.
 
-    `shape_function` takes the run's sizes and writes `derived` numbers, or returns 0 if a guard fails. In `table`,
-    a step's kernel is a position in `kernels`, and the words at `patches[0]` take the derived numbers at `patches[1]`.
+    `code` holds the host's object code by function. The one named `shape_function` takes the run's sizes and writes
+    `derived` numbers, or returns 0 if a guard fails.
     """
 
     code: Mapping[str, bytes]
-    executor: bytes
-    kernels: tuple[str, ...]
     shape_function: str | None
     derived: int
-    table: np.ndarray
-    patches: np.ndarray
     steps: tuple[KernelInfo, ...]
     inputs: tuple[int, ...]
     outputs: tuple[Output, ...]
     constants: tuple[np.ndarray, ...]
-    arena_bytes: Number
-    scratch_bytes: Number
     failures: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Segment(LinkedSegment):
+    """It runs on the CPU, in one native call. `abi` describes `table` and `patches`."""
+
+    executor: tuple[bytes, bytes]  # The second object is the shim through which Python calls the first.
+    kernels: tuple[str, ...]
+    table: np.ndarray
+    patches: np.ndarray
 
 
 class DeviceKernel(NamedTuple):
@@ -112,7 +120,7 @@ class DeviceKernel(NamedTuple):
 
 
 class Address(NamedTuple):
-    """On the device: one of a segment's constants, or with None a place in the run's workspace."""
+    """A device address within one of the segment's constants or, if that is None, within the run's workspace."""
 
     constant: int | None
     offset: Number = 0
@@ -125,34 +133,24 @@ class DeviceCall(NamedTuple):
     programs: Number
     arguments: tuple[Address | Number, ...]
     after: tuple[int, ...]
-    info: KernelInfo
 
 
 @dataclass(frozen=True)
-class DeviceSegment:
-    """Kernels that run on a GPU. `shape_function` is as in `Segment`, with its name and object code.
+class DeviceSegment(LinkedSegment):
+    """It runs on a GPU. The workspace holds a word for failures, and at `places` the inputs and then the outputs."""
 
-    The workspace starts with a word for failures. `places` has the offsets in it of the inputs, then of the outputs.
-    """
-
-    shape_function: tuple[str, bytes] | None
-    derived: int
     kernels: tuple[DeviceKernel, ...]
     calls: tuple[DeviceCall, ...]
-    inputs: tuple[int, ...]
-    outputs: tuple[Output, ...]
     places: tuple[Number, ...]
-    constants: tuple[np.ndarray, ...]
     workspace_bytes: Number
-    failures: tuple[str, ...]
 
 
-type Step = Match | Expect | Put | Drop | HostCall | Segment | DeviceSegment
+type Step = Match | Expect | Put | Drop | HostCall | LinkedSegment
 
 
 @dataclass(frozen=True)
 class Program:
-    """Its inputs are the first slots."""
+    """The inputs arrive in the first slots, and `outputs` names the slots that are returned."""
 
     steps: tuple[Step, ...]
     outputs: tuple[int, ...]
@@ -160,6 +158,6 @@ class Program:
 
 @dataclass(frozen=True)
 class Variants:
-    """In a stored program, a host call's subprogram: what had been compiled of it."""
+    """Stands for a host call's subprogram in a stored program, and holds the variants compiled so far."""
 
     programs: tuple[Program, ...]

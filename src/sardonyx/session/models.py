@@ -11,7 +11,7 @@ from onnx_ir.passes.common import NameFixPass
 
 from ..compiler.lowering import graph_body
 from ..compiler.tracing import Tracing
-from ..cpu.backend import Backend
+from ..cpu.backend import CpuBackend
 from ..errors import Error, Fail, InvalidArgument
 from ..graph.files import Source, parse
 from ..graph.load import LoadedModel, load
@@ -145,7 +145,7 @@ def evaluate(
             inputs = [None if value is None else values[value] for value in given_inputs(node)]
             values.update(zip(node.outputs, evaluate_node(node, inputs, opsets, custom_operators), strict=False))
     except NotEvaluated:
-        backend, settings = Backend(target.current_target()), Settings(default_threads())
+        backend, settings = CpuBackend(target.current_target()), Settings(default_threads())
         return Executable(Tracing(graph_body(graph, opsets), [], backend, settings, custom_operators)).run([])
     return [detach(values[value]) for value in graph.outputs]
 

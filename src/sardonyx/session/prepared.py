@@ -8,9 +8,10 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
+from ..codegen.backend import Backend
 from ..compiler.lowering import graph_body
 from ..compiler.tracing import Tracing
-from ..cpu.backend import Backend
+from ..cpu.backend import CpuBackend
 from ..errors import InvalidArgument
 from ..graph.tensors import array_of, tensor_of
 from ..image import ModelImage
@@ -31,10 +32,15 @@ from .options import ExecutionMode, GraphOptimizationLevel, SessionOptions
 _NO_VERSION = 2**63 - 1  # what ONNX Runtime reports for a model that has none
 
 
-def new_backend(options: SessionOptions) -> Backend:
+def new_backend(options: SessionOptions, settings: Settings) -> Backend:
     optimizing = options.graph_optimization_level != GraphOptimizationLevel.ORT_DISABLE_ALL
     parallel = options.execution_mode == ExecutionMode.ORT_PARALLEL
-    return Backend(target.current_target(), optimizing, overlapping=parallel, fast=options.precision == "fast")
+    host = CpuBackend(target.current_target(), optimizing, overlapping=parallel, fast=options.precision == "fast")
+    if settings.device is None:
+        return host
+    from ..cuda.backend import CudaBackend
+
+    return CudaBackend(settings.device, host)
 
 
 class PreparedModel:

@@ -34,7 +34,7 @@ from .environment import INFO, VERBOSE, is_logged, log
 from .options import SessionOptions
 
 if TYPE_CHECKING:
-    from ..cpu.backend import Backend
+    from ..codegen.backend import Backend
     from ..graph.files import Source
     from .prepared import PreparedModel
 
@@ -127,7 +127,7 @@ class ProgramSource:
     def _prepare(self, image: ModelImage) -> PreparedModel:
         from .prepared import PreparedModel, new_backend
 
-        self._image, self._backend = image, self._backend or new_backend(self._options)
+        self._image, self._backend = image, self._backend or new_backend(self._options, self._settings)
         self._prepared = PreparedModel(self._source, image, self._options, self._settings, self._backend)
         return self._prepared
 

@@ -10,9 +10,10 @@ from ..cuda import open_device
 from ..cuda.runtime.arrays import DeviceArray
 from ..errors import InvalidArgument
 from ..ports import Port
+from ..runtime.abi import MAX_THREADS
 from ..runtime.executable import Executable, signature
 from ..runtime.interpreter import for_native_code
-from ..runtime.pool import MAX_THREADS, default_threads
+from ..runtime.pool import default_threads
 from ..runtime.segment import Settings, Timing
 from ..runtime.system.locks import Lock
 from . import feeds

@@ -57,7 +57,7 @@ def array_at(pointer: int, shape: Sequence[int], element_type: Any, memory: Memo
     with memory.device:
         if not (memory.device.holds(pointer) and memory.device.holds(pointer + size - 1)):
             raise RuntimeError(f"{size} bytes at {pointer:#x} do not lie on CUDA device {memory.device.number}")
-    return DeviceArray(memory, pointer, sizes, dtype, None)
+    return DeviceArray(memory.device, pointer, sizes, dtype, None)
 
 
 def overwrite(target: Array, source: Array) -> None:

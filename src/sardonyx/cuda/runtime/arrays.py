@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 if TYPE_CHECKING:
-    from .memory import Memory
+    from .device import Device
 
 
 class DeviceArray:
     """In C order. `owner` keeps the memory alive, unless that is the caller's duty."""
 
-    def __init__(self, memory: Memory, address: int, shape: Sequence[int], dtype: np.dtype, owner: object) -> None:
-        self.memory, self.address, self.shape, self.dtype, self.owner = memory, address, tuple(shape), dtype, owner
+    def __init__(self, device: Device, address: int, shape: Sequence[int], dtype: np.dtype, owner: object) -> None:
+        self.device, self.address, self.shape, self.dtype, self.owner = device, address, tuple(shape), dtype, owner
         self.size = math.prod(shape)
         self.nbytes = self.size * dtype.itemsize
 
@@ -25,16 +25,16 @@ class DeviceArray:
         if copy is False:
             raise ValueError("a tensor on a GPU cannot be read as a NumPy array without a copy")
         array = np.empty(self.shape, self.dtype)
-        with self.memory.device:
-            self.memory.device.copy(array.ctypes.data, self.address, self.nbytes)
+        with self.device:
+            self.device.copy(array.ctypes.data, self.address, self.nbytes)
         return np.asarray(array, dtype)
 
     def fill(self, source: np.ndarray | DeviceArray) -> None:
         """From as many elements of the same type."""
         source = source if isinstance(source, DeviceArray) else np.asarray(source, order="C")
         assert source.nbytes == self.nbytes
-        with self.memory.device:
-            self.memory.device.copy(self.address, address_of(source), self.nbytes)
+        with self.device:
+            self.device.copy(self.address, address_of(source), self.nbytes)
 
 
 def address_of(array: np.ndarray | DeviceArray) -> int:

@@ -46,7 +46,7 @@ def _device_field(capsule: Any) -> Any:
 
 
 def device_of(value: object) -> tuple[int, int]:
-    return (CUDA, value.memory.device.number) if isinstance(value, DeviceArray) else (CPU, 0)
+    return (CUDA, value.device.number) if isinstance(value, DeviceArray) else (CPU, 0)
 
 
 def exported(
@@ -59,7 +59,7 @@ def exported(
     """No `stream` has to wait, since every call that writes a tensor has finished doing so when it returns."""
     if dl_device is not None and tuple(dl_device) != device_of(array):
         raise BufferError("a tensor on a GPU can only be exported to that GPU")
-    array = array.memory.copy_of(array) if copy else array
+    array = open_device(array.device.number).copy_of(array) if copy else array
     capsule = viewed(array.address, array.shape, array.dtype, array).__dlpack__(max_version=max_version)
     _device_field(capsule)[:] = device_of(array)
     return capsule
@@ -75,13 +75,13 @@ def imported(data: Any) -> np.ndarray | DeviceArray:
     kind, number = field
     if kind != CUDA:
         return np.from_dlpack(_Offer(data))
-    memory = open_device(number)
+    device = open_device(number).device
     field[:] = CPU, 0
     try:
         view = np.from_dlpack(_Offer(data))
     finally:
         field[:] = kind, number
-    array, in_order = DeviceArray(memory, view.ctypes.data, view.shape, view.dtype, view.base), view.flags.c_contiguous
+    array, in_order = DeviceArray(device, view.ctypes.data, view.shape, view.dtype, view.base), view.flags.c_contiguous
     del view  # a debugger that printed it would read the card's address on the host
     if not in_order:
         raise RuntimeError("a tensor on a GPU must be contiguous")

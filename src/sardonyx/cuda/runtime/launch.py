@@ -12,10 +12,9 @@ from typing import Any
 import numpy as np
 
 from ...errors import InvalidArgument
-from ...runtime.outputs import SMALLEST, OutputMemory
-from ...runtime.program import Address, DeviceSegment, Number, Ref
+from ...runtime.outputs import OutputMemory
+from ...runtime.program import Address, DeviceSegment, Number, resolve
 from ...runtime.segment import REMEMBERED_SHAPES, Slots, Timing
-from ...runtime.system import pages
 from ...runtime.system.library import Library
 from ...runtime.system.locks import Lock
 from .. import triton_version
@@ -73,13 +72,10 @@ class _Code:
         self.functions = [Function(provider.device, kernel) for kernel in segment.kernels]
         self.idle: list[_Workspace] = []
         self.outputs = OutputMemory(len(segment.outputs))
-        self._shape_function: Any = None
-        if segment.shape_function:
-            name, code = segment.shape_function
-            self._library = Library([code], [name])
-            self._shape_function = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p)(
-                self._library.address(name)
-            )
+        self._shape_function = None
+        if name := segment.shape_function:
+            self._library = Library(segment.code.values(), [name])
+            self._shape_function = self._library.function(name, ctypes.c_void_p, ctypes.c_void_p)
 
     def sized(self, *sizes: int) -> DeviceLaunch | None:
         given, derived = np.array(sizes, np.int64), np.empty(self.segment.derived, np.int64)
@@ -119,7 +115,7 @@ class DeviceLaunch:
         self._bytes = self._number(segment.workspace_bytes)
 
     def _number(self, number: Number) -> int:
-        return self._derived[number.position] if isinstance(number, Ref) else number
+        return resolve(number, self._derived)
 
     def run(self, slots: Slots, profile: list[Timing] | None = None, into: Sequence[Any] | None = None) -> list[Any]:
         """Inputs may be on the card. So is an output whose entry of `into` is, or is the card's `Memory`."""
@@ -181,8 +177,7 @@ class DeviceLaunch:
         if isinstance(output, DeviceArray):
             return output
         if not isinstance(offered, np.ndarray) or (offered.shape, offered.dtype) != (output.shape, output.dtype):
-            new_array = self._code.outputs.new_array if output.nbytes >= SMALLEST else pages.new_array
-            offered = new_array(output.shape, output.dtype)
+            offered = self._code.outputs.allocator(output.nbytes)(output.shape, output.dtype)
         offered[...] = output
         return offered
 
@@ -217,8 +212,6 @@ class DeviceLaunch:
 
     def _profile(self, stream: Stream, calls: Sequence[Call], profile: list[Timing]) -> None:
         start = time.monotonic()
-        for planned, call, seconds in zip(self._code.segment.calls, calls, stream.timed(calls), strict=True):
-            label, origins, flops, moved, schedule, cycles = planned.info
-            work = self._number(flops), self._number(moved), call.programs
-            profile.append(Timing(label, origins, seconds, *work, start, True, schedule, cycles))
+        for info, call, seconds in zip(self._code.segment.steps, calls, stream.timed(calls), strict=True):
+            profile.append(Timing.of(info, self._derived, call.programs, start, seconds, on_device=True))
             start += seconds

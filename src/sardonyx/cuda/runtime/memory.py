@@ -81,7 +81,7 @@ class Memory:
 
     def empty(self, shape: Sequence[int], dtype: np.dtype, lasting: bool = False) -> DeviceArray:
         block = self.blocks.take(math.prod(shape) * dtype.itemsize, lasting)
-        return DeviceArray(self, block.address, shape, dtype, block)
+        return DeviceArray(self.device, block.address, shape, dtype, block)
 
     def zeros(self, shape: Sequence[int], dtype: np.dtype) -> DeviceArray:
         array = self.empty(shape, dtype)

@@ -2,11 +2,10 @@
 
 import contextlib
 import gc
-import os
 import sys
 from collections.abc import Iterator
 
-from .locks import Lock
+from .locks import Lock, after_fork
 
 _YOUNG_OBJECTS = 20_000  # much of what a compiler makes lives to its end, but collecting later raises the peak
 _SWITCH_SECONDS = 1e-4  # LLVM's thread needs the GIL a dozen times for each function, and waits this long each time
@@ -44,4 +43,4 @@ def _restore() -> None:
             sys.setswitchinterval(interval + 1e-7)  # Python keeps whole microseconds, and rounds down
 
 
-os.register_at_fork(after_in_child=_restore)
+after_fork(_restore)

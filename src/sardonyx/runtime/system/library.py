@@ -1,13 +1,19 @@
 """Load object code into this process."""
 
+import ctypes
 import functools
 import itertools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import llvmlite.binding as llvm
 
+from .locks import hold_during_fork
+
 _names = itertools.count()
 _LIBRARIES_PER_LINKER = 16
+
+# A fork in the middle of another thread's call would leave LLVM locked and half changed in the child.
+hold_during_fork(llvm.ffi.lib._lock._lock)
 
 
 @functools.lru_cache(maxsize=1)
@@ -34,3 +40,7 @@ class Library:
 
     def address(self, name: str) -> int:
         return int(self._tracker[name])
+
+    def function(self, name: str, *parameters: type) -> Callable[..., int]:
+        """Returns a function with an int64 result, which runs without the GIL."""
+        return ctypes.CFUNCTYPE(ctypes.c_int64, *parameters)(self.address(name))
