@@ -7,7 +7,7 @@ import pytest
 import sardonyx
 
 ROOT = Path(sardonyx.__file__).parent
-SHARED = ["errors", "maps", "ports", "interface", "containment", "image"]
+SHARED = ["errors", "maps", "ports", "containment", "image"]
 MACHINE_SIDE = ["runtime", "cache", "symbolic", "tensors", "plan", "processors", "llvm", "codegen", "cpu", "cuda"]
 LAYERS = [*SHARED, *MACHINE_SIDE, "graph", "ops", "rewrites", "compiler", "session", "api"]
 

@@ -6,7 +6,7 @@ __lazy_modules__ = [
     "sardonyx.api.binding",
     "sardonyx.api.engine",
     "sardonyx.api.session",
-    "sardonyx.interface",
+    "sardonyx.ports",
     "sardonyx.runtime.randomness",
     "sardonyx.session.environment",
     "sardonyx.session.options",
@@ -23,7 +23,7 @@ from .api.engine import Engine, EngineConfig, EngineError, EngineErrorCode, Infe
 from .api.session import InferenceSession, NodeArg
 from .errors import EPFail, Error, Fail, InvalidArgument, InvalidGraph, InvalidProtobuf, NoSuchFile, RuntimeException
 from .errors import Unsupported as NotImplemented  # noqa: A004
-from .interface import ModelMetadata
+from .ports import ModelMetadata
 from .runtime.randomness import set_seed
 from .session.environment import (
     disable_telemetry_events,
@@ -89,7 +89,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    """These import onnx and the compiler, which a cache hit does without."""
+    """These names are imported on first use: they need onnx and the compiler, which a cache hit does without."""
     if name in ("custom", "rewrites"):
         return importlib.import_module(f"{__name__}.{name}")
     if name in ("evaluate", "optimize"):

@@ -9,18 +9,18 @@ from typing import Any
 
 from .api.type_helper import TypeHelper
 
-ONNXRUNTIME_VERSION = "1.32.0"  # the release whose interface this follows
+ONNXRUNTIME_VERSION = "1.32.0"  # Sardonyx follows the interface of this release.
 
 
 def _from_backend(name: str) -> Any:
-    """It imports onnx, so it waits until it is used: tools probe every module for names such as `__file__`."""
+    """The backend imports onnx, so it must not load for tools that probe every module for names like `__file__`."""
     if name.startswith("__") and name != "__all__":
         raise AttributeError(f"module 'onnxruntime.backend' has no attribute {name!r}")
     return getattr(importlib.import_module("sardonyx.backend"), name)
 
 
 def alias_onnxruntime() -> None:
-    """For the rest of this process. Nothing on disk changes, and calling it again does nothing."""
+    """The alias lasts for the rest of this process. Nothing on disk changes, and a second call does nothing."""
     present = sys.modules.get("onnxruntime")
     if hasattr(present, "__sardonyx_version__"):
         return

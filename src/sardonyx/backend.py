@@ -9,6 +9,7 @@ from onnx.backend.base import Backend, BackendRep, namedtupledict
 
 from .api.session import InferenceSession
 from .errors import InvalidArgument
+from .graph.files import as_source
 from .session.options import SessionOptions
 
 __all__ = ["SardonyxBackend", "is_compatible", "prepare", "run", "run_model", "run_node", "supports_device"]
@@ -46,9 +47,7 @@ class SardonyxBackend(Backend):
         options = SessionOptions()
         for name in filter(lambda name: hasattr(options, name), kwargs):
             setattr(options, name, kwargs[name])
-        return SardonyxRep(
-            InferenceSession(model.SerializeToString() if isinstance(model, onnx.ModelProto) else model, options)
-        )
+        return SardonyxRep(InferenceSession(as_source(model), options))
 
     @classmethod
     @override
@@ -60,7 +59,7 @@ class SardonyxBackend(Backend):
         outputs_info: Sequence[Any] | None = None,
         **kwargs: Any,
     ) -> tuple[Any, ...]:
-        """One node, at the opset `opset_version` or else the newest."""
+        """Run one node, at the opset `opset_version` or else the newest."""
         names = [name for name in node.input if name]
         feed = inputs if isinstance(inputs, Mapping) else dict(zip(names, inputs, strict=True))
         sources, results = (

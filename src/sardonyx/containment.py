@@ -5,7 +5,7 @@ from pathlib import Path, PurePosixPath, PureWindowsPath
 
 
 def contained_path(folder: Path, location: str) -> Path | None:
-    """The file that a model in `folder` means by `location`, or None if that leads out of the folder.
+    """Returns the file that a model in `folder` means by `location`, or None if that leads out of the folder.
 
     A Hugging Face cache links from `snapshots/` into `blobs/` beside it, so links may lead there too.
     """

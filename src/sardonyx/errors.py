@@ -18,7 +18,7 @@ class Error(Exception):
         return f"[ONNXRuntimeError] : {self.code} : {self.status} : {self.reason}"
 
     def at(self, place: str) -> Self:
-        """The same error, saying where it arose."""
+        """Returns the same error, saying where it arose."""
         return type(self)(f"{place}: {self.reason}")
 
 
@@ -43,7 +43,7 @@ class InvalidProtobuf(Error):
 
 
 class Unsupported(Error):
-    """Exported as `NotImplemented`, a name that would hide Python's constant here."""
+    """It is exported as `NotImplemented`, a name that would hide Python's constant here."""
 
     code, status = 9, "NOT_IMPLEMENTED"
 
@@ -70,11 +70,11 @@ def require(condition: bool, message: str) -> None:
 
 
 def axis_of(axis: int, rank: int) -> int:
-    """An axis counted from the front."""
+    """Returns the axis counted from the front."""
     require(-rank <= axis < rank, f"axis {axis} is out of range for rank {rank}")
     return int(axis) % rank
 
 
 def printable(text: str) -> str:
-    """On one line, and with no control character: a name in a model must not forge a log or steer a terminal."""
+    """Escape line breaks and control characters, so that a name in a model cannot forge a log or steer a terminal."""
     return text if text.isprintable() else "".join(x if x.isprintable() else ascii(x)[1:-1] for x in text)

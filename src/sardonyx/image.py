@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-OWN_FILE = "\0"  # the location of the model's own file, which no other file can have
+OWN_FILE = "\0"  # This location stands for the model's own file, since no real path can contain it.
 
 
 class Extent(NamedTuple):

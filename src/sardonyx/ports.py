@@ -1,4 +1,4 @@
-"""A model's inputs and outputs, as it declares them."""
+"""A model's inputs, outputs and metadata. They are kept apart from the graph, so that a cache hit can report them."""
 
 from dataclasses import dataclass
 
@@ -18,3 +18,24 @@ class Port:
     @property
     def is_tensor(self) -> bool:
         return self.type.startswith("tensor(")
+
+
+@dataclass(frozen=True)
+class ModelMetadata:
+    producer_name: str
+    graph_name: str
+    domain: str
+    description: str
+    graph_description: str
+    version: int
+    custom_metadata_map: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Interface:
+    """The ports have the session's free dimension overrides applied."""
+
+    inputs: tuple[Port, ...]
+    overridable: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    metadata: ModelMetadata

@@ -53,7 +53,7 @@ class Predictor:
     def _first_run(self, feed: dict[str, Any]) -> list[Any]:
         with self._turn:
             if not self._has_run:
-                self.session = self._load()  # a session sees only what the cache held when it was made
+                self.session = self._load()  # A session sees only what the cache held when it was made.
             results = self.session.run(self._outputs, feed)
             self.session.wait_for_cache()
             self._has_run = True
@@ -63,7 +63,7 @@ class Predictor:
 def _turn_to_compile(model: str | os.PathLike[str]) -> contextlib.AbstractContextManager[Any]:
     """A node's workers load and first run a model one at a time, so that all but the first find it in the cache."""
     if folder.is_enabled():
-        with contextlib.suppress(OSError):  # a session does without a folder that it cannot use
+        with contextlib.suppress(OSError):  # A session does without a folder that it cannot use.
             folder.make_private(folder.location())
             digest = hashlib.sha256(os.fsencode(model)).hexdigest()
             return FileLock(folder.location() / f"{digest}.lock")
@@ -71,7 +71,7 @@ def _turn_to_compile(model: str | os.PathLike[str]) -> contextlib.AbstractContex
 
 
 def _share_of_processors() -> int:
-    """Outside a worker it is 0, which leaves the choice to the session."""
+    """Returns 0 outside a worker, which leaves the choice to the session."""
     if not ray.is_initialized() or (context := ray.get_runtime_context()).worker.mode != ray.WORKER_MODE:
         return 0
     return max(1, int(context.get_assigned_resources().get("CPU", 0)))

@@ -30,7 +30,7 @@ class IOBinding:
         self.session = session
         self._input_names = {port.name for port in (*session.get_inputs(), *session.get_overridable_initializers())}
         self._inputs: dict[str, Any] = {}
-        self._targets: dict[str, Array | Memory | None] = {}  # without an array, each run allocates there
+        self._targets: dict[str, Array | Memory | None] = {}  # Unless it is an array, each run allocates.
         self._outputs: dict[str, OrtValue] = {}
 
     def bind_cpu_input(self, name: str, arr_on_cpu: np.ndarray) -> None:
@@ -73,7 +73,7 @@ class IOBinding:
         self._targets[name], self._outputs[name] = ortvalue.tensor, ortvalue
 
     def get_outputs(self) -> list[OrtValue]:
-        """In the order in which they were bound."""
+        """Returns the outputs in the order in which they were bound."""
         return list(self._outputs.values())
 
     def copy_outputs_to_cpu(self) -> list[Any]:

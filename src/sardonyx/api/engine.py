@@ -54,7 +54,7 @@ class TensorShape(tuple[int, ...]):
 
     @property
     def total_elements(self) -> int:
-        """-1 if it depends on a free dimension."""
+        """The count is -1 if it depends on a free dimension."""
         return -1 if min(self, default=0) < 0 and 0 not in self else math.prod(self)
 
 
@@ -71,7 +71,7 @@ class InferenceResult(NamedTuple):
 
 
 class Engine:
-    """With a configuration or a model's path it is initialised at once."""
+    """An engine that is given a configuration or a model's path is initialised at once."""
 
     def __init__(self, config: EngineConfig | str | os.PathLike[str] | None = None) -> None:
         self._session: InferenceSession | None = None
@@ -91,12 +91,10 @@ class Engine:
             )
             providers = [CUDA_PROVIDER] if config.enable_cuda else None
             self._session = InferenceSession(config.model_path, options, providers)
-        except EPFail as error:
-            raise EngineError(EngineErrorCode.SESSION_CREATION_FAILED, error.reason) from error
-        except Error as error:
-            raise EngineError(EngineErrorCode.MODEL_LOAD_FAILED, error.reason) from error
-        except TypeError as error:
-            raise EngineError(EngineErrorCode.SESSION_CREATION_FAILED, str(error)) from error
+        except (Error, TypeError) as error:
+            in_model = not isinstance(error, EPFail | TypeError)
+            code = EngineErrorCode.MODEL_LOAD_FAILED if in_model else EngineErrorCode.SESSION_CREATION_FAILED
+            raise EngineError(code, getattr(error, "reason", str(error))) from error
 
     @property
     def is_initialized(self) -> bool:

@@ -8,20 +8,19 @@ import functools
 import os
 import time
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, override
 
 from ..errors import Error, InvalidArgument
-from ..interface import ModelMetadata
-from ..ports import Port
+from ..ports import ModelMetadata, Port
 from ..runtime.interpreter import HOST_LABEL, detach
 from ..runtime.segment import Timing
-from ..session.environment import CUDA_PROVIDER, ERROR, INFO, VERBOSE, choose_providers, log
+from ..session.environment import CUDA_PROVIDER, ERROR, INFO, VERBOSE, choose_providers
 from ..session.options import RunOptions, SessionOptions
-from ..session.profiling import Trace
+from ..session.profiling import ChromeTrace
 from ..session.program_source import changed
 from ..session.runner import Runner
 from ..session.values import OrtValue
@@ -69,7 +68,7 @@ class InferenceSession:
         """A model that is loaded again must have the `digests` that it had."""
         options = self._sess_options
         self.__source: Path | bytes = source if isinstance(source, bytes) else Path(source).absolute()
-        trace = Trace(options.profile_file_prefix) if options.enable_profiling else None
+        trace = ChromeTrace(options.profile_file_prefix) if options.enable_profiling else None
         start, card = time.monotonic(), providers.get(CUDA_PROVIDER)
         runner = Runner(source, options.copy(), int(card["device_id"]) if card else None)
         if digests and digests != runner.program_source.digests:
@@ -80,12 +79,12 @@ class InferenceSession:
         self.__keeps_memory = options.enable_cpu_mem_arena
         if self.__trace:
             self.__trace.add_phase("session_initialization", start)
-            self.__save_trace = weakref.finalize(self, self.__trace.save)  # at most once, and at the latest then
-        log(INFO, options.log_severity_level, options.logid, f"session created in {time.monotonic() - start:.3f} s")
+            self.__save_trace = weakref.finalize(self, self.__trace.save)  # This saves at most once.
+        options.log(INFO, f"session created in {time.monotonic() - start:.3f} s")
 
     @override
     def __getstate__(self) -> tuple[Path | bytes, Mapping[str, str], dict[str, Any]]:
-        """The model's bytes or its full path, and the options, from which the copy loads it again."""
+        """A pickle holds the model's bytes or full path and the options, from which the copy loads it again."""
         public = {name: value for name, value in vars(self).items() if not name.startswith("_InferenceSession__")}
         return self.__source, self.__runner.program_source.digests, public
 
@@ -99,7 +98,7 @@ class InferenceSession:
     def run(
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: RunOptions | None = None
     ) -> list[Any]:
-        """The named outputs, or all of them. They are new arrays, which belong to the caller."""
+        """Returns the named outputs, or all of them, as new arrays that belong to the caller."""
         if run_options is not None or self.__trace is not None or not self.__keeps_memory:
             return self.__run(output_names, input_feed, {}, run_options)
         if not output_names:
@@ -108,14 +107,12 @@ class InferenceSession:
         return _select(self.__runner.run(input_feed), positions)
 
     def __find(self, names: Sequence[str]) -> list[int]:
-        positions = []
         for name in names:
             if not isinstance(name, str) or isinstance(names, str):
                 raise TypeError(f"output_names must be a list of strings, not {names!r}")
             if name not in self.__positions:
                 raise InvalidArgument(f"the model has no output {name!r}: its outputs are {list(self.__positions)}")
-            positions.append(self.__positions[name])
-        return positions
+        return [self.__positions[name] for name in names]
 
     def __run(
         self,
@@ -141,7 +138,7 @@ class InferenceSession:
             trace.add_kernels(profile or ())
             trace.add_phase("model_run", start)
         if options and options.log_severity_level == VERBOSE:
-            log(VERBOSE, VERBOSE, options.logid, f"run took {(time.monotonic() - start) * 1e3:.3f} ms")
+            options.log(VERBOSE, f"run took {(time.monotonic() - start) * 1e3:.3f} ms")
         return outputs if positions is None else _select(outputs, positions)
 
     def run_async(
@@ -154,7 +151,7 @@ class InferenceSession:
     ) -> None:
         """Return at once. Another thread then calls `callback(outputs, user_data, error_message_or_empty)`."""
         self.__runner.require_inputs(input_feed)
-        names, feed, options = list(output_names or ()), dict(input_feed), self._sess_options
+        names, feed = list(output_names or ()), dict(input_feed)
 
         def work() -> None:
             try:
@@ -164,7 +161,7 @@ class InferenceSession:
             try:
                 callback(outputs, user_data, message)
             except Exception as error:
-                log(ERROR, options.log_severity_level, options.logid, f"the callback of run_async raised {error!r}")
+                self._sess_options.log(ERROR, f"the callback of run_async raised {error!r}")
 
         _background(os.getpid()).submit(work)
 
@@ -207,13 +204,13 @@ class InferenceSession:
         return self.__trace.start_time_ns if self.__trace else 0
 
     def get_inputs(self) -> list[NodeArg]:
-        return list(map(_node_arg, self.__runner.inputs.values()))
+        return _node_args(self.__runner.inputs.values())
 
     def get_outputs(self) -> list[NodeArg]:
-        return list(map(_node_arg, self.__runner.outputs))
+        return _node_args(self.__runner.outputs)
 
     def get_overridable_initializers(self) -> list[NodeArg]:
-        return list(map(_node_arg, self.__runner.overridable.values()))
+        return _node_args(self.__runner.overridable.values())
 
     def get_modelmeta(self) -> ModelMetadata:
         return copy.deepcopy(self.__runner.program_source.interface.metadata)
@@ -230,7 +227,7 @@ class InferenceSession:
     def set_providers(
         self, providers: Sequence[Any] | None = None, provider_options: Sequence[dict[Any, Any]] | None = None
     ) -> None:
-        """The model is loaded again, if they differ."""
+        """Load the model again if the providers differ from those in use."""
         if (chosen := choose_providers(providers, provider_options)) != self._provider_options:
             self.__load(self.__source, chosen, self.__runner.program_source.digests)
 
@@ -242,7 +239,7 @@ class InferenceSession:
 
 
 def _select(outputs: list[Any], positions: list[int]) -> list[Any]:
-    """An output that is asked for again is a copy."""
+    """An output that is asked for twice is copied, so that no two results share memory."""
     chosen, taken = [], set()
     for position in positions:
         chosen.append(detach(outputs[position]) if position in taken else outputs[position])
@@ -250,11 +247,11 @@ def _select(outputs: list[Any], positions: list[int]) -> list[Any]:
     return chosen
 
 
-def _node_arg(port: Port) -> NodeArg:
-    return NodeArg(port.name, port.type, list(port.shape or ()))
+def _node_args(ports: Iterable[Port]) -> list[NodeArg]:
+    return [NodeArg(port.name, port.type, list(port.shape or ())) for port in ports]
 
 
 @functools.cache
 def _background(process: int) -> ThreadPoolExecutor:
-    """One for each process, since a forked child has none of its parent's threads."""
+    """Returns a pool for each process, since a forked child has none of its parent's threads."""
     return ThreadPoolExecutor(thread_name_prefix="sardonyx-async")

@@ -10,27 +10,23 @@ import numpy as np
 from xxhash import xxh3_128, xxh3_128_hexdigest
 
 from ..image import Extent, ModelImage
-from ..interface import Interface, ModelMetadata
 from ..maps import TypedMap
-from ..ports import Port
+from ..ports import Interface, ModelMetadata, Port
 from ..runtime import program
 from ..runtime.randomness import Stream
 from ..runtime.system.mapping import evict
 
 _PIECE = 16 << 20  # bytes
 
+checksum = xxh3_128_hexdigest  # It finds damage at the speed of memory.
+
 
 class NotPlainData(Exception):
-    """It holds something that exists only in this process, such as a user's function."""
-
-
-def checksum(data: Any) -> str:
-    """Finds damage, at the speed of memory."""
-    return xxh3_128_hexdigest(data)
+    """A value holds something that exists only in this process, such as a user's function."""
 
 
 def checksum_in_passing(data: np.ndarray) -> str:
-    """Of bytes that may not be needed soon, so that those in a file do not stay in memory."""
+    """Hash bytes that may not be needed soon, without keeping those of a mapped file in memory."""
     hasher = xxh3_128()
     for start in range(0, len(data), _PIECE):
         hasher.update(data[start : start + _PIECE].data)
@@ -100,7 +96,7 @@ class _Decoder(pickle.Unpickler):
 
 
 def encode(value: Any) -> tuple[bytes, dict[str, np.ndarray]]:
-    """The value without its arrays, and their bytes by checksum."""
+    """Returns the pickled value without its arrays, and their bytes by checksum."""
     file = io.BytesIO()
     encoder = _Encoder(file)
     encoder.dump(value)

@@ -20,11 +20,11 @@ from . import folder, lifetime
 from .encoding import checksum, checksum_in_passing, decode, encode
 
 IMAGE = "image"
-MAX_RECORDS = 17  # sixteen programs, and the image, which is added again with each
+MAX_RECORDS = 17  # That is sixteen programs and the image, which is added again with each.
 _CHECKSUM_BYTES = 32
 
-type Place = tuple[str, int, int]  # a file of the entry, an offset and a size; or an `Extent` of the model's files
-type Record = tuple[Any, bytes, dict[str, Place]]  # a label, an encoded value, and its arrays by checksum
+type Place = tuple[str, int, int]  # It is an entry's file, an offset and a size, or an `Extent` of the model's files.
+type Record = tuple[Any, bytes, dict[str, Place]]  # It is a label, an encoded value, and its arrays by checksum.
 
 
 class Damaged(Exception):
@@ -41,12 +41,11 @@ class Entry:
         self.path = path
         self.header, self._records = _read_index(path)
         self.labels = [label for label, _, _ in self._records]
-        self._files = {name: _mapped(path / name) for name in _files_of(self._records)}
+        self._files = {}
+        for name in _files_of(self._records):
+            with _opened(path / name) as file:
+                self._files[name] = mapped(file)
         self._checked: dict[str, np.ndarray] = {}
-
-    def mark_used(self) -> None:
-        with contextlib.suppress(OSError):  # a read-only cache still serves
-            os.utime(self.path)
 
     def borrow(self, read: Callable[[list[Extent]], list[np.ndarray]]) -> None:
         """Fetch the arrays that are stored only in the model's files, while those are as the key describes them."""
@@ -80,11 +79,7 @@ def _decoded(path: Path, data: bytes, arrays: Mapping[str, np.ndarray]) -> Any:
 
 
 def _files_of(records: Iterable[Record]) -> set[str]:
-    return {file for _, _, places in records for file, _, _ in filter(_is_own, places.values())}
-
-
-def _is_own(place: Place) -> bool:
-    return not isinstance(place, Extent)
+    return {place[0] for _, _, places in records for place in places.values() if not isinstance(place, Extent)}
 
 
 @contextlib.contextmanager
@@ -104,13 +99,8 @@ def _read_index(path: Path) -> tuple[Any, list[Record]]:
 
 
 def _seal(path: Path, data: bytes) -> bytes:
-    """It covers the key too: an index in the wrong folder is a damaged one."""
+    """The checksum covers the key too, so an index in the wrong folder counts as damaged."""
     return checksum(path.name.encode() + data).encode()
-
-
-def _mapped(path: Path) -> np.ndarray:
-    with _opened(path) as file:
-        return mapped(file)
 
 
 class Addition:

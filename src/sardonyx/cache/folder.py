@@ -62,13 +62,13 @@ def make_private(path: Path) -> None:
 
 @contextlib.contextmanager
 def locked(path: Path) -> Iterator[None]:
-    """Never waits: another writer is most likely storing the same program. The lock dies with its process."""
+    """This never waits, as another writer is most likely storing the same program. The lock dies with its process."""
     descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         yield
     finally:
-        fcntl.flock(descriptor, fcntl.LOCK_UN)  # closing would not do if the process has forked
+        fcntl.flock(descriptor, fcntl.LOCK_UN)  # Closing would not unlock it if the process has forked.
         os.close(descriptor)
 
 
@@ -78,10 +78,10 @@ def entry_paths(folder: Path) -> list[Path]:
 
 
 def entries(folder: Path) -> list[Usage]:
-    """The least recently used first."""
+    """Returns the entries, least recently used first."""
     found = []
     for path in entry_paths(folder):
-        with contextlib.suppress(OSError):  # another process is changing it
+        with contextlib.suppress(OSError):  # Another process is changing it.
             found.append(Usage(path, sum(file.stat().st_size for file in path.iterdir()), path.stat().st_mtime))
     return sorted(found, key=lambda usage: usage.used)
 

@@ -19,12 +19,12 @@ _LIBRARIES = "llvmlite", "ml_dtypes", "numpy", "onnx", "onnx_ir"
 
 
 def digest(*parts: object) -> str:
-    """Of values whose `repr` says everything about them."""
+    """Hash values whose `repr` says everything about them."""
     return blake3(ascii(parts).encode()).hexdigest()
 
 
 def software_digest() -> str:
-    """Of our source files and the libraries' versions, which are found without importing them."""
+    """Hash our source files and the libraries' versions, which are found without importing them."""
     sources = [
         (str(path.relative_to(_PACKAGE)), blake3(path.read_bytes()).digest()) for path in sorted(_PACKAGE.rglob("*.py"))
     ]
@@ -43,7 +43,7 @@ def file_at(model: Path, location: str) -> Path:
     path = model if location == OWN_FILE else contained_path(model.parent, location)
     if path is None:
         raise OSError(f"the external data {location!r} lies outside the model's folder")
-    if not stat.S_ISREG(path.stat().st_mode):  # reading a pipe would take the model from the loader
+    if not stat.S_ISREG(path.stat().st_mode):  # Reading a pipe would take the model from the loader.
         raise OSError(f"{str(path)!r} is not a regular file")
     return path
 

@@ -10,10 +10,11 @@ from pathlib import Path
 
 from . import folder
 
-OWNER = "owner"  # the name of an entry's file that holds its `Owner`
+OWNER = "owner"  # An entry's file of this name holds its `Owner`.
 SYSTEM_TEMPORARY = "/tmp", "/var/tmp", "/dev/shm"
 
-type Owner = Sequence[tuple[str, int, int]]  # each file's real path, size and time of change; none for a kept entry
+# An owner lists the real path, size and modification time of each of a model's files. A kept entry's is empty.
+type Owner = Sequence[tuple[str, int, int]]
 
 
 def _stamp(path: str) -> tuple[str, int, int]:
@@ -32,7 +33,7 @@ def is_temporary(owner: Owner) -> bool:
 
 
 def _is_orphan(entry: Path) -> bool:
-    """Files that cannot be looked at, for want of a permission or a network, may well be there."""
+    """Other errors propagate, since a file that lacks a permission or a network may well be there."""
     try:
         return any(_stamp(stamp[0]) != tuple(stamp) for stamp in json.loads((entry / OWNER).read_bytes()))
     except (FileNotFoundError, NotADirectoryError, ValueError, LookupError, TypeError):
@@ -52,5 +53,5 @@ def sweep(location: Path) -> None:
     for entry in folder.entry_paths(location):
         with contextlib.suppress(OSError):
             if _is_orphan(entry):
-                with folder.locked(entry):  # a writer may be about to claim it
+                with folder.locked(entry):  # A writer may be about to claim it.
                     shutil.rmtree(entry)

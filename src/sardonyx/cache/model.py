@@ -3,30 +3,30 @@
 import atexit
 import contextlib
 import functools
-import itertools
 import math
+import os
 import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, override
+from typing import Any
 
 import numpy as np
 
 from ..image import OWN_FILE, Extent, ModelImage
-from ..interface import Interface
+from ..ports import Interface
 from ..runtime.program import HostCall, Program, Variants
 from ..runtime.system.mapping import Span, copied
 from . import entry, folder, lifetime
 from .encoding import NotPlainData
 from .identity import digest, file_at, file_digests, software_digest
 
-NEAR = 4  # a program's algorithms suit inputs up to this many times larger or smaller than those it was compiled for
-_MOST_IN_MEMORY = 1 << 30  # bytes of weights from the model's files: memory is quicker to fill than a disk
-_PART_OF_CODE = 1 << 15  # bytes: every program has some tables and scalars
+NEAR = 4  # A program suits inputs up to this many times larger or smaller than those it was compiled for.
+_MOST_IN_MEMORY = 1 << 30  # Weights of up to this many bytes are copied to memory, which fills faster than a disk.
+_TABLE_BYTES = 1 << 15  # Every program has some tables and scalars, which do not count as weights.
 
 _SOFTWARE: str | None = None
 with contextlib.suppress(OSError):
-    _SOFTWARE = software_digest()  # now, while the files are still those that were imported
+    _SOFTWARE = software_digest()  # It is taken now, while the files are still those that were imported.
 
 
 class CachedModel:
@@ -63,7 +63,7 @@ class CachedModel:
             self._entry = self._open()
         self._owner = () if keep else lifetime.owner_of(file_at(self._path, location) for location in self.digests)
         self._is_temporary = lifetime.is_temporary(self._owner)
-        if self._entry and not self._is_temporary:  # the model may have been moved or downloaded again
+        if self._entry and not self._is_temporary:  # The model may have been moved or downloaded again.
             for key in {self._first_key, self._key}:
                 with contextlib.suppress(OSError):
                     lifetime.claim(self._place(key), self._owner)
@@ -86,7 +86,8 @@ class CachedModel:
             self._report(str(error))
             return None
         opened.borrow(self._read)
-        opened.mark_used()
+        with contextlib.suppress(OSError):  # A read-only cache still serves.
+            os.utime(opened.path)  # Eviction goes by this time.
         return opened
 
     def _read(self, extents: Sequence[Extent]) -> list[np.ndarray]:
@@ -95,7 +96,7 @@ class CachedModel:
         return copied(spans, self._path if sum(x.size for x in extents) > _MOST_IN_MEMORY else None)
 
     def take(self, scale: int | None) -> Program | None:
-        """The stored program that best suits this scale. Each is given once: its guards may yet refuse the run."""
+        """Returns the stored program that best suits this scale. Each is given once, as its guards may still fail."""
 
         def distance(position: int) -> float:
             stored = self._offered[position]
@@ -110,7 +111,7 @@ class CachedModel:
         return self._value(position)
 
     def image(self) -> ModelImage | None:
-        """The model as it was when the session began, to compile from after a hit."""
+        """Returns the model as it was when the session began, to compile from after a hit."""
         return self._value(self._labels.index(entry.IMAGE)) if entry.IMAGE in self._labels else None
 
     def _value(self, position: int) -> Any:
@@ -123,14 +124,20 @@ class CachedModel:
             return None
 
     def store(self, interface: Interface, image: ModelImage, scale: int | None, program: Program) -> None:
-        """In a thread that the interpreter joins at exit."""
+        """Write the program in a thread that the interpreter joins at exit."""
         _sweep_at_exit(self._folder)
-        writer = _Writer(self._first_key, lambda: self._write(interface, image, scale, program))
-        with contextlib.suppress(RuntimeError):  # there are no more threads, or the interpreter is exiting
-            writer.start()
+        earlier = _writers(self._first_key)
+
+        def write() -> None:
+            while earlier:  # Writers of the same key take turns.
+                earlier.pop().join()
+            self._write(interface, image, scale, program)
+
+        with contextlib.suppress(RuntimeError):  # There are no more threads, or the interpreter is exiting.
+            threading.Thread(target=write, name=f"sardonyx-cache {self._first_key}", daemon=False).start()
 
     def wait(self) -> str:
-        """Until all is written. The result says why a program was not, if any was not."""
+        """Wait until all is written, and return why a program was not stored, if any was not."""
         wait_for_writes(self._first_key)
         return self._problem
 
@@ -139,7 +146,7 @@ class CachedModel:
             if _calls_users_function(program):
                 raise NotPlainData("the program calls a user's function")
             addition = entry.Addition([(scale, program)], image, scale is not None or bool(interface.overridable))
-            if self._is_temporary and addition.array_bytes() > _PART_OF_CODE:
+            if self._is_temporary and addition.array_bytes() > _TABLE_BYTES:
                 raise OSError("the model lies in a temporary folder, so its weights are not kept")
             if file_digests(self._path, self.digests) != self.digests or software_digest() != _SOFTWARE:
                 raise OSError("the model's files or Sardonyx's own changed while it was compiled")
@@ -160,36 +167,21 @@ def _sweep_at_exit(location: Path) -> None:
 
 def _calls_users_function(program: Program) -> bool:
     calls = [step for step in program.steps if isinstance(step, HostCall)]
-    nested = (x.programs for call in calls for x in call.attributes.values() if isinstance(x, Variants))
-    own = all(call.function.startswith("sardonyx.") for call in calls)
-    return not own or any(map(_calls_users_function, itertools.chain.from_iterable(nested)))
+    nested = (p for call in calls for x in call.attributes.values() if isinstance(x, Variants) for p in x.programs)
+    return any(not call.function.startswith("sardonyx.") for call in calls) or any(map(_calls_users_function, nested))
 
 
-class _Writer(threading.Thread):
-    """Those of one key take turns."""
-
-    def __init__(self, key: str, write: Callable[[], None]) -> None:
-        super().__init__(target=write, name="sardonyx-cache", daemon=False)
-        self.key, self._earlier = key, _writers(key)
-
-    @override
-    def run(self) -> None:
-        while self._earlier:
-            self._earlier.pop().join()
-        super().run()
+def _writers(key: str) -> list[threading.Thread]:
+    return [x for x in threading.enumerate() if x.name.startswith(f"sardonyx-cache {key}") and x.is_alive()]
 
 
-def _writers(key: str | None) -> list[_Writer]:
-    return [x for x in threading.enumerate() if isinstance(x, _Writer) and x.is_alive() and key in (None, x.key)]
-
-
-def wait_for_writes(key: str | None = None) -> None:
+def wait_for_writes(key: str = "") -> None:
     for writer in _writers(key):
         writer.join()
 
 
 def describe(path: Path) -> tuple[str, int] | None:
-    """The model that an entry was last written for and its number of programs, if it holds any that can be read."""
+    """Returns the model that an entry was last written for and its number of programs, if it has readable ones."""
     try:
         opened = entry.Entry(path)
     except (OSError, entry.Damaged):

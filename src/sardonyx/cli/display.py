@@ -49,7 +49,7 @@ def remark(text: str) -> None:
 
 
 def status(text: str) -> None:
-    """What is being waited for, if someone is watching."""
+    """Say what is being waited for, if standard error is a terminal."""
     if sys.stderr.isatty():
         remark(f"{text}...")
 

@@ -26,6 +26,10 @@ type Source = str | os.PathLike[str] | bytes
 _ABSENT = errno.ENOENT, errno.ENOTDIR, errno.ELOOP
 
 
+def as_source(model: Source | onnx.ModelProto) -> Source:
+    return model.SerializeToString() if isinstance(model, onnx.ModelProto) else model
+
+
 def read_image(source: Source) -> ModelImage:
     path = None if isinstance(source, bytes) else Path(source)
     proto, contents = parse(source)
@@ -40,7 +44,7 @@ def read_image(source: Source) -> ModelImage:
 
 
 def external_locations(path: Path) -> list[str]:
-    """Empty if the model cannot be read, which is left for the loader to explain."""
+    """Returns nothing if the model cannot be read, which is left for the loader to explain."""
     try:
         return sorted({_location(tensor) for tensor in _external_tensors(parse(path)[0])} - {OWN_FILE})
     except Error:
@@ -48,7 +52,7 @@ def external_locations(path: Path) -> list[str]:
 
 
 def read_lone_tensor(tensor: TensorProto, path: Path) -> np.ndarray:
-    """Of a tensor that was read from a file of its own."""
+    """Read a tensor that has a file of its own, at `path`."""
     if tensor.data_location != TensorProto.EXTERNAL:
         return read_tensor(tensor)
     _, part = _locate(tensor, path, np.empty(0, np.uint8))
@@ -58,7 +62,7 @@ def read_lone_tensor(tensor: TensorProto, path: Path) -> np.ndarray:
 
 
 def parse(source: Source) -> tuple[onnx.ModelProto, np.ndarray]:
-    """The model without its large tensors, and the bytes in which they lie."""
+    """Returns the model without its large tensors, and the bytes in which those lie."""
     subject = "the given bytes" if isinstance(source, bytes) else repr(os.fsdecode(source))
     try:
         contents = _contents(source)
@@ -121,7 +125,7 @@ def _reading(subject: str) -> Iterator[None]:
 
 
 def _locate(tensor: TensorProto, model: Path | None, own: np.ndarray) -> tuple[Extent, np.ndarray | Span]:
-    """Where the tensor's bytes lie: in another file, or among the model's `own`."""
+    """Find the tensor's bytes, in another file or among the model's `own`."""
     entries = {entry.key: entry.value for entry in tensor.external_data}
     for key, value in entries.items():
         if key in ("offset", "length") and not (value.isascii() and value.isdigit() and len(value) < 100):

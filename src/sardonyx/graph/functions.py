@@ -13,12 +13,12 @@ from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, helper
 
 from ..errors import InvalidGraph
 from .limits import MAX_CALL_DEPTH, MAX_EXPANDED_BYTES, MAX_GRAPH_DEPTH, MAX_NODES, MAX_OPSET, within
-from .names import defined_names
+from .names import all_nodes, defined_names, subgraphs
 
 _Key = tuple[str, str, str]
 
-_OPSET = "sardonyx.opset"  # the key of a node's metadata
-_NAME_IN_PREFIX = 64  # characters
+_OPSET = "sardonyx.opset"  # This is a key of a node's metadata.
+_MAX_PREFIX_LENGTH = 64
 
 
 def inline_functions(model: onnx.ModelProto) -> None:
@@ -29,17 +29,16 @@ def inline_functions(model: onnx.ModelProto) -> None:
         for node in nodes:
             function = functions.get((node.domain, node.op_type, node.overload))
             if function is None:
-                for attribute in node.attribute:
-                    if attribute.HasField("g"):
-                        expand(attribute.g, depth, nesting + 1)
+                for graph in subgraphs(node):
+                    expand(graph, depth, nesting + 1)
                 yield node
                 continue
             _check_depth(function, depth)
             if id(function) not in imported:
                 imported.add(id(function))
                 _import_opsets(function, model)
-            body = _instance(function, node, f"{function.name[:_NAME_IN_PREFIX]}#{next(serials)}/")
-            # Attributes that are passed on can make more than was foreseen.
+            body = _instance(function, node, f"{function.name[:_MAX_PREFIX_LENGTH]}#{next(serials)}/")
+            # Attributes that are passed on can make a body larger than was measured.
             spent.add(len(body), sum(part.ByteSize() for part in body))
             yield from expanded(body, depth + 1, nesting)
 
@@ -50,14 +49,14 @@ def inline_functions(model: onnx.ModelProto) -> None:
         graph.node.extend(nodes)
 
     if functions:
-        _foresee(model.graph, functions, {}, 0)
+        _measure(model.graph, functions, {}, 0)
         expand(model.graph, 0, 0)
         model.ClearField("functions")
 
 
 @dataclass
 class _Size:
-    """What the expansion of calls makes."""
+    """Counts the nodes and bytes that inlining makes, and refuses too many."""
 
     nodes: int = 0
     bytes: int = 0
@@ -68,16 +67,16 @@ class _Size:
         within(self.bytes, MAX_EXPANDED_BYTES, "the number of bytes that functions expand to")
 
 
-def _foresee(
+def _measure(
     body: FunctionProto | GraphProto, functions: Mapping[_Key, FunctionProto], known: dict[_Key, _Size], depth: int
 ) -> _Size:
     """Refuse an expansion that is too large before making any of it. Each function is measured once."""
     total = _Size()
-    for node in _all_nodes(body):
+    for node in all_nodes(body):
         if function := functions.get(key := (node.domain, node.op_type, node.overload)):
             if key not in known:
                 _check_depth(function, depth)
-                known[key] = _foresee(function, functions, known, depth + 1)
+                known[key] = _measure(function, functions, known, depth + 1)
                 known[key].add(len(function.node), function.ByteSize())
             total.add(known[key].nodes, known[key].bytes)
     return total
@@ -101,13 +100,13 @@ def _import_opsets(function: FunctionProto, model: onnx.ModelProto) -> None:
         if domain not in opsets:
             model.opset_import.append(entry)
         elif opsets[domain] != entry.version:
-            for node in _all_nodes(function):
+            for node in all_nodes(function):
                 if node.domain == domain and version(node, entry.version) != version(node, opsets[domain]):
                     node.metadata_props.add(key=_OPSET, value=str(entry.version))
 
 
 def opset_of(node: ir.Node, opsets: Mapping[str, int]) -> int:
-    """The version of its domain that a node means: the model's, unless it came from a function of another."""
+    """Returns the version of the node's domain: the model's, unless the node came from a function with another."""
     own = node.metadata_props.get(_OPSET, "")
     return min(int(own), MAX_OPSET) if own.isdecimal() and len(own) < 20 else opsets.get(node.domain, 1)
 
@@ -116,22 +115,15 @@ def _canonical(domain: str) -> str:
     return "" if domain == "ai.onnx" else domain
 
 
-def _all_nodes(body: FunctionProto | GraphProto) -> Iterator[NodeProto]:
-    for node in body.node:
-        yield node
-        for attribute in node.attribute:
-            yield from _all_nodes(attribute.g)
-
-
 def _instance(function: FunctionProto, call: NodeProto, prefix: str) -> list[NodeProto]:
-    """A copy of the body that reads and writes the values of `call`. Its own names start with `prefix`."""
+    """Returns a copy of the body that reads and writes the values of `call`. Its own names start with `prefix`."""
     if len(call.input) > len(function.input) or len(call.output) > len(function.output):
         raise InvalidGraph(f"a call of the function {function.name!r} has more inputs or outputs than it takes")
     names = {"": "", **dict(itertools.zip_longest(function.input, call.input, fillvalue=""))}
     body = FunctionProto(node=function.node)
     aliases = []
     for formal, actual in zip(function.output, call.output, strict=False):
-        if actual and names.setdefault(formal, actual) != actual:  # it returns an input, or one value twice
+        if actual and names.setdefault(formal, actual) != actual:  # It returns an input, or one value twice.
             aliases.append(helper.make_node("Identity", [names[formal]], [actual]))
     attributes = {attribute.name: attribute for attribute in (*function.attribute_proto, *call.attribute)}
     _specialize(body.node, names, attributes, prefix)

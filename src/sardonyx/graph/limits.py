@@ -2,9 +2,9 @@
 
 from ..errors import InvalidGraph
 
-MAX_NODES = 1_000_000  # with those of subgraphs, and with functions expanded
-MAX_EXPANDED_BYTES = 2**31 - 1  # what functions or a sparse tensor may grow to: as much as one file could hold
-MAX_GRAPH_DEPTH = 30  # protobuf itself reads no more than 32
+MAX_NODES = 1_000_000  # Nodes of subgraphs and of inlined functions count.
+MAX_EXPANDED_BYTES = 2**31 - 1  # Functions or a sparse tensor may grow to as much as one file could hold.
+MAX_GRAPH_DEPTH = 30  # Protobuf itself reads no more than 32.
 MAX_CALL_DEPTH = 100
 MAX_OPSET = 2**31 - 1
 

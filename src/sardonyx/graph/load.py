@@ -15,7 +15,7 @@ from .files import Source, read_image
 from .functions import inline_functions
 from .gradients import attach_bodies
 from .limits import MAX_GRAPH_DEPTH, MAX_NODES, within
-from .names import check_defined, decode_names, described
+from .names import check_defined, decode_names, described, subgraphs
 from .tensors import array_of, densify, dtype_of, read_tensor, tensor_of
 
 
@@ -42,7 +42,10 @@ def load(source: Source | ModelImage) -> LoadedModel:
     ports = [port_of(value) for value in proto.graph.input]
     outputs = tuple(map(port_of, proto.graph.output))
     for graph in _graphs(proto.graph):
-        _clear_types(graph)
+        del graph.value_info[:]
+        for value in (*graph.input, *graph.output):
+            if "map(" in _type_name(value.type):  # onnx-ir has no map type.
+                value.ClearField("type")
     try:
         model = ir.serde.deserialize_model(proto)
         if "ai.onnx" in model.opset_imports:
@@ -65,10 +68,8 @@ def _graphs(body: onnx.GraphProto | onnx.FunctionProto, depth: int = 0) -> Itera
     within(depth, MAX_GRAPH_DEPTH, "the nesting of subgraphs")
     if isinstance(body, onnx.GraphProto):
         yield body
-    for node in body.node:
-        for attribute in node.attribute:
-            if attribute.HasField("g"):
-                yield from _graphs(attribute.g, depth + 1)
+    for graph in subgraphs(*body.node):
+        yield from _graphs(graph, depth + 1)
 
 
 def _prepare(body: onnx.GraphProto | onnx.FunctionProto, blocks: Sequence[np.ndarray]) -> None:
@@ -82,13 +83,6 @@ def _prepare(body: onnx.GraphProto | onnx.FunctionProto, blocks: Sequence[np.nda
             if attribute.type == AttributeProto.SPARSE_TENSOR and not attribute.ref_attr_name:
                 name = attribute.name.removeprefix("sparse_")
                 attribute.CopyFrom(onnx.helper.make_attribute(name, densify(attribute.sparse_tensor, blocks)))
-
-
-def _clear_types(graph: onnx.GraphProto) -> None:
-    del graph.value_info[:]
-    for value in (*graph.input, *graph.output):
-        if "map(" in _type_name(value.type):  # onnx-ir has no map type
-            value.ClearField("type")
 
 
 def _read_weights(graph: ir.Graph, blocks: Sequence[np.ndarray]) -> None:
@@ -116,10 +110,8 @@ def _type_name(kind: onnx.TypeProto) -> str:
         return onnx.TensorProto.DataType.Name(code).lower() if code in onnx.TensorProto.DataType.values() else str(code)
 
     match kind.WhichOneof("value"):
-        case "tensor_type":
-            return f"tensor({element(kind.tensor_type.elem_type)})"
-        case "sparse_tensor_type":
-            return f"sparse_tensor({element(kind.sparse_tensor_type.elem_type)})"
+        case "tensor_type" | "sparse_tensor_type" as field:
+            return f"{field.removesuffix('_type')}({element(getattr(kind, field).elem_type)})"
         case "sequence_type":
             return f"seq({_type_name(kind.sequence_type.elem_type)})"
         case "optional_type":
@@ -146,6 +138,4 @@ def port_of(value: onnx.ValueInfoProto) -> Port:
 
 
 def _size(dim: onnx.TensorShapeProto.Dimension) -> int | str | None:
-    if dim.HasField("dim_value") and dim.dim_value >= 0:
-        return dim.dim_value
-    return dim.dim_param or None
+    return dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param or None

@@ -1,7 +1,7 @@
-"""The names in a model, which may hold any bytes."""
+"""The names in a model's protobuf, which may hold any bytes, and the graphs that define them."""
 
 from collections import ChainMap
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import onnx
@@ -10,10 +10,20 @@ from ..errors import InvalidArgument, InvalidGraph, printable
 
 
 def described(domain: str, op_type: str, name: str | None, outputs: Sequence[str | None]) -> str:
-    """A node, for messages."""
+    """Returns how messages refer to a node."""
     kind = printable(f"{domain}.{op_type}" if domain else op_type)
     unnamed = not name or name.startswith(f"node_{op_type}_")
     return f"{kind} node producing {outputs[0]!r}" if unnamed and outputs else f"{kind} node {name!r}"
+
+
+def subgraphs(*nodes: onnx.NodeProto) -> list[onnx.GraphProto]:
+    return [attribute.g for node in nodes for attribute in node.attribute if attribute.HasField("g")]
+
+
+def all_nodes(body: onnx.GraphProto | onnx.FunctionProto) -> Iterator[onnx.NodeProto]:
+    yield from body.node
+    for graph in subgraphs(*body.node):
+        yield from all_nodes(graph)
 
 
 def decode_names(body: onnx.GraphProto | onnx.FunctionProto) -> None:
@@ -44,22 +54,21 @@ def _text(name: str | bytes) -> str:
 
 
 def defined_names(graph: onnx.GraphProto) -> set[str]:
-    """Those of its inputs, its initialisers and its own nodes' outputs."""
+    """Returns the names of the graph's inputs, its initialisers and its own nodes' outputs."""
     given: list[onnx.ValueInfoProto | onnx.TensorProto] = [*graph.input, *graph.initializer]
     return {value.name for value in given} | {name for node in graph.node for name in node.output if name}
 
 
 def check_defined(graph: onnx.GraphProto, outer: ChainMap[str, None] | None = None) -> None:
-    """Before onnx-ir sees the graph: it would make up the missing values, and log their names as they are."""
+    """This runs before onnx-ir sees the graph, which would make up missing values and log their names unescaped."""
     defined = (outer or ChainMap()).new_child(dict.fromkeys(["", *defined_names(graph)]))
     for node in graph.node:
         for name in node.input:
             if name not in defined:
                 subject = described(node.domain, node.op_type, node.name, node.output)
                 raise InvalidArgument(f"{subject} reads {name!r}, which nothing produces")
-        for attribute in node.attribute:
-            if attribute.HasField("g"):
-                check_defined(attribute.g, defined)
+        for subgraph in subgraphs(node):
+            check_defined(subgraph, defined)
     for output in graph.output:
         if not output.name or output.name not in defined:
             raise InvalidGraph(f"nothing produces the output {output.name!r}")

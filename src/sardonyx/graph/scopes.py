@@ -9,9 +9,8 @@ def defined_values(graph: ir.Graph) -> list[ir.Value]:
 
 def reads(node: ir.Node) -> list[ir.Value]:
     graphs = [attribute.value for attribute in node.attributes.values() if attribute.type == ir.AttributeType.GRAPH]
-    return [value for value in node.inputs if value is not None] + [
-        value for graph in graphs for value in outer_values(graph)
-    ]
+    captured = [value for graph in graphs for value in outer_values(graph)]
+    return [value for value in node.inputs if value is not None] + captured
 
 
 def outer_values(graph: ir.Graph) -> list[ir.Value]:
@@ -20,7 +19,7 @@ def outer_values(graph: ir.Graph) -> list[ir.Value]:
 
 
 def needed_nodes(graph: ir.Graph) -> list[ir.Node]:
-    """Those that the outputs depend on, in order."""
+    """Returns the nodes that the outputs depend on, in order."""
     needed, nodes = set(graph.outputs), []
     for node in reversed(graph):
         if not needed.isdisjoint(node.outputs):

@@ -23,13 +23,13 @@ def dtype_of(element_type: int) -> np.dtype:
 
 
 def array_of(tensor: ir.TensorProtocol) -> np.ndarray:
-    """Strings come as `str` objects."""
+    """Strings are returned as `str` objects."""
     if isinstance(tensor, ir.serde.TensorProtoTensor):
         return read_tensor(tensor.raw)
     if isinstance(tensor, ir.StringTensor):
         with _fitting(tensor.name, tensor.shape.numpy()):
             return np.array([text.decode() for text in tensor.string_data()], object).reshape(tensor.shape.numpy())
-    if isinstance(tensor, ir.ExternalTensor):  # onnx-ir would open it by rules of its own
+    if isinstance(tensor, ir.ExternalTensor):  # onnx-ir would open it by rules of its own.
         raise InvalidGraph(f"the tensor {tensor.name!r} cannot have external data in this place")
     return tensor.numpy()
 
@@ -50,14 +50,8 @@ def tensor_of(array: np.ndarray, name: str | None = None) -> ir.TensorProtocol:
     return ir.Tensor(stowed(array), name=name)
 
 
-def weight_bytes(model: ir.Model) -> int:
-    """Of its initialisers, in subgraphs too."""
-    weights = (value.const_value for graph in model.graphs() for value in graph.initializers.values())
-    return sum(tensor.nbytes for tensor in weights if tensor is not None)
-
-
 def stored_bytes(proto: TensorProto) -> int:
-    """How long its raw or external data must be."""
+    """Returns how long the tensor's raw or external data must be."""
     with _fitting(proto.name, proto.dims):
         dtype_of(proto.data_type)
         return -(-math.prod(proto.dims) * ir.DataType(proto.data_type).bitwidth // 8)
@@ -81,7 +75,7 @@ def densify(sparse: onnx.SparseTensorProto, blocks: Sequence[np.ndarray]) -> Ten
     values, places = read_tensor(sparse.values, blocks), read_tensor(sparse.indices, blocks)
     size = math.prod(sparse.dims) * values.itemsize
     within(size, MAX_EXPANDED_BYTES, f"the number of bytes in the sparse tensor {sparse.values.name!r}")
-    require_memory(3 * size)  # the array, and protobuf's copies
+    require_memory(3 * size)  # Protobuf makes two copies of the array.
     with _fitting(sparse.values.name, sparse.dims):
         if values.shape != places.shape[:1]:
             raise ValueError(f"it has {values.size} values but indices of shape {list(places.shape)}")

@@ -13,7 +13,7 @@ from .tensors import stored_bytes
 
 _LARGE = 1 << 14  # bytes
 
-# For each kind of message, the fields that lead to weights, by number.
+# These are the fields that lead to weights, by kind of message and field number.
 TENSOR_FIELDS: dict[Any, dict[int, Any]] = {
     kind.DESCRIPTOR: {field.number: field for field in kind.DESCRIPTOR.fields if field.name in names}
     for kind, *names in (
@@ -34,10 +34,10 @@ _VARINT, _DELIMITED, _FIXED_BYTES = 0, 2, {1: 8, 5: 4}
 
 
 def without_weights(model: memoryview) -> Any:
-    """The model's bytes, with each large tensor as external data in `OWN_FILE`."""
+    """Returns the model's bytes, with each large tensor as external data in `OWN_FILE`."""
     try:
         return _stripped(model, 0, len(model), onnx.ModelProto.DESCRIPTOR)
-    except (LookupError, RecursionError):  # protobuf will say whether it is damaged or only unusual
+    except (LookupError, RecursionError):  # Protobuf will say whether it is damaged or only unusual.
         return model
 
 
@@ -61,7 +61,7 @@ def _stripped(data: memoryview, start: int, end: int, kind: Any) -> bytes:
 
 
 def _stripped_tensor(data: memoryview, start: int, end: int) -> bytes:
-    """One that is in any way irregular stays whole, for the loader to judge."""
+    """A tensor that is in any way irregular stays whole, for the loader to judge."""
     match list(_large_fields(data, start, end)):
         case [(number, head, body, tail)]:
             tensor = TensorProto.FromString(b"".join([data[start:head], data[tail:end]]))
@@ -75,7 +75,7 @@ def _stripped_tensor(data: memoryview, start: int, end: int) -> bytes:
 
 
 def _large_fields(data: memoryview, position: int, end: int) -> Iterator[tuple[int, int, int, int]]:
-    """The number of each, and where its tag starts, where its contents start and where it ends."""
+    """Yield each large field's number, and where its tag starts, where its contents start and where it ends."""
     while (head := position) < end:
         tag, position = _varint(data, position)
         if tag & 7 == _DELIMITED:

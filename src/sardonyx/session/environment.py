@@ -15,7 +15,7 @@ _default_severity = WARNING
 
 
 def get_available_providers() -> list[str]:
-    """Only those that work on this machine."""
+    """Returns only the providers that work on this machine."""
     try:
         open_device(0)
     except EPFail:
@@ -34,10 +34,10 @@ def get_device() -> str:
 def choose_providers(
     providers: Sequence[Any] | None, provider_options: Sequence[Any] | None, forgiving: bool = False
 ) -> dict[str, dict[str, str]]:
-    """Those that a session will use, with their options. The CPU takes all that is left when its turn comes.
+    """Returns a session's providers with their options. Any that are listed after the CPU's are never used.
 
-    As in ONNX Runtime, one that is not available is passed over with a warning, and so are malformed arguments if
-    `forgiving`. But CUDA gives way only to a CPU provider that was asked for, or to code written for ONNX Runtime.
+    As in ONNX Runtime, an unavailable provider is skipped with a warning, and so are malformed arguments if
+    `forgiving`. But CUDA falls back only if the CPU provider was asked for too, or if `onnxruntime` is aliased.
     """
     try:
         entries = _entries(providers, provider_options)
@@ -101,11 +101,6 @@ def set_default_logger_severity(severity: int) -> None:
 def is_logged(severity: int, threshold: int) -> bool:
     """A negative `threshold` stands for the default."""
     return severity >= (threshold if threshold >= 0 else _default_severity)
-
-
-def log(severity: int, threshold: int, logid: str, message: object) -> None:
-    if is_logged(severity, threshold):
-        print(f"[{'VIWEF'[severity]}:sardonyx:{logid}] {message}", file=sys.stderr)
 
 
 def set_default_logger_verbosity(verbosity: int) -> None:

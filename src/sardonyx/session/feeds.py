@@ -13,7 +13,7 @@ from .values import OrtValue
 
 
 def plain_arrays(names: Sequence[str], feed: Mapping[str, Any]) -> list[np.ndarray] | None:
-    """The feed in the order of `names`, if it holds a NumPy array for each and nothing else. They are not checked."""
+    """Returns the feed in the order of `names`, unchecked, if it holds a NumPy array for each and nothing else."""
     if type(feed) is not dict or len(feed) != len(names):
         return None
     arrays = []
@@ -26,7 +26,7 @@ def plain_arrays(names: Sequence[str], feed: Mapping[str, Any]) -> list[np.ndarr
 
 
 def checked(port: Port, value: Any) -> Any:
-    """`value` in the form that programs take."""
+    """Check `value`, and return it in the form that programs take."""
     if isinstance(value, OrtValue):
         value = value.contents
     if value is None:
@@ -46,11 +46,9 @@ def checked(port: Port, value: Any) -> Any:
         return list(value) if "map(" in port.type else [_tensor(port, item) for item in value]
     array = _tensor(port, value)
     shape = port.shape
-    if shape and array.shape != shape:  # exporters declare scalars loosely, so ONNX Runtime lets them have any shape
-        fits = len(shape) == array.ndim and all(
-            not isinstance(a, int) or a == b for a, b in zip(shape, array.shape, strict=True)
-        )
-        if not fits:
+    if shape and array.shape != shape:  # Exporters declare scalars loosely, so ONNX Runtime lets them have any shape.
+        sizes = zip(shape, array.shape, strict=False)
+        if len(shape) != array.ndim or any(isinstance(declared, int) and declared != size for declared, size in sizes):
             raise InvalidArgument(f"the input {port.name!r} must have shape {list(shape)}, not {list(array.shape)}")
     return array
 
@@ -70,5 +68,5 @@ def _tensor(port: Port, value: Any) -> np.ndarray:
             )
         value = (np.char.decode(value) if value.dtype.kind == "S" else value).astype(object)
     elif port.dtype is not None and port.dtype.kind == "O" and not set(map(type, value.flat)) <= {str}:
-        value = np.fromiter(map(str, value.flat), object).reshape(value.shape)  # such as the gaps of a pandas column
+        value = np.fromiter(map(str, value.flat), object).reshape(value.shape)  # A pandas column has NaN in gaps.
     return for_native_code(np.asarray(value))

@@ -13,11 +13,11 @@ from ..graph.load import port_of
 from ..ops.registry import defined_operator
 from ..ports import Port
 
-_MOST_READ = 1024  # elements: inference reads shapes, axes and the like, and never weights
-_STACKING = {"Loop", "Scan"}
-_OPAQUE = "sardonyx.opaque"  # a domain that ONNX infers nothing of
+_LARGEST_READ = 1024  # Inference reads shapes and axes, and never a tensor of more elements than this.
+_LOOPS = {"Loop", "Scan"}
+_OPAQUE = "sardonyx.opaque"  # ONNX infers nothing about nodes of this domain.
 
-# ONNX Runtime's own operators, and the standard one whose first output has the same type and shape.
+# Each of ONNX Runtime's own operators maps to a standard one whose first output has the same type and shape.
 _LOOKALIKES = {
     "FusedConv": "Conv",
     "FusedGemm": "Gemm",
@@ -28,8 +28,8 @@ _LOOKALIKES = {
 
 
 def complete_outputs(model: ir.Model, inputs: Sequence[Port], outputs: Sequence[Port]) -> tuple[Port, ...]:
-    """`outputs` with their gaps filled. Those of loop bodies are filled in place, for loops that make no trip."""
-    has_loops = any(node.op_type in _STACKING for node in model.graph.all_nodes())
+    """Fill the gaps in `outputs`. Loop bodies' outputs are filled in place, for loops that run no iteration."""
+    has_loops = any(node.op_type in _LOOPS for node in model.graph.all_nodes())
     if not has_loops and all(map(_is_complete, outputs)):
         return tuple(outputs)
     skeleton = _skeleton(model.graph, model.opset_imports)
@@ -53,7 +53,7 @@ def _is_complete(port: Port) -> bool:
 
 
 def _merged(declared: Port, inferred: Port, names: set[str]) -> Port:
-    """What is declared stays. Of the inferred names of sizes, only the inputs' mean anything."""
+    """What is declared wins. An inferred name of a size is kept only if an input has it too."""
     if _is_complete(declared) or declared.type not in ("", inferred.type):
         return declared
     shape = inferred.shape and tuple(
@@ -67,7 +67,7 @@ def _merged(declared: Port, inferred: Port, names: set[str]) -> Port:
 
 
 def _skeleton(graph: ir.Graph, opsets: Mapping[str, int]) -> onnx.GraphProto:
-    """The graph without the contents of its weights."""
+    """Returns the graph without the contents of its weights."""
     inputs, outputs = (list(map(ir.serde.serialize_value, side)) for side in (graph.inputs, graph.outputs))
     weights = [
         _outline(value.const_value, name)
@@ -78,7 +78,7 @@ def _skeleton(graph: ir.Graph, opsets: Mapping[str, int]) -> onnx.GraphProto:
 
 
 def _outline(tensor: ir.TensorProtocol, name: str) -> onnx.TensorProto:
-    if tensor.size > _MOST_READ:
+    if tensor.size > _LARGEST_READ:
         return onnx.TensorProto(name=name, data_type=tensor.dtype, dims=tensor.shape.numpy())
     proto = ir.serde.serialize_tensor(tensor)
     proto.name = name
@@ -110,6 +110,6 @@ def _annotate_bodies(graph: ir.Graph, inferred: onnx.GraphProto) -> None:
             _annotate_bodies(body, attribute.g)
             for value, info in zip(body.outputs, attribute.g.output, strict=True):
                 port = port_of(info)
-                if node.op_type in _STACKING and port.is_tensor and port.dtype is not None and value.graph is body:
+                if node.op_type in _LOOPS and port.is_tensor and port.dtype is not None and value.graph is body:
                     value.type = ir.TensorType(ir.DataType(info.type.tensor_type.elem_type))
                     value.shape = None if port.shape is None else ir.Shape(port.shape)

@@ -13,10 +13,10 @@ from ..compiler.lowering import graph_body
 from ..compiler.tracing import Tracing
 from ..cpu.backend import CpuBackend
 from ..errors import Error, Fail, InvalidArgument
-from ..graph.files import Source, parse
+from ..graph.files import Source, as_source, parse
 from ..graph.load import LoadedModel, load
 from ..graph.scopes import defined_values, needed_nodes, reads
-from ..graph.tensors import array_of, tensor_of, weight_bytes
+from ..graph.tensors import array_of, tensor_of
 from ..image import ModelImage
 from ..ops.registry import CustomOperator, given_inputs
 from ..processors import target
@@ -29,15 +29,11 @@ from ..runtime.pool import default_threads
 from ..runtime.segment import Settings
 from .options import GraphOptimizationLevel
 
-_LARGEST_INLINE = 2_000_000_000  # bytes of weights: a protobuf ends at 2 GiB
-
-
-def _as_source(model: Source | onnx.ModelProto) -> Source:
-    return model.SerializeToString() if isinstance(model, onnx.ModelProto) else model
+_LARGEST_INLINE = 2_000_000_000  # This many bytes of weights still fit a protobuf, which ends at 2 GiB.
 
 
 def open_model(source: Source | ModelImage, custom: Sequence[CustomOperator]) -> LoadedModel:
-    """Of the initialisers, only the overridable ones are still graph inputs."""
+    """Load a model, and leave only the overridable initialisers among its graph's inputs."""
     loaded = load(source)
     names, inputs = {port.name for port in (*loaded.inputs, *loaded.overridable)}, loaded.model.graph.inputs
     kept = [value for value in inputs if value.name in names]
@@ -48,7 +44,7 @@ def open_model(source: Source | ModelImage, custom: Sequence[CustomOperator]) ->
 
 
 def transform(model: ir.Model, transformers: Iterable[Transformer]) -> list[Outcome]:
-    """Run each, and see that the model's interface survives it."""
+    """Run each transformer, and check that it keeps the model's inputs and outputs."""
 
     def interface() -> list[list[str | None]]:
         return [[value.name for value in side] for side in (model.graph.inputs, model.graph.outputs)]
@@ -71,28 +67,29 @@ def transform(model: ir.Model, transformers: Iterable[Transformer]) -> list[Outc
 
 
 def to_proto(model: ir.Model, source: Source) -> onnx.ModelProto:
-    """Standard ONNX, with the ports as `source` declares them: loading drops types that onnx-ir cannot hold."""
+    """Serialise the model with the ports that `source` declares, since loading drops types that onnx-ir lacks."""
     original = parse(source)[0].graph
     inputs, outputs = ({value.name: value for value in side} for side in (original.input, original.output))
-    NameFixPass()(model)  # a rewrite may bring a value into a subgraph that hides its name
+    NameFixPass()(model)  # A rewrite may bring a value into a subgraph that hides its name.
     proto = ir.serde.serialize_model(model)
     for declared, side in (inputs, proto.graph.input), (outputs, proto.graph.output):
         for value in side:
             value.CopyFrom(declared[value.name])
-    proto.ir_version = max(proto.ir_version, 4)  # before that, every initialiser had to be an input
+    proto.ir_version = max(proto.ir_version, 4)  # Before that, every initialiser had to be an input.
     return proto
 
 
 def save(model: ir.Model, source: Source, path: str, weights_file: str | None = None) -> None:
     """Weights go to a file beside the model if `weights_file` names one, or if they are too large for it."""
-    if not weights_file and weight_bytes(model) > _LARGEST_INLINE:
+    weights = (value.const_value for graph in model.graphs() for value in graph.initializers.values())
+    if not weights_file and sum(tensor.nbytes for tensor in weights if tensor is not None) > _LARGEST_INLINE:
         weights_file = f"{Path(path).name}.data"
     proto = to_proto(model, source)
     try:
         if weights_file:
             if Path(weights_file).name != weights_file:
                 raise ValueError(f"the weights' file {weights_file!r} must be a plain name")
-            Path(path).with_name(weights_file).unlink(missing_ok=True)  # onnx would append to it
+            Path(path).with_name(weights_file).unlink(missing_ok=True)  # onnx would append to it.
             for tensor in proto.graph.initializer:
                 if len(tensor.raw_data) >= 1024:
                     onnx.external_data_helper.set_external_data(tensor, weights_file)
@@ -110,11 +107,11 @@ def optimize(
     built_in: bool = True,
     report: list[Outcome] | None = None,
 ) -> onnx.ModelProto:
-    """A rewritten copy of the model: `transformers` run first, then the `built_in` rules, unless the level is off.
+    """Returns a rewritten copy: `transformers` run first, then the `built_in` rules, unless the level is off.
 
     `report` receives what each rule did with each node that it was offered, or why it declined.
     """
-    source = _as_source(model)
+    source = as_source(model)
     result = open_model(source, custom_operators).model
     if GraphOptimizationLevel(level) != GraphOptimizationLevel.ORT_DISABLE_ALL:
         outcomes = transform(result, [*transformers, *([basic_transformer()] if built_in else [])])
@@ -130,11 +127,11 @@ def evaluate(
     *,
     custom_operators: Sequence[CustomOperator] = (),
 ) -> list[Any]:
-    """The values called `names`, anywhere in the main graph, computed from initialisers alone.
+    """Compute the values called `names`, anywhere in the main graph, from initialisers alone.
 
     `initializers` adds to the model's own or replaces them, and may stand for any value.
     """
-    opened = open_model(_as_source(model), custom_operators).model
+    opened = open_model(as_source(model), custom_operators).model
     graph, opsets = opened.graph, opened.opset_imports
     _narrow(graph, names, initializers or {})
     values = {

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import operator
 import os
+import sys
 from dataclasses import dataclass, field, fields
 from enum import IntEnum
 from typing import TYPE_CHECKING, Any, override
@@ -13,6 +14,7 @@ import numpy as np
 
 from ..errors import InvalidArgument, Unsupported
 from ..runtime.cancellation import Cancellation
+from .environment import is_logged
 from .values import OrtValue
 
 if TYPE_CHECKING:
@@ -41,10 +43,13 @@ class ExecutionOrder(IntEnum):
     MEMORY_EFFICIENT = 2
 
 
-class _Checked:
+class _Options:
     """Each option keeps the type of its default, so that a mistake shows where it is made."""
 
     __slots__ = ()
+    logid: str
+    log_severity_level: int
+    config: dict[str, str]
 
     @override
     def __setattr__(self, name: str, value: Any) -> None:
@@ -62,26 +67,28 @@ class _Checked:
             raise ValueError(f"precision must be {' or '.join(map(repr, PRECISIONS))}, not {value!r}")
         object.__setattr__(self, name, value)
 
+    def _add_entry(self, key: str, value: str) -> None:
+        if not isinstance(key, str) or not isinstance(value, str):
+            raise TypeError(f"a configuration entry is a pair of strings, not {key!r} and {value!r}")
+        if not key:
+            raise RuntimeError("a configuration key cannot be empty")
+        self.config[key] = value
 
-def _add_entry(config: dict[str, str], key: str, value: str) -> None:
-    if not isinstance(key, str) or not isinstance(value, str):
-        raise TypeError(f"a configuration entry is a pair of strings, not {key!r} and {value!r}")
-    if not key:
-        raise RuntimeError("a configuration key cannot be empty")
-    config[key] = value
+    def _entry(self, key: str) -> str:
+        if key not in self.config:
+            raise RuntimeError(f"there is no configuration entry with the key {key!r}")
+        return self.config[key]
 
-
-def _entry(config: dict[str, str], key: str) -> str:
-    if key not in config:
-        raise RuntimeError(f"there is no configuration entry with the key {key!r}")
-    return config[key]
+    def log(self, severity: int, message: object) -> None:
+        if is_logged(severity, self.log_severity_level):
+            print(f"[{'VIWEF'[severity]}:sardonyx:{self.logid}] {message}", file=sys.stderr)
 
 
 @dataclass(slots=True, weakref_slot=True, eq=False)
-class SessionOptions(_Checked):
-    """A session takes a copy: later changes do not reach it."""
+class SessionOptions(_Options):
+    """A session copies its options, so later changes do not reach it."""
 
-    intra_op_num_threads: int = 0  # 0 is every processor that the process may use
+    intra_op_num_threads: int = 0  # With 0, there is one for each processor that the process may use.
     inter_op_num_threads: int = 0
     execution_mode: ExecutionMode = ExecutionMode.ORT_SEQUENTIAL
     execution_order: ExecutionOrder = ExecutionOrder.DEFAULT
@@ -97,7 +104,7 @@ class SessionOptions(_Checked):
     log_verbosity_level: int = 0
     use_deterministic_compute: bool = False
     use_per_session_threads: bool = True
-    precision: str = PRECISIONS[0]  # "fast" trades the last digits of float32 products for speed
+    precision: str = PRECISIONS[0]  # "fast" trades the last digits of float32 products for speed.
     config: dict[str, str] = field(default_factory=dict)
     sizes_by_name: dict[str, int] = field(default_factory=dict)
     sizes_by_denotation: dict[str, int] = field(default_factory=dict)
@@ -105,11 +112,8 @@ class SessionOptions(_Checked):
     transformers: list[Transformer] = field(default_factory=list)
     custom_operators: list[CustomOperator] = field(default_factory=list)
 
-    def add_session_config_entry(self, key: str, value: str) -> None:
-        _add_entry(self.config, key, value)
-
-    def get_session_config_entry(self, key: str) -> str:
-        return _entry(self.config, key)
+    add_session_config_entry = _Options._add_entry
+    get_session_config_entry = _Options._entry
 
     def add_free_dimension_override_by_name(self, name: str, size: int) -> None:
         self.sizes_by_name[name] = operator.index(size)
@@ -122,13 +126,13 @@ class SessionOptions(_Checked):
         self.initializers[name] = ort_value.numpy()
 
     def register_graph_transformer(self, transformer: Transformer) -> None:
-        """A rule, or any function that changes an `onnx_ir.Model` in place. These run before the built-in rules."""
+        """Add a rule, or any function that changes an `onnx_ir.Model` in place, ahead of the built-in rules."""
         if not callable(transformer) or isinstance(transformer, type):
             raise TypeError(f"a transformer is a rule's instance or a function of a model, not {transformer!r}")
         self.transformers.append(transformer)
 
     def register_custom_operator(self, custom_operator: CustomOperator) -> None:
-        """One of the kinds in `sardonyx.custom`."""
+        """Add an instance of one of the operator classes in `sardonyx.custom`."""
         if not hasattr(custom_operator, "bind"):
             raise TypeError(f"{custom_operator!r} is not one of the operator classes in sardonyx.custom")
         self.custom_operators.append(custom_operator)
@@ -137,12 +141,12 @@ class SessionOptions(_Checked):
         raise Unsupported(f"native operator libraries such as {library!r} cannot be used: see register_custom_operator")
 
     def copy(self) -> SessionOptions:
-        """Of the options alone: a subclass may have any constructor."""
+        """Returns a plain `SessionOptions`, since a subclass may have any constructor."""
         return SessionOptions(*(copy.copy(getattr(self, option.name)) for option in fields(SessionOptions)))
 
 
 @dataclass(slots=True, weakref_slot=True, eq=False)
-class RunOptions(_Checked):
+class RunOptions(_Options):
     logid: str = ""
     log_severity_level: int = -1
     log_verbosity_level: int = 0
@@ -159,11 +163,8 @@ class RunOptions(_Checked):
     def terminate(self, value: bool) -> None:
         self.cancellation.set(bool(value))
 
-    def add_run_config_entry(self, key: str, value: str) -> None:
-        _add_entry(self.config, key, value)
-
-    def get_run_config_entry(self, key: str) -> str:
-        return _entry(self.config, key)
+    add_run_config_entry = _Options._add_entry
+    get_run_config_entry = _Options._entry
 
     def shrinks_arena(self, card: int | None) -> bool:
         devices = list(filter(None, self.config.get("memory.enable_memory_arena_shrinkage", "").split(";")))

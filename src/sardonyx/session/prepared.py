@@ -15,21 +15,20 @@ from ..cpu.backend import CpuBackend
 from ..errors import InvalidArgument
 from ..graph.tensors import array_of, tensor_of
 from ..image import ModelImage
-from ..interface import Interface, ModelMetadata
 from ..ops.registry import bind
-from ..ports import Port
+from ..ports import Interface, ModelMetadata, Port
 from ..processors import target
 from ..rewrites import Outcome, basic_transformer
 from ..runtime.executable import Trace
 from ..runtime.segment import Settings
 from ..runtime.system.compiling import compiling
 from ..runtime.system.mapping import Stowage, mapping_of, stowing
-from .environment import VERBOSE, log
+from .environment import VERBOSE
 from .inference import complete_outputs
 from .models import open_model, save, transform
 from .options import ExecutionMode, GraphOptimizationLevel, SessionOptions
 
-_NO_VERSION = 2**63 - 1  # what ONNX Runtime reports for a model that has none
+_NO_VERSION = 2**63 - 1  # ONNX Runtime reports this for a model that has none.
 
 
 def new_backend(options: SessionOptions, settings: Settings) -> Backend:
@@ -70,12 +69,12 @@ class PreparedModel:
         self._empty_with_this(model)
 
     def _empty_with_this(self, model: ir.Model) -> None:
-        if not self._options.transformers:  # they may have kept the model
+        if not self._options.transformers:  # A user's transformer may have kept the model.
             weakref.finalize(self, _empty, weakref.ref(model.graph)).atexit = False
 
     def _log(self, outcomes: Iterable[Outcome]) -> None:
         for outcome in outcomes:
-            log(VERBOSE, self._options.log_severity_level, self._options.logid, outcome)
+            self._options.log(VERBOSE, outcome)
 
     def _rewritten(self, model: ir.Model) -> ir.Model:
         if self._optimizing:
@@ -83,7 +82,7 @@ class PreparedModel:
         return model
 
     def tracing(self, ports: Sequence[Port]) -> Trace:
-        """Of the model with these inputs. Weights that are listed as inputs but not fed are constants."""
+        """Returns the compiler for these inputs. Weights that are listed as inputs but not fed are constants."""
         model = self._model
         if self.interface.overridable:
             self._empty_with_this(model := model.clone())
@@ -101,7 +100,7 @@ class PreparedModel:
 
 
 def _empty(reference: weakref.ref[ir.Graph]) -> None:
-    """A graph is full of cycles, so its weights would otherwise wait for the collector."""
+    """Free a graph's weights at once. Its reference cycles would keep them until the collector runs."""
     if (graph := reference()) is None:
         return
     for part in (graph, *graph.subgraphs()):

@@ -1,5 +1,6 @@
 """A session's Chrome trace."""
 
+import contextlib
 import datetime
 import itertools
 import json
@@ -17,7 +18,7 @@ from .environment import CPU_PROVIDER, CUDA_PROVIDER
 _MAX_EVENTS = 1_000_000
 
 
-class Trace:
+class ChromeTrace:
     """Times are on the clock of `time.monotonic`."""
 
     def __init__(self, prefix: str) -> None:
@@ -32,7 +33,7 @@ class Trace:
             self._events.append({"cat": category, "name": name, "ph": "X", **place, **span, "args": arguments})
 
     def add_phase(self, name: str, start: float) -> None:
-        """Something that began at `start` and has just ended."""
+        """Record a phase that began at `start` and has just ended."""
         self._add("Session", name, start, time.monotonic() - start)
 
     def add_kernels(self, timings: Iterable[Timing]) -> None:
@@ -53,16 +54,14 @@ class Trace:
             )
 
     def save(self) -> str:
-        """The new file's path."""
+        """Write the trace to a new file, and return its path."""
         stamp = datetime.datetime.now().strftime("%Y-%m-%d_%H-%M-%S")
         for number in itertools.count():
             path = f"{self._prefix}_{stamp}{f'_{number}' if number else ''}.json"
             try:
-                with Path(path).open("x") as file:
+                with contextlib.suppress(FileExistsError), Path(path).open("x") as file:
                     json.dump(list(self._events), file)
-                break
-            except FileExistsError:
-                continue
+                    break
             except OSError as error:
                 raise Fail(f"cannot write the profile {path!r}: {error.strerror}") from error
         return path

@@ -30,7 +30,7 @@ from ..runtime.system.compiling import compiling
 from ..runtime.system.locks import Lock
 from ..runtime.system.mapping import evict
 from . import subprograms
-from .environment import INFO, VERBOSE, is_logged, log
+from .environment import INFO, VERBOSE, is_logged
 from .options import SessionOptions
 
 if TYPE_CHECKING:
@@ -42,7 +42,7 @@ CACHE_KEY = "sardonyx.cache_key"
 CACHE_KEEP = "sardonyx.cache_keep"
 _WORTH_COLLECTING = 4 << 20  # bytes of weights
 
-# Every other option, configuration entry and variable of ours is taken to change programs.
+# Every other option, configuration entry and SARDONYX_ variable is assumed to change the compiled program.
 _NOT_IN_KEY = {
     "intra_op_num_threads",
     "inter_op_num_threads",
@@ -85,7 +85,7 @@ class ProgramSource:
         interface = self._cached.interface if self._cached else None
         if interface is None:
             image = _read_image(source)
-            with contextlib.suppress(OSError):  # a pipe cannot be read again
+            with contextlib.suppress(OSError):  # A pipe cannot be read again.
                 self._stamps = self._stamped({OWN_FILE, *(extent.location for extent in image.extents)})
             interface = self._prepare(image).interface
         self.interface = interface
@@ -96,7 +96,7 @@ class ProgramSource:
 
     @functools.cached_property
     def digests(self) -> dict[str, str]:
-        """Of the model's files as they were loaded. Without the cache, few sessions need them."""
+        """Returns the digests of the model's files as they were loaded. Without the cache, few sessions need them."""
         if self._cached or isinstance(self._source, bytes):
             return self._cached.digests if self._cached else {}
         with contextlib.suppress(OSError):
@@ -106,15 +106,15 @@ class ProgramSource:
         raise changed(self._source)
 
     def _open_cache(self, path: Path) -> None:
-        report = functools.partial(_report, self._options.log_severity_level, self._options.logid)
+        options = self._options  # The cache keeps `report`, which must not keep this object alive.
+
+        def report(message: str) -> None:
+            options.log(INFO, f"compile cache: {message}")
+
         try:
-            key = _key(self._options), self._settings.device and self._settings.device.identity
-            self._cached = CachedModel(path, key, _find_locations, report, self._options.config.get(CACHE_KEEP) == "1")
-        except (
-            OSError,
-            ValueError,
-            RuntimeException,
-        ) as error:  # the loader explains what is wrong with the model's own files
+            key = _key(options), self._settings.device and self._settings.device.identity
+            self._cached = CachedModel(path, key, _find_locations, report, options.config.get(CACHE_KEEP) == "1")
+        except (OSError, ValueError, RuntimeException) as error:  # The loader explains a fault in the model's files.
             self._refusal = str(error)
             report(f"not used: {error}")
             if isinstance(error, folder.NotPrivate):
@@ -132,7 +132,7 @@ class ProgramSource:
         return self._prepared
 
     def _original(self) -> ModelImage:
-        """The model as it was when the session began. Its files are read again only if the cache was damaged."""
+        """Returns the model as the session first read it. The files are read again only if the cache was damaged."""
         if isinstance(self._source, bytes):
             return _read_image(self._source)
         if image := self._image or (self._cached and self._cached.image()):
@@ -145,12 +145,12 @@ class ProgramSource:
 
     @compiling()
     def tracing(self, ports: Sequence[Port]) -> Trace:
-        """The compiler, for the model with these inputs."""
+        """Returns the compiler for the model with these inputs."""
         with self._lock:
             return (self._prepared or self._prepare(self._original())).tracing(ports)
 
     def usual(self, inputs: Sequence[Any] | None, profile: list[Timing] | None) -> Traced | None:
-        """The `Trace` for runs that override no initialiser."""
+        """Take from the cache, or else compile, a program for runs that override no initialiser."""
         scale = None if inputs is None else sum(x.size for x in inputs if isinstance(x, np.ndarray))
         if self._cached and (stored := self._cached.take(scale)):
             return subprograms.revived(stored, self._settings), None
@@ -161,12 +161,12 @@ class ProgramSource:
             assert self._image
             if self._cached:
                 store = functools.partial(self._cached.store, self.interface, self._image, scale)
-                subprograms.keep_stored(traced[0], store)
-            self._let_go(traced[0].program, needed_run=inputs is not None)
+                subprograms.Recorder(traced[0], store).store()
+            self._release_graph(traced[0].program, needed_run=inputs is not None)
         return traced
 
-    def _let_go(self, program: Program, needed_run: bool) -> None:
-        """Most sessions compile once, so the graph is dropped after that, and loaded again if another turns up."""
+    def _release_graph(self, program: Program, needed_run: bool) -> None:
+        """Most sessions compile once, so the graph is then dropped, and loaded again if another variant is needed."""
         assert self._image
         options, size = self._options, len(self._image.skeleton) + sum(map(len, self._image.blocks))
         evict(self._image.skeleton, *self._image.blocks)
@@ -179,7 +179,7 @@ class ProgramSource:
             serves_all = not needed_run and all(port.shape != () for port in self.interface.inputs)
             if isinstance(self._source, bytes) or serves_all:
                 self._image = None
-        if size >= _WORTH_COLLECTING:  # compiling leaves cycles, and the collector counts objects, not their bytes
+        if size >= _WORTH_COLLECTING:  # Compiling leaves cycles, and the collector counts objects, not their bytes.
             gc.collect()
             pages.trim()
 
@@ -189,16 +189,13 @@ def changed(path: object) -> Fail:
 
 
 def _is_observed(options: SessionOptions) -> bool:
+    """Returns whether the user asked to see the compilation, which must then happen exactly once."""
     return bool(options.optimized_model_filepath) or is_logged(VERBOSE, options.log_severity_level) or debug_level() > 1
 
 
 def _may_be_cached(options: SessionOptions) -> bool:
     unnamed_code = (options.transformers or options.custom_operators) and not options.config.get(CACHE_KEY)
     return folder.is_enabled() and not (options.initializers or unnamed_code or _is_observed(options))
-
-
-def _report(threshold: int, logid: str, message: str) -> None:
-    log(INFO, threshold, logid, f"compile cache: {message}")
 
 
 def _key(options: SessionOptions) -> object:

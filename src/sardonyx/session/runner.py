@@ -21,7 +21,7 @@ from .options import SessionOptions
 from .program_source import ProgramSource
 from .values import OrtValue
 
-MAX_OVERRIDING = 8  # sets of overridden initialisers whose programs are kept
+MAX_OVERRIDING = 8  # Programs are kept for this many sets of overridden initialisers.
 
 
 class Runner:
@@ -46,14 +46,14 @@ class Runner:
         profile: list[Timing] | None = None,
         into: Sequence[np.ndarray | None] | None = None,
     ) -> list[Any]:
-        """Every output. See `Executable.run` for `into`."""
+        """Returns every output. See `Executable.run` for `into`."""
         # Only checked inputs are remembered, so arrays of the same shapes and types need no second look.
         arrays = feeds.plain_arrays(self._names, feed)
         if arrays is not None and (launch := self.usual.launches.get(signature(arrays))):
             return launch.run(arrays, profile, into)
         if self.settings.device and (outputs := self._run_on_card(feed, profile, into)) is not None:
             return outputs
-        ports, executable = list(self.inputs.values()), self.usual
+        ports = list(self.inputs.values())
         if feed.keys() != self.inputs.keys():
             self.require_inputs(feed)
             feed = {name: value for name, value in feed.items() if value is not None}
@@ -62,12 +62,11 @@ class Runner:
                     raise InvalidArgument(f"the model has no input {name!r}: its inputs are {list(self.inputs)}")
             ports += (port for name, port in self.overridable.items() if name in feed)
         inputs = [feeds.checked(port, feed.get(port.name)) for port in ports]
-        if len(ports) > len(self.inputs):
-            executable = self._overriding_executable(ports)
+        executable = self._overriding_executable(ports) if len(ports) > len(self.inputs) else self.usual
         return executable.run(inputs, profile, into)
 
     def run_bound(self, feed: Mapping[str, Any], profile: list[Timing] | None, into: Sequence[Any] | None) -> list[Any]:
-        """Like `run`, but an entry of `into` may also be on a card, or be a card's `Memory`. Each is only an offer."""
+        """Like `run`, but an entry of `into` may also be on a GPU, or be a GPU's `Memory`. Any may go unused."""
         if self.settings.device and (outputs := self._run_on_card(feed, profile, into)) is not None:
             return outputs
         return self.run(feed, profile, [x if isinstance(x, np.ndarray) else None for x in into or ()])
@@ -75,7 +74,7 @@ class Runner:
     def _run_on_card(
         self, feed: Mapping[str, Any], profile: list[Timing] | None, into: Sequence[Any] | None
     ) -> list[Any] | None:
-        """None unless a compiled variant serves this feed with one launch on the card. Else tensors pass the host."""
+        """Returns None unless one launch on the GPU serves this feed. Otherwise tensors go through the host."""
         if feed.keys() != self.inputs.keys():
             return None
         values = [x.contents if isinstance(x := feed[name], OrtValue) else x for name in self._names]
@@ -102,7 +101,7 @@ class Runner:
             executable = self._overriding.pop(names, None) or Executable(self.program_source.tracing(ports))
             self._overriding[names] = executable
             if len(self._overriding) > MAX_OVERRIDING:
-                del self._overriding[next(iter(self._overriding))]  # the one unused for longest
+                del self._overriding[next(iter(self._overriding))]  # It is the least recently used.
         return executable
 
 

@@ -1,4 +1,4 @@
-"""Programs with control flow, to the cache and back. Their subprograms are compiled only as runs enter them."""
+"""Cache programs with control flow, whose subprograms are compiled only as runs enter them."""
 
 import weakref
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from ..runtime.interpreter import LoadedProgram
 from ..runtime.program import HostCall, Program, Variants
 from ..runtime.segment import Mismatch, Settings
 
-_MOST_STORES = 8  # a body may need a new variant in every trip
+_MOST_STORES = 8  # A loop's body may need a new variant in every iteration.
 
 
 def _with_attributes(program: Program, change: Callable[[Any], Any]) -> Program:
@@ -28,14 +28,11 @@ def has_any(program: Program) -> bool:
     return any(isinstance(x, Executable) for call in calls for x in call.attributes.values())
 
 
-def keep_stored(loaded: LoadedProgram, store: Callable[[Program], None]) -> None:
-    """Store it as plain data now, and again whenever one of its subprograms gains a variant."""
-    _Keeper(loaded, store).store()
+class Recorder:
+    """Stores a program as plain data, and does so again whenever one of its subprograms gains a variant."""
 
-
-class _Keeper:
     def __init__(self, loaded: LoadedProgram, store: Callable[[Program], None]) -> None:
-        self._loaded, self._store = weakref.ref(loaded), store  # its subprograms refer to this object
+        self._loaded, self._store = weakref.ref(loaded), store  # Its subprograms refer to this object.
         self._stores = 0
 
     def store(self) -> None:
@@ -51,7 +48,7 @@ class _Keeper:
 
 
 def revived(program: Program, settings: Settings) -> LoadedProgram:
-    """Its subprograms cannot compile. A run that needs more of one is a `Mismatch` of the whole program."""
+    """Load a cached program. Its subprograms cannot compile, so a run that needs a new variant raises `Mismatch`."""
 
     def runnable(attribute: Any) -> Any:
         if not isinstance(attribute, Variants):

@@ -22,7 +22,7 @@ Array = np.ndarray | DeviceArray
 
 
 def memory_of(device_type: str, device_id: int) -> Memory | None:
-    """A card's memory, or None for the CPU's."""
+    """Returns a GPU's memory, or None for the CPU's."""
     if device_type.lower() == "cpu":
         return None
     if device_type.lower() not in ("cuda", "gpu"):
@@ -45,7 +45,7 @@ def _layout(shape: Sequence[int], element_type: Any) -> tuple[tuple[int, ...], n
 
 
 def array_at(pointer: int, shape: Sequence[int], element_type: Any, memory: Memory | None = None) -> Array:
-    """A view of memory that the caller owns and keeps alive."""
+    """Returns a view of memory that the caller owns and keeps alive."""
     sizes, dtype = _layout(shape, element_type)
     if 0 in sizes:
         return memory.empty(sizes, dtype) if memory else np.empty(sizes, dtype)
@@ -61,7 +61,7 @@ def array_at(pointer: int, shape: Sequence[int], element_type: Any, memory: Memo
 
 
 def overwrite(target: Array, source: Array) -> None:
-    """With as many elements of the same type."""
+    """The source must have as many elements as the target, of the same type."""
     if isinstance(target, DeviceArray):
         target.fill(source)
     else:
@@ -69,26 +69,10 @@ def overwrite(target: Array, source: Array) -> None:
 
 
 def dtype_for(element_type: int) -> np.dtype:
-    """onnx is imported only here and below, where its codes are asked for: a cache hit does without it."""
+    """This module imports onnx only where its type codes are asked for, since a cache hit does without it."""
     from ..graph.tensors import dtype_of
 
     return dtype_of(element_type)
-
-
-def element_code(dtype: np.dtype) -> int:
-    import onnx
-
-    return int(onnx.helper.np_dtype_to_tensor_dtype(dtype))
-
-
-def _type_name(value: Any) -> str:
-    import onnx
-
-    if isinstance(value, list):
-        return f"seq({_type_name(value[0])})" if value else "seq()"
-    if isinstance(value, Array):
-        return f"tensor({onnx.TensorProto.DataType.Name(element_code(value.dtype)).lower()})"
-    return "map" if isinstance(value, dict) else ""
 
 
 class OrtValue:
@@ -99,7 +83,7 @@ class OrtValue:
     def ortvalue_from_numpy(
         cls, numpy_obj: np.ndarray, device_type: str = "cpu", device_id: int = 0, vendor_id: int = -1
     ) -> OrtValue:
-        """Shares the array's memory, if that is in C order and the device is the CPU."""
+        """The value shares the array's memory if that is in C order and the device is the CPU."""
         memory = memory_of(device_type, device_id)
         if not isinstance(numpy_obj, np.ndarray) or numpy_obj.dtype.kind in "OUS":
             raise RuntimeError("an OrtValue can only be made from a NumPy array of numbers")
@@ -107,7 +91,7 @@ class OrtValue:
 
     @classmethod
     def ortvalue_from_numpy_with_onnx_type(cls, data: np.ndarray, onnx_element_type: int) -> OrtValue:
-        """The array's bits, read as another type of the same width."""
+        """Read the array's bits as another type of the same width."""
         array, dtype = cls.ortvalue_from_numpy(data).numpy(), dtype_for(onnx_element_type)
         if dtype.itemsize != array.itemsize or dtype.hasobject:
             raise RuntimeError(f"elements of {array.dtype} cannot be read as {dtype}")
@@ -122,7 +106,7 @@ class OrtValue:
 
     @classmethod
     def from_dlpack(cls, data: Any, is_bool_tensor: bool = False) -> OrtValue:
-        """From a capsule, or from anything that has `__dlpack__`."""
+        """`data` is a capsule, or anything that has `__dlpack__`."""
         array = dlpack.imported(data)
         if isinstance(array, DeviceArray):
             if is_bool_tensor and array.dtype.itemsize == 1:
@@ -142,17 +126,26 @@ class OrtValue:
         return self.contents
 
     def numpy(self) -> np.ndarray:
-        """The tensor itself, or a copy if it is on a GPU."""
+        """Returns the tensor itself, or a copy if it is on a GPU."""
         return self.contents if isinstance(self.tensor, np.ndarray) else np.asarray(self.contents)
 
     def shape(self) -> list[int]:
         return list(self.tensor.shape)
 
     def data_type(self) -> str:
-        return _type_name(self.contents)
+        import onnx
+
+        if isinstance(self.contents, list):
+            return f"seq({OrtValue(self.contents[0]).data_type()})" if self.contents else "seq()"
+        if self.is_tensor():
+            return f"tensor({onnx.TensorProto.DataType.Name(self.element_type()).lower()})"
+        return "map" if isinstance(self.contents, dict) else ""
 
     def element_type(self) -> int:
-        return element_code((self.contents[0] if self.is_tensor_sequence() else self.tensor).dtype)
+        import onnx
+
+        tensor = self.contents[0] if self.is_tensor_sequence() else self.tensor
+        return int(onnx.helper.np_dtype_to_tensor_dtype(tensor.dtype))
 
     def data_ptr(self) -> int:
         return address_of(self.tensor)

@@ -28,9 +28,9 @@ def cache_command(clear: bool, as_json: bool) -> None:
     try:
         for usage in folder.entries(location) if clear else ():
             shutil.rmtree(usage.path)
-        present = folder.entries(location)
     except OSError as error:
-        raise click.ClickException(f"cannot {'clear' if clear else 'read'} the cache: {error}") from error
+        raise click.ClickException(f"cannot clear the cache: {error}") from error
+    present = folder.entries(location)
     models: list[dict[str, Any]] = []
     for usage in reversed(present):
         if found := describe(usage.path):

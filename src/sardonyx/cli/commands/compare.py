@@ -26,7 +26,7 @@ _CAUSES = {
 
 
 class _Peer:
-    """ONNX Runtime, on one feed."""
+    """Runs models in ONNX Runtime."""
 
     def __init__(self, threads: int) -> None:
         os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
@@ -41,11 +41,11 @@ class _Peer:
             options.graph_optimization_level = self._module.GraphOptimizationLevel.ORT_DISABLE_ALL
         try:
             yield self._module.InferenceSession(model, options, ["CPUExecutionProvider"])
-        except Exception as error:  # its errors share no base
+        except Exception as error:  # Its errors share no base.
             raise Fail(f"ONNX Runtime cannot run the model: {' '.join(str(error).split())}") from error
 
     def outputs(self, model: Path | bytes, feed: Feed) -> dict[str, Any]:
-        """With its optimiser off, since that changes results too."""
+        """The optimiser is off, since it changes results too."""
         with self._session(model, optimizing=False) as session:
             return named_outputs(session, feed)
 
@@ -87,15 +87,13 @@ def compare_command(
     session = open_session(model, threads, precision=precision)
     feed = inputs.feed(session)
     actual = named_outputs(session, feed)
-    ours = median_seconds(session, feed, runs, "Timing Sardonyx")  # before the peer has threads, which spin when idle
+    ours = median_seconds(session, feed, runs, "Timing Sardonyx")  # The peer's idle threads would spin.
     theirs = peer.seconds(model, feed, runs)
     results = {name: difference(actual[name], value, tolerance) for name, value in peer.outputs(model, feed).items()}
     differs, found = any(result.differs for result in results.values()), None
     if differs:
         try:
-            found = first_divergence(
-                model, feed, lambda prefix: peer.outputs(prefix, feed), tolerance, threads, precision
-            )
+            found = first_divergence(model, feed, peer.outputs, tolerance, threads, precision)
         except Error as error:
             remark(f"The search for the first node that differs failed: {error.reason}")
     if as_json:

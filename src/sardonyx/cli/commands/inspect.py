@@ -1,6 +1,5 @@
 """`sardonyx inspect`: what a model is made of, and whether it can run."""
 
-import contextlib
 import logging
 from collections import Counter, defaultdict
 from pathlib import Path
@@ -129,22 +128,18 @@ def _try_lowering(node: ir.Node, call: Call) -> None:
             given.append(None)
         elif (weight := _weight(value)) is not None:
             given.append(Constant(array_of(weight)))
-        elif isinstance(value.type, ir.TensorType) and value.dtype and _is_usable(value.shape):
-            assert value.shape is not None
+        elif isinstance(value.type, ir.TensorType) and value.dtype and value.shape is not None:
+            if not all(isinstance(size, int) and size >= 0 for size in value.shape):
+                return
             given.append(Constant(np.broadcast_to(np.ones((), value.dtype.numpy()), value.shape.numpy())))
         else:
             return
     try:
-        with contextlib.suppress(NeedsValue, NeedsData):
-            call.lower(given)
+        call.lower(given)
     except Unsupported:
         raise
-    except Error:
-        return  # the stand-in contents may be to blame
-
-
-def _is_usable(shape: ir.Shape | None) -> bool:
-    return shape is not None and all(isinstance(size, int) and size >= 0 for size in shape)
+    except (Error, NeedsValue, NeedsData):
+        return  # The stand-in contents may be to blame.
 
 
 def _problem(operator: str, reason: str, nodes: list[str]) -> str:

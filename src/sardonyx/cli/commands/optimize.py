@@ -14,7 +14,8 @@ from ..display import json_option, status, table, to_json
 from ..io.sources import model_argument, weight_files
 from ..io.staging import staged
 
-_QUOTED_NAME = re.compile(r"""(?<!\w)('([^'\\]|\\.)*'|"([^"\\]|\\.)*")""")  # left out, so that like reasons add up
+# Names are left out of the summary, so that like reasons add up.
+_QUOTED_NAME = re.compile(r"""(?<!\w)('([^'\\]|\\.)*'|"([^"\\]|\\.)*")""")
 
 
 @click.command("optimize")

@@ -18,20 +18,12 @@ from ...errors import InvalidArgument
 from ...runtime.pool import default_threads
 from ..display import json_option, status, to_json
 from ..io.folders import data_sets, numbered_files, stored_feed
-from ..io.inputs import Feed, generated_inputs
-from ..io.sessions import (
-    arena_option,
-    level_option,
-    options_from,
-    pattern_option,
-    precision_option,
-    provider_option,
-    timed,
-)
+from ..io.inputs import Feed, generated_inputs, named_sizes
+from ..io.sessions import session_flags, timed
 from ..io.sources import model_argument
 from ..io.staging import refuse_inputs
 
-_PERCENTILES = {"P50": 0.5, "P90": 0.9, "P95": 0.95, "P99": 0.99, "P999": 0.999}
+_QUANTILES = {"Min": 0, "Max": 1, "P50": 0.5, "P90": 0.9, "P95": 0.95, "P99": 0.99, "P999": 0.999}
 _MODE = "perf.mode"
 
 
@@ -46,13 +38,6 @@ def _selecting(mode: str | None) -> Callable[[click.Context, click.Parameter, An
     return callback
 
 
-def _sizes(_: click.Context, __: click.Parameter, texts: Sequence[str]) -> dict[str, int]:
-    pairs = [text.rpartition(":") for text in texts]
-    if not all(name and size.isdecimal() for name, _colon, size in pairs):
-        raise click.BadParameter("it takes NAME:SIZE")
-    return {name: int(size) for name, _colon, size in pairs}
-
-
 def _entries(_: click.Context, __: click.Parameter, text: str) -> dict[str, str]:
     pairs = [entry.partition("|") for entry in text.split()]
     if not all(key and value for key, _bar, value in pairs):
@@ -60,7 +45,7 @@ def _entries(_: click.Context, __: click.Parameter, text: str) -> dict[str, str]
     return {key: value for key, _bar, value in pairs}
 
 
-_count, _positive = click.IntRange(min=0), click.IntRange(min=1)
+_count, _positive, _sizes = click.IntRange(min=0), click.IntRange(min=1), named_sizes(":")
 
 
 @click.command("perf")
@@ -75,23 +60,17 @@ _count, _positive = click.IntRange(min=0), click.IntRange(min=1)
     help="Seconds to run for.  [default: 600]",
 )
 @click.option("-r", "repeats", type=_positive, callback=_selecting("times"), help="Runs to make.  [default: 1000]")
-@provider_option
 @click.option("-c", "concurrency", type=_positive, default=1, help="Simultaneous runs.")
 @click.option("-x", "intra", type=_count, default=0, help="Threads for each run; 0 is every processor.")
 @click.option("-y", "inter", type=_count, default=0, help="Inter-op threads.")
 @click.option("-P", "parallel", is_flag=True, help="Use the parallel executor.")
-@level_option
-@precision_option
+@session_flags
 @click.option("-u", "optimized", default="", metavar="PATH", help="Save the optimised model.")
 @click.option("-p", "profile", default="", metavar="PREFIX", help="Write a profile.")
 @click.option("-I", "generate", is_flag=True, help="Generate inputs; free dimensions are 1.")
 @click.option("-S", "seed", type=click.IntRange(min=-1), default=-1, help="Seed for generated inputs.")
 @click.option("-f", "by_name", multiple=True, callback=_sizes, metavar="NAME:SIZE", help="Fix a free dimension.")
-@click.option(
-    "-F", "by_denotation", multiple=True, callback=_sizes, metavar="NAME:SIZE", help="The same by denotation."
-)
-@arena_option
-@pattern_option
+@click.option("-F", "denoted", multiple=True, callback=_sizes, metavar="NAME:SIZE", help="The same by denotation.")
 @click.option("-z", "flush", is_flag=True, help="Treat denormals as zero.")
 @click.option("-D", "no_spinning", is_flag=True, help="Let idle threads sleep at once.")
 @click.option("-C", "config", default="", callback=_entries, metavar="ENTRIES", help='Config entries: "k|v k|v".')
@@ -113,7 +92,7 @@ def perf_command(model: Path, result_file: Any, **flags: Any) -> None:
     refuse_inputs([Path(name) for name in written if name], model, list(model.parent.glob("*/*.pb")))
     report = _Report(flags["as_json"])
     began = time.perf_counter()
-    session = InferenceSession(model, _options(flags), [flags["provider"]])
+    session = InferenceSession(model, _options(flags), flags["providers"])
     report.add("Session creation time cost", time.perf_counter() - began, "s")
     if flags["only_create"]:
         report.finish()
@@ -132,30 +111,35 @@ def perf_command(model: Path, result_file: Any, **flags: Any) -> None:
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     if flags["profile"]:
         session.end_profiling()
-    _add_totals(report, latencies, elapsed, usage, peak, flags["statistics"] or result_file is None)
+    total, count, ordered = sum(latencies), len(latencies), sorted(latencies)
+    report.add("Total inference time cost", total, "s")
+    report.add("Total inference requests", count)
+    report.add("Average inference time cost", total / count * 1e3, "ms")
+    report.add("Total inference run time", elapsed, "s")
+    report.add("Number of inferences per second", count / elapsed)
+    report.add("Avg CPU usage", usage, "%")
+    report.add("Peak working set size", peak, "bytes")
+    if flags["statistics"] or result_file is None:
+        for name, share in _QUANTILES.items():
+            report.add(f"{name} Latency", ordered[min(int(count * share), count - 1)], "s")
     report.finish()
     if result_file:
-        name = model.parent.resolve().name
-        csv.writer(result_file, lineterminator="\n").writerows(
-            (name, f"{t:g}", peak, usage, n) for n, t in enumerate(latencies)
-        )
+        name, writer = model.parent.resolve().name, csv.writer(result_file, lineterminator="\n")
+        writer.writerows((name, f"{latency:g}", peak, usage, n) for n, latency in enumerate(latencies))
 
 
 def _options(flags: dict[str, Any]) -> SessionOptions:
-    options = options_from(flags)
+    options: SessionOptions = flags["options"]
     options.intra_op_num_threads, options.inter_op_num_threads = flags["intra"], flags["inter"]
     options.optimized_model_filepath = flags["optimized"]
     options.enable_profiling, options.profile_file_prefix = bool(flags["profile"]), flags["profile"]
-    for name, size in flags["by_name"].items():
-        options.add_free_dimension_override_by_name(name, size)
-    for denotation, size in flags["by_denotation"].items():
-        options.add_free_dimension_override_by_denotation(denotation, size)
+    options.sizes_by_name = flags["by_name"]
+    options.sizes_by_denotation = {denotation.lower(): size for denotation, size in flags["denoted"].items()}
     if flags["flush"]:
         options.add_session_config_entry("session.set_denormal_as_zero", "1")
     if flags["no_spinning"]:
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    for key, value in flags["config"].items():
-        options.add_session_config_entry(key, value)
+    options.config |= flags["config"]
     return options
 
 
@@ -191,7 +175,7 @@ def _measure(session: InferenceSession, feeds: Sequence[Feed], flags: dict[str, 
 
 
 class _Report:
-    """Lines as they come, or one JSON object at the end whose keys are their labels and units."""
+    """Prints lines as they come, or at the end one JSON object whose keys are their labels and units."""
 
     def __init__(self, as_json: bool) -> None:
         self._as_json = as_json
@@ -205,20 +189,3 @@ class _Report:
     def finish(self) -> None:
         if self._as_json:
             click.echo(to_json(self._figures))
-
-
-def _add_totals(
-    report: _Report, latencies: list[float], elapsed: float, usage: int, peak: int, percentiles: bool
-) -> None:
-    total, count, ordered = sum(latencies), len(latencies), sorted(latencies)
-    report.add("Total inference time cost", total, "s")
-    report.add("Total inference requests", count)
-    report.add("Average inference time cost", total / count * 1e3, "ms")
-    report.add("Total inference run time", elapsed, "s")
-    report.add("Number of inferences per second", count / elapsed)
-    report.add("Avg CPU usage", usage, "%")
-    report.add("Peak working set size", peak, "bytes")
-    if percentiles:
-        shares = {name: ordered[int(count * share)] for name, share in _PERCENTILES.items()}
-        for name, latency in {"Min": ordered[0], "Max": ordered[-1], **shares}.items():
-            report.add(f"{name} Latency", latency, "s")

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from ...session.profiling import Trace
+from ...session.profiling import ChromeTrace
 from ..display import json_option, progress, status, to_json
 from ..io.inputs import Inputs, input_options
 from ..io.sessions import median_seconds, open_session, precision_option, runs_option, threads_option
@@ -53,7 +53,7 @@ def profile_command(
         feed = inputs.feed(session)
         session.run(None, feed)
         seconds = median_seconds(session, feed, runs)
-        events = Trace(str(drafts[0].with_name("trace"))) if trace else None
+        events = ChromeTrace(str(drafts[0].with_name("trace"))) if trace else None
         timings = [session.profile_kernels(feed) for _ in progress(range(runs), "Profiling")]
         rows = kernel_rows(timings, merge)
         summary = (
@@ -65,8 +65,5 @@ def profile_command(
             Path(events.save()).replace(drafts[0])
         if html:
             drafts[-1].write_text(profile_page(model.name, summary, rows, ceilings), encoding="utf-8")
-    if as_json:
-        kernels = [row._asdict() for row in rows]
-        click.echo(to_json({"seconds": seconds, "ceilings": ceilings._asdict(), "kernels": kernels}))
-    else:
-        click.echo(f"{kernel_table(rows, ceilings, top)}\n{summary}")
+    report = {"seconds": seconds, "ceilings": ceilings._asdict(), "kernels": [row._asdict() for row in rows]}
+    click.echo(to_json(report) if as_json else f"{kernel_table(rows, ceilings, top)}\n{summary}")

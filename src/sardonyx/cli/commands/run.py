@@ -58,10 +58,7 @@ def run_command(
             _save(draft, {name: outputs[name] for name in names}, inputs.pixels)
     if timing:
         times["second run"] = timed(session, feed)
-    if as_json:
-        click.echo(to_json(outputs))
-    else:
-        click.echo("\n".join(_summary(name, value) for name, value in outputs.items()))
+    click.echo(to_json(outputs) if as_json else "\n".join(_summary(name, value) for name, value in outputs.items()))
     remark(", ".join(f"{name} {seconds * 1e3:,.2f} ms" for name, seconds in times.items()).capitalize())
 
 
@@ -71,8 +68,7 @@ def _destination(text: str, names: list[str]) -> tuple[Path, list[str]]:
     if name is None and "=" in path.name:
         raise InvalidArgument(f"the model has no output {text.partition('=')[0]!r}: its outputs are {names}")
     if path.suffix.lower() not in (*formats.SUFFIXES, *images.SUFFIXES):
-        known = ", ".join(formats.SUFFIXES)
-        raise InvalidArgument(f"cannot tell the format of {rest!r}: it must end in {known} or an image's suffix")
+        raise formats.unknown_format(rest)
     if name is None and len(names) != 1 and path.suffix.lower() not in formats.BUNDLES:
         raise InvalidArgument(f"{rest!r} holds one output: pass -o NAME=FILE for one of {names}, or use .npz or .json")
     return path, names if name is None else [name]

@@ -14,15 +14,7 @@ from ...errors import Error, InvalidArgument, Unsupported, printable
 from ..display import json_option, progress, to_json
 from ..io.folders import data_sets, stored_feed, stored_values
 from ..io.paths import exists
-from ..io.sessions import (
-    arena_option,
-    level_option,
-    named_outputs,
-    options_from,
-    pattern_option,
-    precision_option,
-    provider_option,
-)
+from ..io.sessions import named_outputs, session_flags
 from ..report.differences import Unlike, gaps, is_discrete, paired
 
 _SUCCEEDED, _NOT_IMPLEMENTED, _FAILED = "succeeded", "not implemented", "failed"
@@ -44,12 +36,8 @@ class Result(NamedTuple):
 @click.option("-j", "jobs", type=_positive, default=1, help="Models to test at once.")
 @click.option("-c", "concurrency", type=_positive, default=1, help="Simultaneous runs of each model.")
 @click.option("-r", "repeats", type=_positive, default=1, help="Times to run each data set.")
-@provider_option
-@level_option
-@precision_option
+@session_flags
 @click.option("-x", "parallel", is_flag=True, help="Use the parallel executor.")
-@arena_option
-@pattern_option
 @click.option("-v", "verbose", is_flag=True, help="List the cases that succeed too.")
 @json_option
 def test_command(folders: Sequence[Path], names: Sequence[str], as_json: bool, **flags: Any) -> None:
@@ -122,12 +110,12 @@ def _test_model(model: Path, flags: dict[str, Any]) -> list[Result]:
             return failure(folder, error)
         return Result(_name(model), str(folder), _FAILED if reason else _SUCCEEDED, reason)
 
-    options, folders = options_from(flags), list[Path]()
+    folders: list[Path] = []
     try:
         if not (folders := data_sets(model)):
             raise InvalidArgument("no folder beside it has input_N.pb or output_N.pb files")
         tolerances = _tolerances(model.with_name("config.txt"), flags["absolute"], flags["relative"])
-        session = InferenceSession(model, options, [flags["provider"]])
+        session = InferenceSession(model, flags["options"], flags["providers"])
     except Exception as error:
         return [failure(place, error) for place in folders or [model]]
     with ThreadPoolExecutor(flags["concurrency"]) as pool:
@@ -137,7 +125,7 @@ def _test_model(model: Path, flags: dict[str, Any]) -> list[Result]:
 
 
 def _tolerances(config: Path, absolute: float, relative: float) -> tuple[float, float]:
-    """A test's own, in lines of `key: value`, come first."""
+    """The tolerances in a test's own file, in lines of `key: value`, override the command's."""
     try:
         lines = config.read_text("utf-8-sig").splitlines() if exists(config) else []
         entries = {key.strip(): value for key, _, value in (line.partition(":") for line in lines)}
@@ -150,7 +138,7 @@ def _tolerances(config: Path, absolute: float, relative: float) -> tuple[float, 
 
 
 def _mismatch(session: InferenceSession, folder: Path, absolute: float, relative: float) -> str:
-    """What is wrong with the outputs, or nothing."""
+    """Returns what is wrong with the outputs, or ""."""
     expected = stored_values(folder, "output", session.get_outputs())
     if not expected:
         return "it has no output_N.pb file to check against"

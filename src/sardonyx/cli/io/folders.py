@@ -39,7 +39,7 @@ def stored_values(folder: Path, side: str, ports: Sequence[NodeArg]) -> dict[str
     for file, port in zip(files, ports, strict=False):
         name, value = read_protobuf(file, port.type)
         name = name if name in names else port.name
-        if name in values and names.count(name) == 1:  # a model may list an output twice
+        if name in values and names.count(name) == 1:  # A model may list an output twice.
             raise InvalidArgument(f"two files in {str(folder)!r} hold the {side} {name!r}")
         values[name] = value
     return values

@@ -23,14 +23,19 @@ from ...symbolic.dtypes import BF16, BOOL, F32, I8, SMALL_FLOATS, SMALL_INTEGERS
 from ..display import to_json
 
 SUFFIXES = (".npy", ".npz", ".pb", ".json")
-BUNDLES = (".npz", ".json")  # these hold any number of values, by name
+BUNDLES = (".npz", ".json")  # These hold any number of values, by name.
 
 _NOT_FINITE = ("NaN", "Infinity", "-Infinity")
-_NUMPY_NAMES = ("bool", "double", "float16", "int8", "int32", "int64", "uint8")  # ONNX spells these alike
+_NUMPY_NAMES = ("bool", "double", "float16", "int8", "int32", "int64", "uint8")  # ONNX spells these alike.
+
+
+def unknown_format(name: str) -> InvalidArgument:
+    known = ", ".join(SUFFIXES)
+    return InvalidArgument(f"cannot tell the format of {name!r}: it must end in {known} or an image's suffix")
 
 
 def element_type(kind: str) -> np.dtype | None:
-    """That of the tensors in a type such as `seq(tensor(float))`."""
+    """Returns the element type of the tensors in a type such as `seq(tensor(float))`."""
     name = kind.rpartition("tensor(")[2].rstrip(")")
     if name == "float" or name in _NUMPY_NAMES:  # The usual types need no import of onnx.
         return F32 if name == "float" else np.dtype(name)
@@ -64,7 +69,7 @@ def read_json(text: str | bytes) -> Any:
 
 
 def read_protobuf(path: Path, kind: str) -> tuple[str, Any]:
-    """The name and the value. Only the `kind` of port tells which message the file holds."""
+    """Returns the stored name and value. Only the `kind` of port tells which message the file holds."""
     containers: dict[str, Any] = {
         "seq": (onnx.SequenceProto, numpy_helper.to_list),
         "optional": (onnx.OptionalProto, numpy_helper.to_optional),
@@ -81,7 +86,7 @@ def read_protobuf(path: Path, kind: str) -> tuple[str, Any]:
 
 
 def converted(value: Any, dtype: np.dtype) -> np.ndarray:
-    """An array or nested lists as `dtype`. Floats may be rounded, but no other change of value is let through."""
+    """Convert an array or nested lists to `dtype`. Floats may be rounded, but no other value may change."""
     array = value if isinstance(value, np.ndarray) else np.array(value, object)
     if array.dtype.kind in "US":
         try:
@@ -109,7 +114,7 @@ def converted(value: Any, dtype: np.dtype) -> np.ndarray:
             low, high = (0, 1) if dtype == BOOL else integer_range(dtype)
             lost = ~np.isfinite(wide) | (wide != wide.round())
             if not lost.any():
-                exact = array.astype(object)  # float64 cannot tell 2**63 from its neighbour
+                exact = array.astype(object)  # float64 cannot tell 2**63 from its neighbour.
                 lost = np.asarray((exact < low) | (exact > high))
             source = array
         else:
@@ -120,12 +125,12 @@ def converted(value: Any, dtype: np.dtype) -> np.ndarray:
 
 
 def write(path: Path, values: Mapping[str, Any]) -> None:
-    """In the format of the path's suffix. Only `BUNDLES` take more than one value."""
+    """Write in the format that the path's suffix names. Only `BUNDLES` take more than one value."""
     suffix = path.suffix.lower()
     if suffix == ".json":
         path.write_text(to_json(values) + "\n")
     elif suffix == ".npz":
-        with zipfile.ZipFile(path, "w") as archive:  # `savez` takes names as keywords, which clash with its own
+        with zipfile.ZipFile(path, "w") as archive:  # `savez` takes names as keywords, which clash with its own.
             for name, value in values.items():
                 with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                     np.lib.format.write_array(member, _for_numpy(tensor_only(name, value)))
@@ -145,7 +150,7 @@ def tensor_only(name: str, value: Any) -> np.ndarray:
 
 
 def _for_numpy(array: np.ndarray) -> np.ndarray:
-    """In a type that `np.load` reads back by itself."""
+    """Convert to a type that `np.load` reads back without other packages."""
     if array.dtype in (BF16, *SMALL_FLOATS):
         return array.astype(F32)
     if array.dtype in SMALL_INTEGERS:

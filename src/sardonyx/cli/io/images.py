@@ -40,7 +40,7 @@ class Pixels:
         return self.scale or (1 / 255 if is_float(dtype) else 1), np.array(self.mean), np.array(self.std)
 
     def ordered(self, pixels: np.ndarray) -> np.ndarray:
-        """From RGB to the model's order of channels, or back."""
+        """Reorder the channels from RGB to the model's order, or back."""
         return pixels[..., [2, 1, 0, 3][: pixels.shape[-1]]] if self.bgr and pixels.shape[-1] > 1 else pixels
 
 
@@ -56,7 +56,7 @@ def _layout(shape: Shape, chosen: str | None) -> str:
             raise InvalidArgument(f"the layout {chosen} does not fit the shape {shape_text(shape)}")
         return chosen
     layouts = [layout for layout in LAYOUTS if len(layout) == len(shape) and fits(layout)]
-    if len(layouts) != 1 and layouts != ["CHW", "NHW"]:  # with one channel, these two are the same
+    if len(layouts) != 1 and layouts != ["CHW", "NHW"]:  # With one channel, these two are the same.
         choices = " or ".join(layouts or (layout for layout in LAYOUTS if len(layout) == len(shape)))
         advice = f"pass --layout {choices}" if choices else "an image has 2 to 4 axes"
         raise InvalidArgument(f"the shape {shape_text(shape)} does not tell an image's layout: {advice}")
@@ -68,7 +68,7 @@ def _pillow(module: str = "Image") -> Any:
 
 
 def read_image(path: Path, shape: Shape, dtype: np.dtype, options: Pixels) -> np.ndarray:
-    """Upright, and broadcast to the height and width that `shape` fixes."""
+    """Read an image, turn it upright, and resize it to the height and width that `shape` fixes."""
     layout = _layout(shape, options.layout)
     fixed = {axis: size for axis, size in zip(layout, shape, strict=True) if isinstance(size, int)}
     channels = fixed.get("C", 3) if "C" in layout else 1
@@ -89,7 +89,7 @@ def read_image(path: Path, shape: Shape, dtype: np.dtype, options: Pixels) -> np
 
 
 def _decoded(path: Path, channels: int) -> Any:
-    """An image with that many channels, or one of floats from 0 to 255 for 16-bit grey."""
+    """Returns an image with that many channels, or one of floats from 0 to 255 for 16-bit grey."""
     pillow = _pillow()
     with path.open("rb") as file:
         try:
@@ -101,7 +101,7 @@ def _decoded(path: Path, channels: int) -> Any:
             raise InvalidArgument("it is not an image in a format that Pillow reads") from error
         except (OSError, ValueError, SyntaxError, EOFError, pillow.DecompressionBombError) as error:
             raise InvalidArgument(f"the image cannot be decoded ({error})") from error
-    if image.mode.startswith("I;16") or (image.mode, opened.format) == ("I", "PPM"):  # `convert` would clip these
+    if image.mode.startswith("I;16") or (image.mode, opened.format) == ("I", "PPM"):  # `convert` would clip these.
         grey = np.asarray(image, np.float32)
         grey[grey == image.info.get("transparency", -1)] = 65535
         return pillow.fromarray(grey / 257)

@@ -18,10 +18,11 @@ from . import formats, images
 from .paths import exists
 
 type Feed = dict[str, Any]
+type _Callback = Callable[[click.Context, click.Parameter, Any], Any]
 
 
 def split_name(text: str, names: Iterable[str]) -> tuple[str | None, str]:
-    """`[NAME=]REST`. Both parts may hold an equals sign, so only the model's names count."""
+    """Split `[NAME=]REST`. Both parts may hold an equals sign, so only the model's names count."""
     name = max((name for name in names if text.startswith(f"{name}=")), key=len, default=None)
     return name, text if name is None else text[len(name) + 1 :]
 
@@ -36,7 +37,7 @@ class Inputs:
     pixels: images.Pixels = field(default_factory=images.Pixels)
 
     def files(self) -> list[Path]:
-        """Every path that an argument could mean, before the model's names are known."""
+        """Returns every path that an argument could mean, before the model's names are known."""
         return [Path(text.split("=", n)[-1]) for text in self.given for n in range(text.count("=") + 1)]
 
     def feed(self, session: InferenceSession) -> Feed:
@@ -58,7 +59,7 @@ class Inputs:
         return feed | made_up
 
     def sized(self, ports: Sequence[NodeArg]) -> list[NodeArg]:
-        """With the sizes that `--dim` and `--shape` give."""
+        """Returns the ports with the sizes that `--dim` and `--shape` give."""
         free = sorted({size for port in ports for size in port.shape if isinstance(size, str)})
         for name in self.dims.keys() - free:
             raise InvalidArgument(f"no input has the free dimension {name!r}: there are {free}")
@@ -87,8 +88,7 @@ class Inputs:
         if is_file and not exists(path):
             raise NoSuchFile(f"there is no file {source!r}")
         if not is_file and (name is None or suffix[1:].isalpha()):
-            known = ", ".join(formats.SUFFIXES)
-            raise InvalidArgument(f"cannot tell the format of {source!r}: it must end in {known} or an image's suffix")
+            raise formats.unknown_format(source)
         if suffix == ".pb":
             stored, value = formats.read_protobuf(path, target().type if name or len(required) == 1 else "")
             name = stored if name is None and stored in ports else name
@@ -117,7 +117,7 @@ def _no_input(name: str, ports: Iterable[NodeArg]) -> InvalidArgument:
 
 
 def _by_port(bundle: Feed, name: str | None, ports: Mapping[str, NodeArg], required: Sequence[NodeArg]) -> Feed:
-    """The values of a file that names them."""
+    """Assign the named values of one file to ports."""
     if name is not None:
         if name not in bundle and len(bundle) != 1:
             raise InvalidArgument(f"it holds {list(bundle)}, but no {name!r}")
@@ -137,7 +137,7 @@ def _tensor_type(port: NodeArg) -> np.dtype:
 
 
 def _fitted(value: Any, port: NodeArg) -> Any:
-    """In the port's element type, and with a batch axis if only that is missing."""
+    """Convert a value to the port's element type, and add a batch axis if only that is missing."""
     dtype = formats.element_type(port.type)
     try:
         if port.type.startswith("map(int64") and isinstance(value, dict):
@@ -156,7 +156,7 @@ def _fitted(value: Any, port: NodeArg) -> Any:
 
 
 def _free_sizes(ports: Sequence[NodeArg], feed: Feed) -> dict[str, int]:
-    """What the given inputs say of the named dimensions."""
+    """Returns the sizes that the given inputs imply for the named dimensions."""
     pairs = (pair for p in ports for pair in zip(p.shape, getattr(feed.get(p.name), "shape", ()), strict=False))
     return {name: size for name, size in pairs if isinstance(name, str)}
 
@@ -179,7 +179,7 @@ def generated_inputs(ports: Sequence[NodeArg], seed: int | None, sizes: Mapping[
     return feed
 
 
-def _parsing(parse: Callable[[Any], Any], form: str) -> Callable[[click.Context, click.Parameter, Any], Any]:
+def _parsing(parse: Callable[[Any], Any], form: str) -> _Callback:
     def callback(_context: click.Context, _parameter: click.Parameter, given: Any) -> Any:
         try:
             return None if given is None else parse(given)
@@ -208,67 +208,62 @@ def _scale(text: str) -> float:
     return number
 
 
-def _pairs(texts: Sequence[str]) -> dict[str, str]:
-    return dict(text.rsplit("=", 1) for text in texts)
+def named_sizes(separator: str) -> _Callback:
+    def parse(texts: Sequence[str]) -> dict[str, int]:
+        return {name: _size(size) for name, size in (text.rsplit(separator, 1) for text in texts)}
+
+    return _parsing(parse, f"NAME{separator}SIZE")
+
+
+def _shapes(texts: Sequence[str]) -> dict[str, tuple[int, ...]]:
+    return {name: tuple(map(_size, sizes.split(","))) for name, sizes in (text.rsplit("=", 1) for text in texts)}
 
 
 _numbers = _parsing(lambda text: tuple(map(_number, text.split(","))), "a number, or one for each channel with commas")
-_OPTIONS = [
-    click.option(
+_repeated = functools.partial(click.option, multiple=True)
+
+
+def input_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command the options that describe a feed, gathered into its parameter `inputs`."""
+
+    @_repeated(
         "-i",
         "--input",
         "given",
-        multiple=True,
         metavar="[NAME=]FILE",
         help="A .npy, .npz, .pb, .json or image file, or JSON itself after NAME=. Without any, inputs are made up.",
-    ),
-    click.option("--random", is_flag=True, help="Make up the inputs that are not given."),
-    click.option("--seed", type=click.IntRange(min=0), default=0, help="Seed for made-up inputs."),
-    click.option(
-        "--dim",
-        "dims",
-        multiple=True,
-        metavar="NAME=SIZE",
-        callback=_parsing(lambda texts: {name: _size(size) for name, size in _pairs(texts).items()}, "NAME=SIZE"),
-        help="Size of a free dimension.  [default: 1]",
-    ),
-    click.option(
+    )
+    @click.option("--random", is_flag=True, help="Make up the inputs that are not given.")
+    @click.option("--seed", type=click.IntRange(min=0), default=0, help="Seed for made-up inputs.")
+    @_repeated(
+        "--dim", "dims", metavar="NAME=SIZE", callback=named_sizes("="), help="Size of a free dimension.  [default: 1]"
+    )
+    @_repeated(
         "--shape",
         "shapes",
-        multiple=True,
         metavar="INPUT=N,N,...",
-        callback=_parsing(
-            lambda texts: {name: tuple(map(_size, sizes.split(","))) for name, sizes in _pairs(texts).items()},
-            "INPUT=N,N,...",
-        ),
+        callback=_parsing(_shapes, "INPUT=N,N,..."),
         help="Shape of a made-up input or an image.",
-    ),
-    click.option(
+    )
+    @click.option(
         "--layout",
         type=click.Choice(images.LAYOUTS, case_sensitive=False),
         help="Axes of an image, where the model's shape does not tell.",
-    ),
-    click.option(
+    )
+    @click.option(
         "--scale",
         metavar="X",
         callback=_parsing(_scale, "a number other than 0, such as 1/255"),
         help="Multiply pixels (0 to 255) by this.  [default: 1/255 for floats, else 1]",
-    ),
-    click.option("--mean", default="0", metavar="X[,X,X]", callback=_numbers, help="Then subtract this."),
-    click.option("--std", default="1", metavar="X[,X,X]", callback=_numbers, help="Then divide by this."),
-    click.option("--bgr", is_flag=True, help="The model's channels are blue, green, red."),
-]
-
-
-def input_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Give a command the options above, gathered into its parameter `inputs`."""
-
+    )
+    @click.option("--mean", default="0", metavar="X[,X,X]", callback=_numbers, help="Then subtract this.")
+    @click.option("--std", default="1", metavar="X[,X,X]", callback=_numbers, help="Then divide by this.")
+    @click.option("--bgr", is_flag=True, help="The model's channels are blue, green, red.")
     @functools.wraps(command)
     def gathered(**flags: Any) -> None:
         def take(kind: Any) -> dict[str, Any]:
             return {part.name: flags.pop(part.name) for part in fields(kind) if part.name in flags}
 
-        inputs = Inputs(**take(Inputs), pixels=images.Pixels(**take(images.Pixels)))
-        command(inputs=inputs, **flags)
+        command(inputs=Inputs(**take(Inputs), pixels=images.Pixels(**take(images.Pixels))), **flags)
 
-    return functools.reduce(lambda function, option: option(function), reversed(_OPTIONS), gathered)
+    return gathered

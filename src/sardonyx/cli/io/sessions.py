@@ -1,8 +1,9 @@
 """Open and time sessions."""
 
+import functools
 import statistics
 import time
-from collections.abc import Mapping
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -16,18 +17,7 @@ from .inputs import Feed
 
 _PROVIDERS = {"cpu": CPU_PROVIDER, "cuda": CUDA_PROVIDER}
 
-
-def _provider(_context: click.Context, _parameter: click.Parameter, name: str) -> str:
-    choose_providers([_PROVIDERS[name]], None)  # it says what is missing
-    return _PROVIDERS[name]
-
-
-provider_option = click.option(
-    "-e", "provider", type=click.Choice(list(_PROVIDERS)), default="cpu", callback=_provider, help="Execution provider."
-)
 level_option = click.option("-o", "level", type=click.Choice([0, 1, 2, 3, 99]), default=99, help="Optimisation level.")
-arena_option = click.option("-A", "no_arena", is_flag=True, help="Disable the memory arena.")
-pattern_option = click.option("-M", "no_pattern", is_flag=True, help="Disable the memory pattern.")
 threads_option = click.option(
     "--threads", type=click.IntRange(min=0), default=0, metavar="N", help="Threads.  [default: every processor]"
 )
@@ -43,25 +33,36 @@ runs_option = click.option(
 )
 
 
-def options_from(flags: Mapping[str, Any]) -> SessionOptions:
-    """From the flags that `test` and `perf` share."""
-    return SessionOptions(
-        execution_mode=ExecutionMode.ORT_PARALLEL if flags["parallel"] else ExecutionMode.ORT_SEQUENTIAL,
-        graph_optimization_level=GraphOptimizationLevel(flags["level"]),
-        enable_cpu_mem_arena=not flags["no_arena"],
-        enable_mem_pattern=not flags["no_pattern"],
-        precision=flags["precision"],
-    )
+def session_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Add the flags that `test` and `perf` share, and pass them with the command's `parallel` as `options`."""
+
+    @click.option("-e", "provider", type=click.Choice(list(_PROVIDERS)), default="cpu", help="Execution provider.")
+    @level_option
+    @precision_option
+    @click.option("-A", "no_arena", is_flag=True, help="Disable the memory arena.")
+    @click.option("-M", "no_pattern", is_flag=True, help="Disable the memory pattern.")
+    @functools.wraps(command)
+    def gathered(provider: str, **flags: Any) -> None:
+        choose_providers(providers := [_PROVIDERS[provider]], None)  # It says what is missing.
+        options = SessionOptions(
+            execution_mode=ExecutionMode.ORT_PARALLEL if flags.pop("parallel") else ExecutionMode.ORT_SEQUENTIAL,
+            graph_optimization_level=flags.pop("level"),
+            enable_cpu_mem_arena=not flags.pop("no_arena"),
+            enable_mem_pattern=not flags.pop("no_pattern"),
+            precision=flags.pop("precision"),
+        )
+        command(options=options, providers=providers, **flags)
+
+    return gathered
 
 
 def open_session(
     model: Path | bytes, threads: int = 0, optimizing: bool = True, precision: str = PRECISIONS[0]
 ) -> InferenceSession:
-    options = SessionOptions()
-    options.intra_op_num_threads, options.precision = threads, precision
+    options = SessionOptions(intra_op_num_threads=threads, precision=precision)
     if not optimizing:
         options.graph_optimization_level = GraphOptimizationLevel.ORT_DISABLE_ALL
-    return InferenceSession(model, options, [_PROVIDERS["cpu"]])
+    return InferenceSession(model, options)
 
 
 def named_outputs(session: Any, feed: Feed) -> dict[str, Any]:

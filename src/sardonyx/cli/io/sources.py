@@ -10,11 +10,11 @@ from ..extras import require
 _SCHEME = "hf://"
 
 
-def locate(model: str) -> Path:
+def _locate(_context: click.Context, _parameter: click.Parameter, model: str) -> Path:
     return _download(model) if model.startswith(_SCHEME) else Path(model)
 
 
-model_argument = click.argument("model", callback=lambda _context, _parameter, text: locate(text))
+model_argument = click.argument("model", callback=_locate)
 
 
 def _download(address: str) -> Path:
@@ -27,25 +27,21 @@ def _download(address: str) -> Path:
     def fetch(file: PurePosixPath, revision: str | None) -> Path:
         try:
             return Path(hub.hf_hub_download(repository, str(file), revision=revision))
-        except Exception as error:  # the client also lets through the errors of its transports, which share no base
+        except Exception as error:  # The client lets through the errors of its transports, which share no base.
             reason = " ".join(str(error).split())
             raise NoSuchFile(f"cannot download {str(file)!r} from {repository!r}: {reason}") from error
 
     file = PurePosixPath(*parts[2:])
     path = fetch(file, revision or None)
-    commit = path.parents[len(file.parts) - 1].name  # the weights must land in the same snapshot
+    commit = path.parents[len(file.parts) - 1].name  # The weights must land in the same snapshot.
     for location in weight_files(path):
         fetch(file.parent / location, commit)
     return path
 
 
-def model_files(model: Path) -> list[Path]:
-    return [model, *(model.parent / location for location in weight_files(model))]
-
-
 def weight_files(model: Path) -> list[PurePosixPath]:
-    """The weights' files within the model's folder. What is wrong with a model is left for the loader to explain."""
-    from ...graph.files import external_locations  # it imports onnx, which a cached model does without
+    """Returns the external data files inside the model's folder. The loader explains any fault in the model."""
+    from ...graph.files import external_locations  # It imports onnx, which a cached model does without.
 
     places = map(PurePosixPath, external_locations(model))
     return [place for place in places if place.parts and not place.is_absolute() and ".." not in place.parts]

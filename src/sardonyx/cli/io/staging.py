@@ -8,33 +8,33 @@ from pathlib import Path
 
 from ...errors import InvalidArgument
 from .paths import exists
-from .sources import model_files
+from .sources import weight_files
 
 
 def refuse_inputs(destinations: Sequence[Path], model: Path, inputs: Sequence[Path] = ()) -> None:
     existing = [path for path in destinations if exists(path)]
-    protected = [*model_files(model), *inputs] if existing else []
+    protected = [model, *(model.parent / file for file in weight_files(model)), *inputs] if existing else []
     for path in existing:
         # An input may be a literal value that is too long for a file's name, so its errors are ignored.
         if any(os.path.exists(other) and path.samefile(other) for other in protected):  # noqa: PTH110
             raise InvalidArgument(f"{str(path)!r} is an input, so it cannot be written to: choose another name")
 
 
-def _require_regular(path: Path) -> None:
-    if exists(path) and not path.is_file():
-        raise InvalidArgument(f"cannot write {str(path)!r}: it is not a regular file")
-
-
 @contextlib.contextmanager
 def staged(destinations: Sequence[Path], model: Path, inputs: Sequence[Path] = ()) -> Iterator[list[Path]]:
-    """A draft path for each destination. If the block succeeds, the drafts and any files beside them move in."""
-    refuse_inputs(destinations, model, inputs)
+    """Yield a draft path for each destination. If the block succeeds, the drafts and any files beside them move in."""
+
+    def check(paths: Sequence[Path]) -> None:
+        refuse_inputs(paths, model, inputs)
+        if irregular := [path for path in paths if exists(path) and not path.is_file()]:
+            raise InvalidArgument(f"cannot write {str(irregular[0])!r}: it is not a regular file")
+
+    check(destinations)
     if len({path.resolve() for path in destinations}) < len(destinations):
         raise InvalidArgument("two outputs would go to the same file")
     with contextlib.ExitStack() as stack:
         drafts = []
         for path in destinations:
-            _require_regular(path)
             try:
                 folder = stack.enter_context(tempfile.TemporaryDirectory(prefix=".sardonyx-", dir=path.parent))
             except OSError as error:
@@ -44,11 +44,8 @@ def staged(destinations: Sequence[Path], model: Path, inputs: Sequence[Path] = (
         moves = [
             (file, path.with_name(file.name))
             for draft, path in zip(drafts, destinations, strict=True)
-            for file in sorted(draft.parent.iterdir(), key=lambda file: file == draft)  # weights before their model
+            for file in sorted(draft.parent.iterdir(), key=lambda file: file == draft)  # Weights move first.
         ]
-        companions = [path for _, path in moves if path not in destinations]
-        refuse_inputs(companions, model, inputs)
-        for path in companions:
-            _require_regular(path)
+        check([path for _, path in moves if path not in destinations])
         for file, path in moves:
             file.replace(path)

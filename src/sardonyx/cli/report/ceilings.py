@@ -3,12 +3,12 @@
 from typing import NamedTuple, override
 
 import numpy as np
-from onnx import TensorProto, ValueInfoProto, helper, numpy_helper
+from onnx import numpy_helper, parser
 
 from ..io.sessions import open_session, timed
 
-_SIDE = 1024  # of a matrix product
-_STREAM = 16384, 8192  # 512 MiB of floats, well beyond a last-level cache
+_SIDE = 1024  # The matrix product is this large along each axis.
+_STREAM = 16384, 8192  # These 512 MiB of floats are well beyond a last-level cache.
 
 
 class Ceilings(NamedTuple):
@@ -33,13 +33,8 @@ def measure_ceilings(threads: int) -> Ceilings:
 
 
 def _best_seconds(operator: str, x: np.ndarray, constant: np.ndarray, threads: int, runs: int) -> float:
-    graph = helper.make_graph(
-        [helper.make_node(operator, ["x", "constant"], ["y"])],
-        "ceiling",
-        [helper.make_tensor_value_info("x", TensorProto.FLOAT, x.shape)],
-        [ValueInfoProto(name="y")],
-        [numpy_helper.from_array(constant, "constant")],
-    )
-    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 21)])
+    header = '<ir_version: 10, opset_import: ["": 21]>'
+    model = parser.parse_model(f"{header} ceiling (float{list(x.shape)} x) => (y) {{ y = {operator}(x, constant) }}")
+    model.graph.initializer.append(numpy_helper.from_array(constant, "constant"))
     session = open_session(model.SerializeToString(), threads)
     return min(timed(session, {"x": x}) for _ in range(runs))

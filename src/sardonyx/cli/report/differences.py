@@ -15,7 +15,7 @@ class Unlike(Exception):
 
 
 def paired(actual: Any, expected: Any) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """The corresponding tensors of two tensors, sequences, maps or optionals."""
+    """Yield the corresponding tensors of two tensors, sequences, maps or optionals."""
     if isinstance(actual, dict) and isinstance(expected, dict):
         if actual.keys() != expected.keys():
             raise Unlike("the maps have different keys")
@@ -42,7 +42,7 @@ def is_discrete(dtype: np.dtype) -> bool:
 
 
 def gaps(actual: np.ndarray, expected: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each element's error, and the size of the expected. Where either is not finite, the error is 0 or infinite."""
+    """Returns each element's error and expected magnitude. Where either is not finite, the error is 0 or infinite."""
     actual, expected = actual.ravel(), expected.ravel()
     if actual.dtype == object:
         return (actual != expected).astype(np.float64), np.ones(actual.shape)
@@ -51,7 +51,7 @@ def gaps(actual: np.ndarray, expected: np.ndarray) -> tuple[np.ndarray, np.ndarr
     with np.errstate(all="ignore"):
         errors = np.nan_to_num(np.abs(ours - theirs), nan=np.inf, posinf=np.inf)
     if is_discrete(actual.dtype):
-        errors = np.maximum(errors, 1)  # float64 cannot tell large integers apart
+        errors = np.maximum(errors, 1)  # float64 cannot tell large integers apart.
     errors[(actual == expected) | (np.isnan(ours) & np.isnan(theirs))] = 0
     return errors, np.where(np.isfinite(theirs), np.abs(theirs), 0)
 
@@ -72,7 +72,7 @@ def difference(actual: Any, expected: Any, tolerance: float) -> Difference:
             if not (worst := float(errors.max(initial=0))):
                 continue
             error = math.inf
-            if math.isfinite(worst) and (unit := sizes.max()):  # squares of float64 values could overflow
+            if math.isfinite(worst) and (unit := sizes.max()):  # Unscaled squares could overflow.
                 error = float(np.linalg.norm(errors / unit) / np.linalg.norm(sizes / unit))
             exact = is_discrete(ours.dtype) and not (is_integer(ours.dtype) and ours.itemsize == 1)
             relative, largest = max(relative, error), max(largest, worst)

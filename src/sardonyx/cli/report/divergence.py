@@ -23,6 +23,7 @@ from ..io.sessions import named_outputs, open_session
 from .differences import difference
 
 type Values = dict[str, Any]
+type Reference = Callable[[bytes, Feed], Values]
 
 
 class Divergence(NamedTuple):
@@ -60,9 +61,9 @@ class _Prefixes:
 
 
 def first_divergence(
-    path: Path, feed: Feed, reference: Callable[[bytes], Values], tolerance: float, threads: int, precision: str
+    path: Path, feed: Feed, reference: Reference, tolerance: float, threads: int, precision: str
 ) -> Divergence | None:
-    """The graph agrees with the `reference` when it is cut before this node, and not when it is cut after it."""
+    """Find a node such that the graph agrees with `reference` when cut before it, and not when cut after it."""
     prefixes = _Prefixes(path)
 
     def differing(model: bytes, expected: Values, optimizing: bool) -> dict[str, float]:
@@ -75,7 +76,7 @@ def first_divergence(
     def differs_after(position: int) -> bool:
         status(f"Trying the first {position + 1} of {len(prefixes.nodes)} nodes")
         model = prefixes.model(position + 1)
-        errors[position] = differing(model, reference(model), optimizing=True)
+        errors[position] = differing(model, reference(model, feed), optimizing=True)
         return bool(errors[position])
 
     position = bisect.bisect_left(range(len(prefixes.nodes)), True, key=differs_after)
@@ -83,7 +84,7 @@ def first_divergence(
         return None
     node, model = describe(prefixes.nodes[position]), prefixes.model(position + 1)
     place = node, *max(errors[position].items(), key=lambda item: item[1])
-    expected = reference(model)
+    expected = reference(model, feed)
     if differing(model, expected, optimizing=False):
         return Divergence(*place, "operator", [])
     outcomes: list[Outcome] = []
@@ -91,9 +92,6 @@ def first_divergence(
         applied = [outcome for outcome in outcomes if outcome.declined is None]
         suspects = [outcome for outcome in applied if outcome.node == node] or applied
         return Divergence(*place, "rewrite", list(map(str, suspects)))
-    kernels = [
-        timing
-        for timing in open_session(model, threads, precision=precision).profile_kernels(feed)
-        if node in timing.origins
-    ]
-    return Divergence(*place, "fusion", [f"{timing.label}: {', '.join(timing.origins)}" for timing in kernels])
+    timings = open_session(model, threads, precision=precision).profile_kernels(feed)
+    kernels = [f"{timing.label}: {', '.join(timing.origins)}" for timing in timings if node in timing.origins]
+    return Divergence(*place, "fusion", kernels)

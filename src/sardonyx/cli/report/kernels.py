@@ -13,7 +13,7 @@ NUMERIC_COLUMNS = range(1, 7)
 
 
 class Row(NamedTuple):
-    """Sums over a kernel's calls in the run where its time was the median."""
+    """A row holds the sums over a kernel's calls, in the run where its time was the median."""
 
     kernel: str
     nodes: tuple[str, ...]
@@ -24,7 +24,7 @@ class Row(NamedTuple):
 
 
 def kernel_rows(runs: Iterable[Sequence[Timing]], merge_equal: bool = False) -> list[Row]:
-    """Slowest first. With `merge_equal`, equal kernels that come from different nodes share a row."""
+    """Returns the rows, slowest first. With `merge_equal`, equal kernels from different nodes share a row."""
     samples: dict[Hashable, list[Row]] = defaultdict(list)
     for timings in runs:
         groups: dict[Hashable, list[Timing]] = defaultdict(list)
@@ -44,7 +44,7 @@ def _operators(nodes: Iterable[str]) -> str:
 
 
 def figures(row: Row, total: float, ceilings: Ceilings | None) -> list[str]:
-    """The cells of `NUMERIC_COLUMNS`."""
+    """Returns the cells of `NUMERIC_COLUMNS`."""
     seconds = max(row.seconds, 1e-9)
     return [
         str(row.calls),
@@ -57,7 +57,7 @@ def figures(row: Row, total: float, ceilings: Ceilings | None) -> list[str]:
 
 
 def kernel_table(rows: Sequence[Row], ceilings: Ceilings | None = None, top: int = 0) -> str:
-    """The `top` rows, or all. Of a kernel's nodes it shows the operators and the first name."""
+    """Tabulate the `top` rows, or all. A kernel's nodes are shown as their operators and the first one's name."""
 
     def source(nodes: Sequence[str]) -> str:
         first = nodes[0].partition(" node ")[2].removeprefix("producing ") if nodes else ""

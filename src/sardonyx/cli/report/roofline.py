@@ -63,7 +63,7 @@ def _decades(values: Sequence[float]) -> range:
 
 
 def _plot(rows: Sequence[Row], total: float, ceilings: Ceilings) -> str:
-    """GFLOP/s against FLOPs for each byte, both logarithmic."""
+    """Plot GFLOP/s against FLOPs per byte, on logarithmic axes."""
     peak, bandwidth = ceilings.flops_per_second / 1e9, ceilings.bytes_per_second / 1e9
     points = {
         number: (row.flops / row.bytes, row.flops / row.seconds / 1e9)
