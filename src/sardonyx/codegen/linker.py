@@ -17,11 +17,7 @@ class Linker:
     """`uses` lists the storages of each step, and `loops` the ranges of steps that repeat."""
 
     def __init__(
-        self,
-        uses: Sequence[Sequence[Storage]],
-        outputs: Mapping[int, Tensor],
-        weights: Weights,
-        loops: Iterable[range] = (),
+        self, uses: Sequence[list[Storage]], outputs: Mapping[int, Tensor], weights: Weights, loops: Iterable[range]
     ) -> None:
         self._uses, self._outputs = uses, outputs
         self._derived: dict[Index, int] = {}

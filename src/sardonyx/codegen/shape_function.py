@@ -1,7 +1,5 @@
 """The native function that checks a program's guards and derives its sizes, so that a new shape costs microseconds."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Sequence
 from typing import override
 

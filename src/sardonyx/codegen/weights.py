@@ -25,7 +25,7 @@ class Weights:
         fill: Callable[[np.ndarray], None],
         dtype: np.dtype = F32,
     ) -> Buffer:
-        """An array of `shape` that `fill` derives from `source`, given it zeroed. `form` names the derivation."""
+        """Returns a constant that `fill` derives from `source`, starting from zeros. `form` names the derivation."""
         sources = [source] if isinstance(source, np.ndarray) else source
         key = tuple(map(_digest, sources)), form, tuple(shape)
         if key not in self._packed:
@@ -37,7 +37,7 @@ class Weights:
         return constant(self._packed[key])
 
     def plain(self, array: np.ndarray) -> np.ndarray:
-        """`array` in C order. A large one that already is, such as an embedding table, is read where it lies."""
+        """Returns `array` in C order. A large one that is so already, such as an embedding table, is not copied."""
         if id(array) in self._own or (array.nbytes > 1 << 16 and array.flags.c_contiguous and array.flags.aligned):
             return array
         copy = self.packed(array, "plain", array.shape, lambda out: np.copyto(out, array), array.dtype).storage.array
@@ -45,12 +45,12 @@ class Weights:
         return copy
 
     def filled(self, count: int, value: float, dtype: np.dtype = F32) -> Buffer:
-        """What a window reads where it falls on padding."""
+        """Returns a run of one value, which a window reads where it falls on padding."""
         return constant(self.plain(np.full(count, value, dtype)))
 
 
 def _digest(array: np.ndarray) -> Hashable:
-    """Identifies contents. Memory order spares a transposed view its copy."""
+    """Hash the elements in memory order, so that a transposed view need not be copied."""
     order = sorted(range(array.ndim), key=lambda axis: -array.strides[axis])
     data = np.ascontiguousarray(array.transpose(order)).reshape(-1).view(np.uint8)
     return blake3(data.data).digest(), array.dtype, array.shape, tuple(order)

@@ -1,1 +1,1 @@
-"""Drives the way from a graph to programs: lower each node, plan, generate, and keep the variants."""
+"""Turn a graph into a program: lower each node, plan kernels, and have a backend compile them."""

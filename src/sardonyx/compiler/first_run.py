@@ -1,4 +1,4 @@
-"""The run that a program is compiled for. It goes only as far as the compiler asks, and then on from there."""
+"""The run that a program is compiled for. It advances only when the compiler needs data, and finishes afterwards."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -16,7 +16,7 @@ class FirstRun:
         self._done: dict[int, Action] = {}  # The steps that have run are known by their identity.
 
     def peek(self, slot: int, steps: Sequence[Step]) -> Any:
-        """What is in a slot after `steps`."""
+        """Returns what is in a slot after `steps`."""
         for step in steps[len(self._done) :] if slot not in self._slots else ():
             self._done[id(step)] = action = load_step(step, self._settings)
             with stowing(None):  # A run's data never reaches the disk.
@@ -28,7 +28,7 @@ class FirstRun:
         return LoadedProgram(program, self._settings, actions)
 
     def finish(self, loaded: LoadedProgram) -> list[Any]:
-        """The outputs. No step runs twice."""
+        """Run the steps that remain, and return the outputs."""
         for step, action in zip(loaded.program.steps, loaded.actions, strict=True):
             if isinstance(step, Drop) or id(step) not in self._done:
                 action(self._slots, self._sizes, self._profile)

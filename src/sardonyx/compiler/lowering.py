@@ -1,7 +1,5 @@
 """Walk a graph, turning each node into primitives or a host call."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -26,14 +24,14 @@ type Body = Callable[[Lowering, list[Any]], Sequence[Any]]
 def graph_body(
     graph: ir.Graph, opsets: Mapping[str, int], outer: Sequence[ir.Value] = (), known: Scope | None = None
 ) -> Body:
-    """A graph as a function of its inputs and then of the `outer` values that are not `known`."""
+    """Returns a graph as a function of its inputs and then of the `outer` values that are not `known`."""
     return lambda lowering, inputs: lowering.graph(
         graph, opsets, dict(zip([*graph.inputs, *outer], inputs, strict=True)) | (known or {})
     )
 
 
 class Lowering:
-    """One trace. It is the `Tracer` that operators see. `nest` makes the subprograms that they ask for."""
+    """The `Tracer` that operators see during one trace. `nest` makes the subprograms that they ask for."""
 
     recorder: Recorder
 
@@ -49,7 +47,7 @@ class Lowering:
         return (value for scope, _ in self._frames for value in scope.values())
 
     def graph(self, graph: ir.Graph, opsets: Mapping[str, int], scope: Scope) -> list[Any]:
-        """The graph's outputs, given its inputs and the outer values that it reads."""
+        """Returns the graph's outputs, given its inputs and the outer values that it reads."""
         nodes = needed_nodes(graph)
         uses = Counter(value for node in nodes for value in reads(node)) + Counter(graph.outputs)
         self._frames.append((scope, opsets))

@@ -1,6 +1,4 @@
-"""Builds a program step by step. It runs the steps so far only where a size or a structure depends on data."""
-
-from __future__ import annotations
+"""Build a program step by step. It runs the steps so far only where a size or a structure depends on data."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -60,7 +58,7 @@ class Recorder:
         return Input(shape, dtype, slot)
 
     def admit(self, slot: int, declared: Sequence[int | str | None] | None = None) -> Tensor | HostValue:
-        """Returns a stand-in for what is in a slot, and records the check that later runs bring the like."""
+        """Returns a stand-in for what is in a slot, and records a check of its type and shape for later runs."""
         value = self.peek(slot)
         if not is_tensor(value):
             self._steps.append(Expect(slot, None))
@@ -79,7 +77,7 @@ class Recorder:
         return self._named[declared, size]
 
     def contents(self, tensor: Tensor, as_sizes: bool) -> Tensor:
-        """A stand-in for `tensor` whose elements are known while compiling, as new symbols or as constants."""
+        """Returns a stand-in for `tensor` whose elements are known while compiling, as new symbols or as constants."""
         [slot] = self._to_slots([tensor])
         assert slot is not None
         array = self.peek(slot)
@@ -146,10 +144,9 @@ class Recorder:
             self._steps.append(segment)
 
     def finish(self, results: Sequence[Any], detached: bool = True) -> Program:
-        """The program that returns `results`.
+        """Returns the program that gives `results`, each in memory of its own.
 
-        Each is in memory of its own, but for what only Python holds if not `detached`: a loop that carries a growing
-        sequence must not copy it in every trip.
+        Unless `detached`, host values are not copied: a loop that carries a growing sequence would be quadratic.
         """
         slots: list[int] = []
         outputs: dict[int, Tensor] = {}
@@ -183,7 +180,7 @@ class Recorder:
 
 
 def _worth_keeping(values: Sequence[Any], later: Iterable[Any]) -> list[Tensor]:
-    """Those of `values` that must be computed, and what `later` ones share with them, lest it be computed twice."""
+    """Returns the `values` still to be computed, and what `later` ones share with them, to compute that only once."""
     pending = [x for x in values if isinstance(x, Tensor) and x.slot is None and not x.is_constant]
     if not pending:
         return []

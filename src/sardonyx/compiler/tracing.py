@@ -1,7 +1,5 @@
 """Compile a graph for one run's inputs."""
 
-from __future__ import annotations
-
 import functools
 import sys
 import time
@@ -57,7 +55,7 @@ class Tracing:
                 given = [_admit(recorder, slot, port, run is not None) for slot, port in enumerate(self.ports)]
                 program = recorder.finish(self.body(lowering, given), detached=not self.nested)
         finally:
-            del lowering.recorder  # a cycle would keep the weights until the collector ran
+            del lowering.recorder  # A cycle would keep the weights until the collector ran.
         if debug_level() >= 1:
             print(f"compiled variant in {time.perf_counter() - began:.2f} s", file=sys.stderr)
         return program
@@ -67,7 +65,7 @@ class Tracing:
 
 
 def _admit(recorder: Recorder, slot: int, port: Port, has_inputs: bool) -> Any:
-    if port.shape == () and has_inputs:  # a feed may give a declared scalar any shape
+    if port.shape == () and has_inputs:  # A feed may give a declared scalar any shape.
         return recorder.admit(slot)
     if port.is_tensor and port.dtype is not None and is_native(port.dtype) and port.shape is not None:
         sizes = [size for size in port.shape if isinstance(size, int)]

@@ -18,7 +18,6 @@ from ..plan.memory import CACHE_LINE, Storage
 from ..processors.target import Target
 from ..runtime.abi import Header, Step
 from ..runtime.program import Number, Ref, Segment
-from ..symbolic.guards import Guard
 from ..symbolic.index import Index, maximum, round_up
 from ..tensors.tensor import Tensor
 from .executor import executor_code
@@ -49,15 +48,10 @@ class CpuBackend:
     ) -> Segment | None:
         if not (guards := take_guards()) and not outputs:
             return None
-        compiler, steps = Compiler(self.target), []
+        compiler, names, steps = Compiler(self.target), [], []
         for step in generate_steps(kernels, self.target, self.weights, self.optimizing, self.fast):
-            compiler.add(step.text)  # LLVM works on one while the next is generated.
+            names.append(compiler.add(step.text))  # LLVM works on one while the next is generated.
             steps.append(step)
-        return self._link(steps, outputs, guards, compiler)
-
-    def _link(
-        self, steps: Sequence[GeneratedStep], outputs: Mapping[int, Tensor], guards: Sequence[Guard], compiler: Compiler
-    ) -> Segment:
         loops = [range(end - step.span, end) for end, step in enumerate(steps, 1) if step.span]
         linker = Linker([step.storages for step in steps], outputs, self.weights, loops)
         *region_starts, arena_bytes = itertools.accumulate(linker.region_bytes, initial=0)
@@ -76,14 +70,13 @@ class CpuBackend:
                     return linker.failure(message)
             return linker.number(argument)
 
-        names = [compiler.add(step.text) for step in steps]
-        kernels = {name: number for number, name in enumerate(dict.fromkeys(names))}
+        functions = {name: number for number, name in enumerate(dict.fromkeys(names))}
         overlaps = _overlaps(steps, loops, linker) if self.overlapping else [False] * len(steps)
         words: list[Number] = [0] * (Header.WORDS + len(steps) * Step.WORDS)
         for number, (name, step, overlap) in enumerate(zip(names, steps, overlaps, strict=True)):
             moved = sum(x.size * x.dtype.itemsize for x in step.storages)
             info = linker.describe(step.label, step.origins, step.tasks, step.flops, moved, step.schedule, step.cycles)
-            row = kernels[name], step.tasks, len(words), overlap, step.iterations, step.span
+            row = functions[name], step.tasks, len(words), overlap, step.iterations, step.span
             start = Header.WORDS + number * Step.WORDS
             words[start : start + Step.WORDS] = *map(linker.number, row), info.flops, info.bytes
             words += map(word, step.arguments)
@@ -97,7 +90,7 @@ class CpuBackend:
         return Segment(
             **vars(linked),
             executor=(executor_code(self.target), shim_code(self.target)),
-            kernels=tuple(kernels),
+            kernels=tuple(functions),
             table=np.array([0 if isinstance(x, Ref) else x for x in words] + [0] * linked.derived, np.int64),
             patches=np.array(patches, np.int64),
         )

@@ -13,13 +13,13 @@ from ..errors import EPFail
 if TYPE_CHECKING:
     from .runtime.memory import Memory
 
-_TRITONS = "3.6", "3.7", "3.8", "3.9"  # `device.py` launches kernels by the conventions that these share
+_TRITONS = "3.6", "3.7", "3.8", "3.9"  # `device.py` launches kernels by the conventions that these share.
 
 
 @functools.cache
 def triton_version() -> str:
-    """Found without importing it. It raises `EPFail` unless the whole extra is installed."""
-    import importlib.metadata  # slow, and of no use to the CPU provider
+    """Returns Triton's version without importing it. It raises `EPFail` unless the whole extra is installed."""
+    import importlib.metadata  # It is slow to import, and of no use to the CPU provider.
 
     try:
         version, _ = map(importlib.metadata.version, ("triton", "cuda-bindings"))
@@ -32,7 +32,7 @@ def triton_version() -> str:
 
 @functools.cache
 def open_device(number: int) -> Memory:
-    """The card with this number and its memory, or an `EPFail` that says what is missing."""
+    """Returns the memory of the GPU with this number, or raises an `EPFail` that says what is missing."""
     triton_version()
     from .runtime.device import Device, device_count
     from .runtime.memory import Memory

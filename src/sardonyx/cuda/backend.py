@@ -57,7 +57,7 @@ class CudaBackend:
         chosen = list(choose(steps, self._provider))
         calls = [call for call, _ in chosen]
         uses = [[x for x in call.arguments if isinstance(x, Storage)] for call in calls]
-        linker = Linker(uses, outputs, self.host.weights)
+        linker = Linker(uses, outputs, self.host.weights, loops=())
 
         def bytes_of(storage: Storage) -> Index:
             return storage.size * (2 if storage in target.halves else storage.dtype.itemsize)

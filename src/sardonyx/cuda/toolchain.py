@@ -17,7 +17,7 @@ from ..runtime.program import DeviceKernel
 from ..runtime.system.locks import Lock
 from .kernels.source import Source
 
-_REMEMBERED = 1024  # kernels, for the next segment or variant
+_REMEMBERED = 1024  # This many kernels are kept for the next segment or variant.
 _lock = Lock()
 _recent: collections.OrderedDict[tuple[Source, int], DeviceKernel] = collections.OrderedDict()
 

@@ -32,7 +32,7 @@ class Cancellation:
 
     def __init__(self) -> None:
         self.is_set = False
-        self._lock = Lock()  # re-entrant: a signal handler may set the flag on a thread that holds it
+        self._lock = Lock()  # A signal handler may set the flag on a thread that holds this, so it is re-entrant.
         self._running: dict[int, np.ndarray] = {}
 
     def set(self, is_set: bool) -> None:
@@ -47,7 +47,7 @@ class Cancellation:
 
     @contextmanager
     def governing(self) -> Iterator[None]:
-        """What this thread runs meanwhile obeys the flag."""
+        """Make every run on this thread obey the flag, within the block."""
         self.check()
         token = current.set(self)
         try:
@@ -57,7 +57,7 @@ class Cancellation:
 
     @contextmanager
     def watching(self, words: np.ndarray) -> Iterator[None]:
-        """Pass the flag on to a native context meanwhile."""
+        """Pass the flag on to a native context, within the block."""
         try:
             with self._lock:
                 self._running[id(words)] = words
@@ -66,4 +66,4 @@ class Cancellation:
         finally:
             with self._lock:
                 self._running.pop(id(words), None)
-                words[Context.STOP] = 0  # the flag may have been set just after the launch ended
+                words[Context.STOP] = 0  # The flag may have been set just after the launch ended.

@@ -1,4 +1,4 @@
-"""What If, Loop, Scan and SequenceMap do in a run: apart from their operators, so that a cache hit needs no onnx."""
+"""Run If, Loop, Scan and SequenceMap. This is apart from their operators, so that a cache hit needs no onnx."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -9,8 +9,8 @@ import numpy as np
 from ..errors import axis_of, require
 from .interpreter import for_native_code
 
-type Subprogram = Callable[[Sequence[Any]], list[Any]]  # from NumPy values to NumPy values
-type Orientation = tuple[int, int]  # the axis that is scanned, and whether backwards
+type Subprogram = Callable[[Sequence[Any]], list[Any]]  # It takes and returns NumPy values.
+type Orientation = tuple[int, int]  # It holds the axis that is scanned, and whether backwards.
 
 
 def _only(x: Any, meaning: str) -> Any:

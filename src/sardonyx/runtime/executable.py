@@ -18,11 +18,9 @@ MAX_VARIANTS = 16
 
 
 class Executable:
-    """Runs the oldest variant whose guards hold, or asks `trace` for another. Without inputs, that may have none.
+    """Runs the oldest variant whose guards hold, so that an input keeps its bits, or else asks `trace` for another.
 
-    So an input keeps its variant, and its bits, when later ones are added.
-    `launches` has, by `signature`, the inputs that were served before by a single native call. `on_growth` is called
-    after a variant is added.
+    `launches` remembers, by `signature`, inputs that one native call serves. `on_growth` is told of each new variant.
     """
 
     def __init__(self, trace: Trace) -> None:
@@ -69,7 +67,7 @@ class Executable:
     __call__ = run
 
     def device_launch(self, tensors: Sequence[Any]) -> Any:
-        """The one launch on a GPU that serves tensors of these shapes and types, if a compiled variant has any."""
+        """Returns the one GPU launch that serves tensors of these shapes and types, if a compiled variant has any."""
         key = tuple(part for tensor in tensors for part in (tensor.shape, tensor.dtype))
         launch = self.launches.get(key)
         if launch is None:
@@ -79,7 +77,7 @@ class Executable:
                     if launch := variant.prepare(stand_ins):
                         self._remember(key, launch)
                     break
-        return None if isinstance(launch, Launch) else launch  # the CPU's needs its tensors on the host
+        return None if isinstance(launch, Launch) else launch  # A CPU launch needs its tensors on the host.
 
     def _remember(self, key: Hashable, launch: Launch) -> None:
         if len(self.launches) >= REMEMBERED_SHAPES:
@@ -92,7 +90,7 @@ class Executable:
         if traced is None:
             return None
         program, finish = traced
-        self.launches.clear()  # they would keep a dropped variant's code alive
+        self.launches.clear()  # They would keep a dropped variant's code alive.
         self.variants = (*self.variants[1 - MAX_VARIANTS :], program)
         if self.on_growth:
             self.on_growth()
@@ -100,7 +98,7 @@ class Executable:
 
 
 def signature(inputs: Sequence[Any]) -> Hashable:
-    """The shapes and types of `inputs`, or None unless all are arrays."""
+    """Returns the shapes and types of `inputs`, or None unless all are arrays."""
     parts: list[Any] = []
     for value in inputs:
         if type(value) is not np.ndarray:

@@ -19,7 +19,7 @@ from .system.resources import require_memory
 
 type Action = Callable[[dict[int, Any], list[int], list[Timing] | None], None]
 
-HOST_LABEL = "host"  # of a host call's timing
+HOST_LABEL = "host"  # A profile labels host calls with this.
 
 
 class LoadedProgram:
@@ -36,7 +36,7 @@ class LoadedProgram:
         profile: list[Timing] | None = None,
         into: Sequence[np.ndarray | None] | None = None,
     ) -> list[Any]:
-        """The outputs, or `Mismatch`. Kernels write straight to the arrays `into`, where they fit."""
+        """Returns the outputs, or raises `Mismatch`. Kernels write straight to the arrays `into`, where they fit."""
         slots, sizes, flag = dict(enumerate(inputs)), list[int](), cancellation.current.get()
         if into:
             slots.update(zip(self.program.outputs, into, strict=True))
@@ -47,7 +47,7 @@ class LoadedProgram:
         return [slots[slot] for slot in self.program.outputs]
 
     def prepare(self, inputs: Sequence[Any]) -> Launch | None:
-        """One launch that does all that `run` does for inputs of these shapes and types, if any can, or `Mismatch`."""
+        """Returns one launch that replaces `run` for these shapes and types, if any can. It may raise `Mismatch`."""
         if not isinstance(self._only_segment, LoadedSegment):
             return None
         slots, sizes = dict(enumerate(inputs)), list[int]()
@@ -80,7 +80,7 @@ def is_tensor(value: Any) -> bool:
 
 
 def _copied(array: np.ndarray) -> np.ndarray:
-    require_memory(array.nbytes)  # a broadcast view can stand for more than there is
+    require_memory(array.nbytes)  # A broadcast view can be larger than memory.
     return array.copy()
 
 
@@ -90,7 +90,7 @@ def for_native_code(array: np.ndarray) -> np.ndarray:
 
 
 def detach(value: Any) -> Any:
-    """A value that shares nothing changeable with inputs or constants."""
+    """Returns a copy that shares nothing changeable with inputs or constants."""
     if isinstance(value, list):
         return list(map(detach, value))
     if isinstance(value, np.ndarray):
@@ -99,11 +99,11 @@ def detach(value: Any) -> Any:
 
 
 def call_host(function: Callable[..., Any], inputs: Sequence[Any], attributes: Mapping[str, Any]) -> list[Any]:
-    """A host function's outputs. It returns a tuple if it has several."""
+    """Returns a host function's outputs as a list. The function gives a tuple if it has several."""
     try:
         with np.errstate(all="ignore"):
             results = function(*inputs, **attributes)
-    except (Error, Mismatch):  # a stored subprogram may lack the variant for this run
+    except (Error, Mismatch):  # A stored subprogram may lack the variant for this run.
         raise
     except Exception as error:
         raise RuntimeException(f"{type(error).__name__}: {error}") from error
@@ -131,11 +131,8 @@ def _match(step: Match, slots: dict[int, Any], sizes: list[int], _: object) -> N
 
 
 def _expect(step: Expect, slots: dict[int, Any], *_: object) -> None:
-    value = slots[step.slot]
-    if step.array is None:
-        if is_tensor(value):
-            raise Mismatch
-    elif value.shape != step.array.shape or value.tobytes() != step.array.tobytes():
+    value, array = slots[step.slot], step.array
+    if is_tensor(value) if array is None else (value.shape != array.shape or value.tobytes() != array.tobytes()):
         raise Mismatch
 
 
@@ -164,10 +161,4 @@ def _host_call(step: HostCall, slots: dict[int, Any], _: object, profile: list[T
         profile.append(Timing(HOST_LABEL, (step.origin,), time.monotonic() - start, 0, 0, 1, start))
 
 
-_ACTIONS: dict[type, Callable[..., None]] = {
-    Match: _match,
-    Expect: _expect,
-    Put: _put,
-    Drop: _drop,
-    HostCall: _host_call,
-}
+_ACTIONS: dict[type, Any] = {Match: _match, Expect: _expect, Put: _put, Drop: _drop, HostCall: _host_call}

@@ -14,7 +14,7 @@ _SMALLEST = 128 << 10  # The system's allocator reuses blocks of fewer bytes wel
 
 
 class OutputMemory:
-    """Shared by a session's segments, since what passes between them are outputs too."""
+    """A session's segments share one, since the tensors that pass between them are outputs too."""
 
     def __init__(self, outputs: int = 0) -> None:
         self.serve(outputs)
@@ -38,7 +38,7 @@ class OutputMemory:
         for _ in range(len(idle)):
             try:
                 block = idle.pop()
-            except IndexError:  # another thread took the last
+            except IndexError:  # Another thread took the last.
                 break
             if size <= len(block) <= size + size // 2:
                 return block
@@ -47,7 +47,7 @@ class OutputMemory:
 
 
 class _Lease:
-    """The base of an output and of every view of it."""
+    """NumPy keeps this as the base of an output and of its views, so it dies with the last of them."""
 
     def __init__(self, block: np.ndarray, size: int, idle: collections.deque[np.ndarray]) -> None:
         self._block, self._idle = block, weakref.ref(idle)

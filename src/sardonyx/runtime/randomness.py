@@ -10,7 +10,7 @@ import numpy as np
 
 
 class Stream:
-    """Each draw takes the next turn, and has a generator of that turn's own. Without a seed it is the process's."""
+    """Draws are numbered in turn, and each has its own generator. Without a seed, the process's stream is used."""
 
     def __init__(self, seed: float | None) -> None:
         self.seed = seed
@@ -19,7 +19,7 @@ class Stream:
 
     @override
     def __reduce__(self) -> tuple[Any, ...]:
-        return Stream, (self.seed,)  # a saved program starts from the beginning
+        return Stream, (self.seed,)  # A saved program starts from the first turn.
 
     def generator(self) -> np.random.RandomState | np.random.Generator:
         if self.seed is None:

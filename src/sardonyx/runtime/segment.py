@@ -220,10 +220,8 @@ class Launch:
             return launch(context.address, arrays)
         clocks = np.zeros(len(steps) + 1, np.int64)
         context.words[Context.CLOCKS] = clocks.ctypes.data
-        try:
-            stop = launch(context.address, arrays)
-        finally:
-            context.words[Context.CLOCKS] = 0
+        stop = launch(context.address, arrays)  # If an exception gets in here, the context is dropped.
+        context.words[Context.CLOCKS] = 0
         spans, task_counts = itertools.pairwise(clocks.tolist()), step_rows(self._table)[:, Step.TASKS].tolist()
         for step, (start, end), tasks in zip(steps, spans, task_counts, strict=True):
             profile.append(Timing.of(step, self._derived, tasks, start / 1e9, (end - start) / 1e9))

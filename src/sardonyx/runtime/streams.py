@@ -11,7 +11,7 @@ def draw(shape: np.ndarray, *, kind: str, stream: Stream) -> np.ndarray:
 
 
 def draw_classes(logits: np.ndarray, *, count: int, stream: Stream) -> np.ndarray:
-    """`count` classes for each row of log-probabilities. One that is not finite is never drawn."""
+    """Draw `count` classes for each row of log-probabilities. One that is not finite is never drawn."""
     rows, classes = logits.shape
     logits = np.where(np.isfinite(logits), logits.astype(np.float64), -np.inf)
     peaks = logits.max(axis=1, keepdims=True, initial=-np.inf)
@@ -25,5 +25,5 @@ def draw_classes(logits: np.ndarray, *, count: int, stream: Stream) -> np.ndarra
 
 
 def shape_of(x: np.ndarray) -> np.ndarray:
-    """A tensor with the shape of one that generated code cannot hold."""
+    """Returns a tensor with the shape of one that generated code cannot hold."""
     return np.zeros(x.shape, bool)

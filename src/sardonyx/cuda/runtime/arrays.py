@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 class DeviceArray:
-    """In C order. `owner` keeps the memory alive, unless that is the caller's duty."""
+    """Its elements are in C order. `owner` keeps the memory alive, unless that is the caller's duty."""
 
     def __init__(self, device: Device, address: int, shape: Sequence[int], dtype: np.dtype, owner: object) -> None:
         self.device, self.address, self.shape, self.dtype, self.owner = device, address, tuple(shape), dtype, owner
@@ -21,7 +21,7 @@ class DeviceArray:
         self.nbytes = self.size * dtype.itemsize
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        """A copy on the host."""
+        """Returns a copy on the host."""
         if copy is False:
             raise ValueError("a tensor on a GPU cannot be read as a NumPy array without a copy")
         array = np.empty(self.shape, self.dtype)
@@ -30,7 +30,7 @@ class DeviceArray:
         return np.asarray(array, dtype)
 
     def fill(self, source: np.ndarray | DeviceArray) -> None:
-        """From as many elements of the same type."""
+        """Copy from an array with as many elements of the same type."""
         source = source if isinstance(source, DeviceArray) else np.asarray(source, order="C")
         assert source.nbytes == self.nbytes
         with self.device:
@@ -42,7 +42,7 @@ def address_of(array: np.ndarray | DeviceArray) -> int:
 
 
 def viewed(address: int, shape: Sequence[int], dtype: np.dtype, owner: object) -> np.ndarray:
-    """An array that keeps `owner` alive."""
+    """Returns a view of that memory, which keeps `owner` alive."""
     return np.asarray(_Exported(address, math.prod(shape) * dtype.itemsize, owner)).view(dtype).reshape(shape)
 
 

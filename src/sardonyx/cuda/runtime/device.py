@@ -17,10 +17,10 @@ from cuda.bindings import driver
 from ...errors import EPFail, RuntimeException
 from ...runtime.program import DeviceKernel
 
-LEGACY_STREAM = 0  # what other libraries use by default. Ours are ordered with it.
-_OLDEST = 80  # the first compute capability with TF32
-_ORDINARY_SHARED_BYTES = 48 << 10  # a kernel must ask for more
-_HIDDEN_ARGUMENTS = 0, 0  # Triton appends two pointers to scratch memory, of which our kernels use none
+LEGACY_STREAM = 0  # Other libraries use this by default. Ours are ordered with it.
+_OLDEST = 80  # This is the first compute capability with TF32.
+_ORDINARY_SHARED_BYTES = 48 << 10  # A kernel must ask for any more.
+_HIDDEN_ARGUMENTS = 0, 0  # Triton appends two pointers to scratch memory, of which our kernels use none.
 
 
 class OutOfMemory(RuntimeException):
@@ -57,7 +57,7 @@ class Call(NamedTuple):
     after: Sequence[int] = ()
 
     def parameters(self) -> np.ndarray:
-        """The address of each argument, as the driver takes them, followed by the arguments."""
+        """Returns the address of each argument, as the driver takes them, followed by the arguments."""
         values = (*self.arguments, *_HIDDEN_ARGUMENTS)
         words = np.array(values + values, np.int64)
         words[: len(values)] = words.ctypes.data + 8 * np.arange(len(values), 2 * len(values))
@@ -68,10 +68,10 @@ class Graph:
     """Calls to replay. It is built node by node: a capture would forbid other threads to synchronise meanwhile."""
 
     def __init__(self, device: Device, calls: Sequence[Call]) -> None:
-        self._calls = calls  # which keep their kernels loaded
+        self._calls = calls  # They keep their kernels loaded.
         graph = _call(driver.cuGraphCreate, 0)
         try:
-            ends: list[dict[int, Any]] = []  # the nodes that stand for each call: one with no programs has none itself
+            ends: list[dict[int, Any]] = []  # A call with no programs has no node, and passes on those before it.
             for number, call in enumerate(calls):
                 before = {key: node for earlier in call.after for key, node in ends[earlier].items()}
                 ends.append({number: _add_node(graph, call, list(before.values()))} if call.programs else before)
@@ -172,7 +172,7 @@ class Device:
             driver.cuCtxPopCurrent()
 
     def allocate(self, size: int, pinned: bool) -> int:
-        """On the device, or `pinned` in the host's memory."""
+        """Allocate on the device or, if `pinned`, in the host's memory."""
         try:
             return int(_call(driver.cuMemHostAlloc, size, 0) if pinned else _call(driver.cuMemAlloc, size))
         except OutOfMemory:
@@ -185,7 +185,7 @@ class Device:
         self._release(driver.cuMemFreeHost if pinned else driver.cuMemFree, address)
 
     def copy(self, target: int, source: int, size: int) -> None:
-        """Between any two places, and done when it returns."""
+        """Copy between any two places, and wait until that is done."""
         if size:
             _call(driver.cuMemcpy, target, source, size)
             _call(driver.cuStreamSynchronize, LEGACY_STREAM)
@@ -209,7 +209,7 @@ class Device:
 def device_count() -> int:
     try:
         _call(driver.cuInit, 0)
-    except RuntimeError as error:  # the bindings could not load the library
+    except RuntimeError as error:  # The bindings could not load the library.
         raise EPFail("NVIDIA's driver (libcuda.so.1) is not installed") from error
     except EPFail as error:
         raise EPFail(f"NVIDIA's driver has no usable GPU: {error.reason}") from error

@@ -14,7 +14,7 @@ from .arrays import DeviceArray, viewed
 
 CPU, CUDA = 1, 2
 LEGACY_STREAM = 1  # as DLPack numbers it
-_DEVICE_OFFSETS = {b"dltensor": 8, b"dltensor_versioned": 40}  # the field follows the data's address
+_DEVICE_OFFSETS = {b"dltensor": 8, b"dltensor_versioned": 40}  # The field follows the data's address.
 
 _is_capsule = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_IsValid", ctypes.pythonapi)
@@ -38,7 +38,7 @@ class _Offer:
 
 
 def _device_field(capsule: Any) -> Any:
-    """The device's type and number, in place."""
+    """Returns a writable view of the capsule's device type and number."""
     for name, offset in _DEVICE_OFFSETS.items():
         if _is_capsule(capsule, name):
             return (ctypes.c_int32 * 2).from_address(_contents(capsule, name) + offset)
@@ -66,7 +66,7 @@ def exported(
 
 
 def imported(data: Any) -> np.ndarray | DeviceArray:
-    """From a capsule, or from anything that has `__dlpack__`. The memory is shared."""
+    """Returns a tensor that shares the memory of a capsule, or of anything that has `__dlpack__`."""
     if hasattr(data, "__dlpack__"):
         if data.__dlpack_device__()[0] != CUDA:
             return np.from_dlpack(data)
@@ -82,7 +82,7 @@ def imported(data: Any) -> np.ndarray | DeviceArray:
     finally:
         field[:] = kind, number
     array, in_order = DeviceArray(device, view.ctypes.data, view.shape, view.dtype, view.base), view.flags.c_contiguous
-    del view  # a debugger that printed it would read the card's address on the host
+    del view  # A debugger that printed it would read the card's address on the host.
     if not in_order:
         raise RuntimeError("a tensor on a GPU must be contiguous")
     return array

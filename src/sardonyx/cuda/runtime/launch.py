@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import math
 import time
 import weakref
@@ -22,7 +23,7 @@ from .arrays import DeviceArray, viewed
 from .device import Call, Function, Graph, OutOfMemory, Stream
 from .memory import Block, Memory
 
-_CHUNK = 4 << 20  # bytes: one is on its way while the next is being pinned
+_CHUNK = 4 << 20  # One chunk of this many bytes is on its way while the next is being pinned.
 _FAILURE = np.dtype(np.int32)
 
 
@@ -60,7 +61,7 @@ class Provider:
 
 class _Constant:
     def __init__(self, memory: Memory, array: np.ndarray) -> None:
-        self._array = array  # while it lives, its address stands for it
+        self._array = array  # Its address is the key, so it must stay alive.
         self.copy = memory.copy_of(array, lasting=True)
 
 
@@ -85,7 +86,7 @@ class _Code:
 
 
 class _Workspace:
-    """What one run owns. Its graphs hold addresses in its block. A shape that has come only once has None."""
+    """What one run owns. Its graphs hold addresses in its block. A shape seen only once has no graph yet."""
 
     def __init__(self, provider: Provider, size: int) -> None:
         try:
@@ -105,7 +106,7 @@ class DeviceLaunch:
 
     def __init__(self, code: _Code, derived: tuple[int, ...], key: Hashable) -> None:
         self._code, self._derived, self._key, self._memory = code, derived, key, code.provider.memory
-        segment = code.segment
+        segment, self._number = code.segment, functools.partial(resolve, derived=derived)
         places = list(map(self._number, segment.places))
         self._inputs = list(zip(segment.inputs, places, strict=False))
         self._outputs = [
@@ -114,11 +115,8 @@ class DeviceLaunch:
         ]
         self._bytes = self._number(segment.workspace_bytes)
 
-    def _number(self, number: Number) -> int:
-        return resolve(number, self._derived)
-
     def run(self, slots: Slots, profile: list[Timing] | None = None, into: Sequence[Any] | None = None) -> list[Any]:
-        """Inputs may be on the card. So is an output whose entry of `into` is, or is the card's `Memory`."""
+        """Inputs may be on the card. An output stays there if `into` offers a `DeviceArray` or `Memory`."""
         code, held, outputs = self._code, list[Block](), list[Any]()
         offers = into or [None] * len(self._outputs)
         with self._memory.device:
@@ -134,7 +132,7 @@ class DeviceLaunch:
                     outputs.append(self._fetch(shape, dtype, base + place, stream, offered))
                 failure = self._fetch((), _FAILURE, base, stream, None) if code.segment.failures else 0
             finally:
-                stream.wait()  # before any block can be dropped
+                stream.wait()  # No block may be dropped while the card uses it.
                 code.idle.append(workspace)
         if failure:
             raise InvalidArgument(code.segment.failures[-int(failure)])
@@ -145,7 +143,7 @@ class DeviceLaunch:
             workspace = self._code.idle.pop()
             if workspace.block.size >= self._bytes:
                 return workspace
-            del workspace  # first, to make room
+            del workspace  # Freeing it first makes room.
         except IndexError:
             pass
         return _Workspace(self._code.provider, self._bytes)
@@ -206,7 +204,7 @@ class DeviceLaunch:
         else:
             graphs[self._key] = None
             if len(graphs) > REMEMBERED_SHAPES:
-                del graphs[next(iter(graphs))]  # the one unused for longest
+                del graphs[next(iter(graphs))]  # This one has been unused for longest.
             for call in self._calls(base):
                 stream.launch(call)
 

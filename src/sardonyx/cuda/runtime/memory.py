@@ -1,7 +1,5 @@
 """Blocks of a card's memory and of pinned memory. Allocating and freeing stall the card, so blocks are reused."""
 
-from __future__ import annotations
-
 import math
 import weakref
 from collections import defaultdict
@@ -18,7 +16,7 @@ _SMALLEST = 512
 
 
 class Block:
-    """It is given back when it is dropped."""
+    """Its memory returns to the pool when this object is dropped."""
 
     def __init__(self, address: int, size: int) -> None:
         self.address, self.size = address, size

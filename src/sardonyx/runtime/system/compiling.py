@@ -7,8 +7,8 @@ from collections.abc import Iterator
 
 from .locks import Lock, after_fork
 
-_YOUNG_OBJECTS = 20_000  # much of what a compiler makes lives to its end, but collecting later raises the peak
-_SWITCH_SECONDS = 1e-4  # LLVM's thread needs the GIL a dozen times for each function, and waits this long each time
+_YOUNG_OBJECTS = 20_000  # Most of a compiler's objects live to its end, but collecting later raises the peak.
+_SWITCH_SECONDS = 1e-4  # LLVM's thread needs the GIL a dozen times for each function, and waits this long each time.
 
 _lock = Lock()
 _compilations: set[object] = set()
@@ -22,7 +22,7 @@ def compiling() -> Iterator[None]:
         _compilations.add(this := object())
         if not _saved:
             _saved.append((young := gc.get_threshold()[0], sys.getswitchinterval()))
-            gc.set_threshold(young and _YOUNG_OBJECTS)  # 0 means that the collector is off
+            gc.set_threshold(young and _YOUNG_OBJECTS)  # A threshold of 0 turns the collector off.
             sys.setswitchinterval(_SWITCH_SECONDS)
     try:
         yield
@@ -40,7 +40,7 @@ def _restore() -> None:
         if gc.get_threshold()[0] == _YOUNG_OBJECTS:
             gc.set_threshold(young)
         if round(sys.getswitchinterval() * 1e6) == round(_SWITCH_SECONDS * 1e6):
-            sys.setswitchinterval(interval + 1e-7)  # Python keeps whole microseconds, and rounds down
+            sys.setswitchinterval(interval + 1e-7)  # Python keeps whole microseconds, and rounds down.
 
 
 after_fork(_restore)

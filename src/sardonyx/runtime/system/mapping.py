@@ -46,7 +46,7 @@ class _Mapping:
 
 
 def mapped(file: IO[bytes]) -> np.ndarray:
-    """The file's bytes, which outlast its descriptor and its name."""
+    """Returns the file's bytes, which outlast its descriptor and its name."""
     size = os.fstat(file.fileno()).st_size
     return np.asarray(_Mapping(file.fileno(), size)) if size else np.empty(0, np.uint8)
 
@@ -73,7 +73,7 @@ class Span(NamedTuple):
 
 
 def copied(parts: Sequence[np.ndarray | Span], beside: Path | None = None) -> list[np.ndarray]:
-    """Private copies of these bytes: on disk if they are many and can be, and else in memory."""
+    """Returns private copies of these bytes. They are on disk if they are large and there is room."""
     on_disk = _spilled(parts, beside) if beside and sum(part.nbytes for part in parts) >= _WORTH_SPILLING else []
     return on_disk or [_read(x) if isinstance(x, Span) else x.copy() for x in parts]
 
@@ -111,13 +111,13 @@ def stowing(stowage: Stowage | None) -> Iterator[None]:
 
 
 def stowed(array: np.ndarray) -> np.ndarray:
-    """The array, or an equal one that can be evicted."""
+    """Returns the array, or an equal one that can be evicted."""
     stays = array.nbytes < _WORTH_STOWING or array.dtype.hasobject or mapping_of(array)
     return array if stays or not (stowage := _stowage.get()) else stowage.add(array)
 
 
 def _spilled(parts: Sequence[np.ndarray | Span], beside: Path) -> list[np.ndarray]:
-    """Copies of these bytes, in a file that has no name and ends with them.
+    """Returns copies of these bytes, in a file that has no name and ends with them.
 
     It lies on the file system of the model that it is `beside`, whose owner trusts that with the weights, or else in
     the temporary folder. There are none if no disk has room, or if the model is in memory.
@@ -145,7 +145,7 @@ def _opened(span: Span) -> Iterator[io.BufferedReader]:
 
 
 def _read(span: Span) -> np.ndarray:
-    """Into small pages, since a virtual machine may have to get huge ones back from its host, which is slow."""
+    """Read into small pages, since a virtual machine may have to get huge ones back from its host, which is slow."""
     with _opened(span) as file:
         require_memory(size := span.nbytes)
         memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_POPULATE) if size >= HUGE_PAGE else bytearray(size)
@@ -155,10 +155,10 @@ def _read(span: Span) -> np.ndarray:
 
 
 def _send(span: Span, target: IO[bytes]) -> None:
-    """Piece by piece, since a table may be larger than memory. A sparse file's holes stay holes."""
+    """Copy piece by piece, since a table may be larger than memory. A sparse file's holes stay holes."""
     with _opened(span) as file:
         for start in range(span.offset, end := span.offset + span.nbytes, HUGE_PAGE):
             size, hole = min(HUGE_PAGE, end - start), 0
-            with contextlib.suppress(OSError):  # no data follows
+            with contextlib.suppress(OSError):  # No data follows.
                 hole = os.lseek(file.fileno(), start, os.SEEK_DATA) - start
             target.seek(size, os.SEEK_CUR) if hole >= size else target.write(os.pread(file.fileno(), size, start))

@@ -14,7 +14,7 @@ from .resources import require_memory
 HUGE_PAGE = 2 << 20
 CACHE_LINE = 64
 
-new_array = np.empty  # for outputs, which the caller keeps
+new_array = np.empty  # Small outputs come from here, and tests replace it.
 
 
 def _aligned(raw: np.ndarray, size: int, alignment: int) -> np.ndarray:
@@ -23,13 +23,13 @@ def _aligned(raw: np.ndarray, size: int, alignment: int) -> np.ndarray:
 
 
 def allocate_exactly(size: int) -> np.ndarray:
-    """`size` bytes that start on a cache line, and are not rounded up to a huge page."""
+    """Returns `size` bytes that start on a cache line, and are not rounded up to a huge page."""
     require_memory(size)
     return _aligned(np.empty(size + CACHE_LINE, np.uint8), size, CACHE_LINE)
 
 
 def allocate(size: int) -> np.ndarray:
-    """`size` zero bytes that start on a cache line."""
+    """Returns `size` zero bytes that start on a cache line."""
     if size < HUGE_PAGE // 4:
         return _aligned(np.zeros(size + CACHE_LINE, np.uint8), size, CACHE_LINE)
     require_memory(size)
@@ -37,7 +37,7 @@ def allocate(size: int) -> np.ndarray:
         region = mmap.mmap(-1, size + 2 * HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     except OSError as error:
         raise RuntimeException(f"cannot allocate {size} bytes: {error.strerror}") from error
-    with contextlib.suppress(AttributeError, OSError):  # only some systems have huge pages
+    with contextlib.suppress(OSError):  # Only some systems have huge pages.
         region.madvise(mmap.MADV_HUGEPAGE)
     return _aligned(np.frombuffer(region, np.uint8), size, HUGE_PAGE)
 

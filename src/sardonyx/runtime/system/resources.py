@@ -8,20 +8,19 @@ from pathlib import Path, PurePosixPath
 from ...errors import RuntimeException
 
 PROC = Path("/proc")
-_WORTH_CHECKING = 64 << 20  # bytes: touching this much takes far longer than the check
+_WORTH_CHECKING = 64 << 20  # Touching this many bytes takes far longer than the check.
 
 
 def processors() -> int:
-    """Those in the affinity mask."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return len(os.sched_getaffinity(0))
 
 
 def processor_quota() -> float:
-    """How many processors' time the control groups allow."""
+    """Returns how many processors' time the control groups allow."""
     quotas = [math.inf]
     for group in _groups("cpu"):
         words = (_read(group / "cpu.max") or _read(group / "cpu.cfs_quota_us", group / "cpu.cfs_period_us")).split()
-        if len(words) == 2 and words[0].isdigit():  # no limit is `max` in version 2, and -1 in version 1
+        if len(words) == 2 and words[0].isdigit():  # No limit is `max` in version 2, and -1 in version 1.
             quotas.append(int(words[0]) / int(words[1]))
     return min(quotas)
 
@@ -42,19 +41,19 @@ def _free_memory() -> float:
     for group in _groups("memory"):
         limit = (_read(group / "memory.max") or _read(group / "memory.limit_in_bytes")).strip()
         if limit.isdigit():
-            usage = _table(group / "memory.stat")  # cached files do not count: the system drops them on demand
+            usage = _table(group / "memory.stat")  # Cached files do not count: the system drops them on demand.
             rooms.append(int(limit) - usage.get("anon", usage.get("total_rss", 0)))
     return min(rooms) + swap
 
 
 def _groups(controller: str) -> Iterator[Path]:
-    """The folders of this process's control groups and of their visible ancestors, whose limits also bind it."""
+    """Yields the folders of this process's control groups and of their ancestors, whose limits also bind it."""
     memberships = [line.split(":", 2) for line in _read(PROC / "self/cgroup").splitlines()]
     paths = {name: PurePosixPath(path) for _, names, path in memberships for name in names.split(",")}
     for line in _read(PROC / "self/mountinfo").splitlines():
         _, _, _, root, mount, *_, kind, _, options = line.split(" ")
         path = None
-        if kind == "cgroup2":  # one tree serves every controller
+        if kind == "cgroup2":  # One tree serves every controller.
             path = paths.get("")
         elif kind == "cgroup" and controller in options.split(","):
             path = paths.get(controller)
@@ -64,7 +63,7 @@ def _groups(controller: str) -> Iterator[Path]:
 
 
 def _read(*paths: Path) -> str:
-    """Nothing, if the system has no such files or hides them."""
+    """Returns an empty string if the system has no such files or hides them."""
     try:
         return " ".join(path.read_text(errors="surrogateescape") for path in paths)
     except OSError:
