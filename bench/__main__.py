@@ -2,6 +2,7 @@
 
 import click
 
+from .calibrate import calibrate
 from .checks import checks
 from .clients import clients
 from .kernels import profile, tasks
@@ -11,7 +12,7 @@ from .speed import models, networks, sequence_models
 from .startup import startup
 
 _RACES = models, networks, sequence_models, quantized, fast, sweep, memory, call, clients
-main = click.Group(commands=[*_RACES, startup, checks, profile, tasks], help=__doc__)
+main = click.Group(commands=[*_RACES, startup, checks, profile, tasks, calibrate], help=__doc__)
 
 if __name__ == "__main__":
     main()
