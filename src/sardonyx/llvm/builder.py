@@ -1,4 +1,4 @@
-"""The kernel language: Python runs, and LLVM IR text is written.
+"""The kernel language: running a generator in Python writes the LLVM IR text of a function.
 
 An instruction with no effect is placed in the outermost scope that has its operands, and only once. So generators state
 each address where it is used, and still get loop-invariant code.
@@ -34,7 +34,7 @@ ONE = Lanes()
 
 @dataclass(frozen=True)
 class Pointer:
-    """`offset` elements past `base`."""
+    """The address that is `offset` elements past `base`. The offset stays symbolic until it is used."""
 
     base: Value
     dtype: np.dtype
@@ -49,7 +49,7 @@ class Pointer:
         return self.base.function
 
     def of(self, dtype: np.dtype) -> Pointer:
-        """The same place, read as another type."""
+        """Returns the same address, for elements of another type."""
         return Pointer(self.address(), dtype)
 
     def address(self, resolve: Callable[[Atom], Value] | None = None) -> Value:
@@ -64,11 +64,9 @@ class Pointer:
         stored = U8 if self.dtype == BOOL else self.dtype
         if lanes.mask is None:
             text = f"load {type_name(stored, lanes.width)}, {address}, align 1"
-            value = (
-                k.pure(text, stored, lanes.width, address, reads=True)
-                if invariant
-                else k.effect(text, stored, lanes.width)
-            )
+            if invariant:
+                return k.pure(text, stored, lanes.width, address, reads=True).cast(self.dtype)
+            value = k.effect(text, stored, lanes.width)
         else:
             name = _masked_intrinsic("gather" if address.width > 1 else "load", stored, lanes, address)
             value = k.call(name, stored, lanes.width, address, lanes.mask, k.zeros(stored, lanes.width))
@@ -85,18 +83,13 @@ class Pointer:
             k.call(name, None, 1, value, address, lanes.mask)
 
     def prefetch(self) -> None:
-        """Ask for its cache line. Any address is safe."""
+        """Prefetch the cache line. Any address is safe."""
         k = self.function
-        k.call(
-            "llvm.prefetch.p0",
-            None,
-            1,
-            self.address(),
-            *(k.const(n, I32) for n in (0, 4 - k.target.costs.prefetch_level, 1)),
-        )
+        read, locality, data = (k.const(n, I32) for n in (0, 4 - k.target.costs.prefetch_level, 1))
+        k.call("llvm.prefetch.p0", None, 1, self.address(), read, locality, data)
 
     def atomic(self, instruction: str, *operands: Value) -> Value:
-        """`load`, `xchg`, `add`, or `cmpxchg` from one value to another. Each returns the old value."""
+        """Do an atomic `load`, `xchg`, `add` or `cmpxchg` on an int64, and return the old value."""
         k, address = self.function, self.address()
         if instruction == "load":
             return k.effect(f"load atomic i64, {address} seq_cst, align 8", I64)
@@ -111,7 +104,7 @@ def _masked_intrinsic(access: str, dtype: np.dtype, lanes: Lanes, address: Value
 
 
 class Variable:
-    """A value that changes. It ends up in a register."""
+    """A mutable value. It is written as a stack slot, which LLVM promotes to a register."""
 
     def __init__(self, initial: Value) -> None:
         self._k, self.dtype, self.width = initial.function, initial.dtype, initial.width
@@ -136,7 +129,7 @@ class Function(Emitter):
         self.parameters = [Value(self, f"%p{n}", dtype, 1, self._scopes[0]) for n, dtype in enumerate(parameters)]
 
     def text(self, name: str, result: Value | None = None) -> str:
-        """The finished function, without the `declarations` that it needs."""
+        """Returns the finished function, without the `declarations` that it needs."""
         parameters = ", ".join(map(str, self.parameters))
         header = f"define {'void' if result is None else result.type} @{name}({parameters}) nounwind {{"
         return "\n".join([header, *self._scopes[0].lines, f"ret {'void' if result is None else result}", "}\n"])
@@ -145,19 +138,19 @@ class Function(Emitter):
         return self.text(name, result) + "\n".join(self.declarations.values())
 
     def local(self, count: int, dtype: np.dtype) -> Pointer:
-        """A few elements on the stack."""
+        """Reserve a few elements on the stack."""
         return Pointer(self.stack_bytes(count * dtype.itemsize), dtype)
 
     # Indices
 
     def bind(self, value: Value, extent: Index = 1 << 62) -> Axis:
-        """A register that lies in `[0, extent)`, for use in indices."""
+        """Returns an atom that stands for `value` in indices. The value must lie in `[0, extent)`."""
         axis = Axis(extent)
         self._bound[axis] = value
         return axis
 
     def _opaque(self, x: Index) -> Value:
-        """LLVM's loop optimiser would work a minimum out again in each inner loop, if it could see it."""
+        """Hide `x` from LLVM's loop optimiser, which would otherwise recompute a minimum in each inner loop."""
         value = self.index(x)
         return self.pure(f"freeze {value}", I64, 1, value)
 
@@ -167,13 +160,13 @@ class Function(Emitter):
             self._bound[atom] = self._opaque(x)
 
     def size(self, x: Index, most: int) -> LocalSize:
-        """`x`, which lies in `[1, most]`, for use as an extent."""
+        """Compute `x`, which must lie in `[1, most]`, for use as an extent."""
         share = LocalSize(most)
         self._bound[share] = self._opaque(x)
         return share
 
     def let(self, x: Index, extent: Index) -> Index:
-        """`x`, which lies in `[0, extent)`, as one register: what is derived from it is then quick to simplify."""
+        """Compute `x`, which must lie in `[0, extent)`, into one atom, so that indices made from it simplify."""
         if isinstance(x, int) or extent == 1:
             return x if isinstance(x, int) else 0
         return self.bind(self._opaque(x), extent)
@@ -182,7 +175,7 @@ class Function(Emitter):
         return functools.reduce(Value.__add__, self.index_parts(x, resolve) or [self.const(0)])
 
     def index_parts(self, x: Index, resolve: Callable[[Atom], Value] | None = None) -> list[Value]:
-        """Values that sum to `x`, in the order that lets the most leave the loops."""
+        """Returns values that sum to `x`, ordered so that as many partial sums as possible are loop-invariant."""
         terms = terms_of(x)
         parts = [self._term(monomial, factor, resolve) for monomial, factor in terms.items() if monomial]
         parts.sort(key=lambda value: (value.width, value.scope.depth))
@@ -194,12 +187,12 @@ class Function(Emitter):
         factors = [resolve(atom) if resolve else self.atom(atom) for atom in monomial]
         factors += [self.const(factor)] * (factor != 1 or not monomial)
         value = functools.reduce(Value.__mul__, sorted(factors, key=lambda value: value.scope.depth))
-        if resolve is None:  # then it depends only on loop counters, and is valid wherever they are
+        if resolve is None:  # The value then depends only on loop counters, and is valid wherever they are.
             self._terms[monomial, factor] = value
         return value
 
     def step(self, address: Value, size: int, count: Value) -> Value:
-        """An address moved by `count` elements of `size` bytes."""
+        """Returns `address` moved by `count` elements of `size` bytes."""
         key = address.name, size, count.name
         if key not in self._addresses:
             text = f"getelementptr i{8 * size}, {address}, {count}"
@@ -215,7 +208,7 @@ class Function(Emitter):
         divisor = b.bitcast(U64) if b.constant is None else self.const(b.constant, U64)
         if bounds(atom.left)[0] >= 0:
             return a.bitcast(U64).apply("div" if atom.kind == "//" else "rem", divisor).bitcast(I64)
-        sign = a >> 63  # the floor of a negative quotient is the complement of the complement's
+        sign = a >> 63  # For a negative `a`, the floor of a / b is ~(~a / b).
         quotient = ((a ^ sign).bitcast(U64) / divisor).bitcast(I64) ^ sign
         return quotient if atom.kind == "//" else a - quotient * b
 
@@ -223,7 +216,7 @@ class Function(Emitter):
         return self.index(a) < self.index(b)
 
     def first_lanes(self, count: Index, width: int) -> Lanes:
-        """A vector of which only the first `count` lanes exist."""
+        """Returns the lanes of a vector that is masked to its first `count`."""
         return Lanes(width, self.ramp(width, I32) < self.index(count).max(0).min(width).cast(I32))
 
     # Control flow
@@ -231,7 +224,7 @@ class Function(Emitter):
     def either(self, condition: Value) -> Iterator[bool]:
         """Use as `for holds in k.either(condition)`, which traces both sides. The condition should rarely hold."""
         then, otherwise, done = self._label(), self._label(), self._label()
-        with self._nested(conditional=False):  # what either side hoists goes before the branch
+        with self._nested(conditional=False):  # What either side hoists then goes before the branch.
             self.write(f"br {condition}, label %{then}, label %{otherwise}, !prof {_RARELY}")
             for holds, label in (True, then), (False, otherwise):
                 with self._nested(conditional=True):
@@ -242,7 +235,7 @@ class Function(Emitter):
 
     @contextmanager
     def repeat(self) -> Iterator[Callable[[Value], None]]:
-        """An endless loop. It yields `go_on(condition)`, which leaves the loop unless the condition holds."""
+        """Open an endless loop. It yields `go_on(condition)`, which leaves the loop unless the condition holds."""
         top, done = self._label(), self._label()
         with self._nested(conditional=True):
             self.write(f"br label %{top}\n{top}:")
@@ -267,7 +260,7 @@ class Function(Emitter):
             self.write(f"br {following < count}, label %{top}, label %{done}\n{done}:")
 
     def grid(self, ranges: Sequence[tuple[Index, Index]]) -> Iterator[tuple[Index, ...]]:
-        """Nested loops, the first outermost."""
+        """Open a loop for each range, with the first outermost."""
         if not ranges:
             yield ()
             return
@@ -278,7 +271,7 @@ class Function(Emitter):
     def vector_loop(
         self, start: Index, stop: Index, width: int, remainder: int | None = None
     ) -> Iterator[tuple[Index, Lanes]]:
-        """Whole vectors, then what is left. A known `remainder`, which is that or nothing, needs no mask."""
+        """Loop over whole vectors and then the tail. If the tail is known to be `remainder` or 0, it needs no mask."""
         count = stop - start
         end = start + count // width * width
         for i in self.loop(0, count // width):

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from ..plan.kernels import Store
-from ..plan.memory import CACHE_LINE
+from ..runtime.system.pages import CACHE_LINE
 from ..symbolic.dtypes import BOOL, F32, I32, I64
 from ..symbolic.expr import Computed, Expr, loads, walk
 from ..symbolic.index import Atom, Axis, Index, atoms_of, minimum, stride
@@ -16,11 +16,11 @@ from .builder import ONE, Lanes, Pointer, Variable
 from .task_function import TaskFunction
 from .values import Value, gather_lanes
 
-_SHUFFLED_STRIDE = 4  # up to this, loading the whole span and shuffling beats loading lane by lane
+_SHUFFLED_STRIDE = 4  # Up to this stride, loading the span and shuffling beats loading lane by lane.
 
 
 class Elements:
-    """The elements at `position`, `lanes` of them along the axis `along`. `total` is a reduction's result there."""
+    """Generates expressions for `lanes` elements along one axis from `position`. `total` is a reduction's result."""
 
     def __init__(
         self,
@@ -37,14 +37,14 @@ class Elements:
         self._known: dict[Expr, Value] = {}
 
     def __call__(self, x: Expr) -> Value:
-        """A scalar, if the value is the same in every lane."""
+        """Returns the value of `x`, which is a scalar if it is the same in every lane."""
         return self._value(self._place(x))
 
     def provide(self, x: Expr, value: Value) -> None:
         self._known[self._place(x)] = value
 
     def prefetch(self, store: Store, count: int) -> None:
-        """What `store` writes for so many elements from here, and what it reads of tensors like its target."""
+        """Prefetch the next `count` elements of the store's target, and of the large tensors that the store reads."""
         for node in loads(store.target[store.indices], store.value):
             if node.detail.storage.place != "constant" and len(node.axes) > 1 and len(loads(node)) == 1:
                 first, _ = self._access(self._place(node))
@@ -52,7 +52,7 @@ class Elements:
                     (first + element).prefetch()
 
     def place(self, store: Store) -> Pointer:
-        """Where `store` writes the first lane."""
+        """Returns where `store` writes the first lane."""
         return self._access(self._place(store.target[store.indices]))[0]
 
     def store(self, store: Store) -> None:
@@ -100,7 +100,7 @@ class Elements:
                 if x.operands[0].op == "const" and x.operands[0].detail == 1:
                     return maths.inverse_of_one_plus_exp(self._value(inner))
                 return self._value(x.operands[0]) / maths.one_plus_exp(self._value(inner))
-            case "add" if x.dtype == F32 and (inner := _one_plus(x, "erf")) is not None:  # GELU, written out
+            case "add" if x.dtype == F32 and (inner := _one_plus(x, "erf")) is not None:  # This is the core of GELU.
                 return maths.apply("normal_cdf", self._value(_times_root_two(inner))) * 2
             case "tanh" if x.dtype == F32 and (inner := _softplus_operand(x.operands[0])) is not None:
                 return maths.tanh_of_softplus(self._value(inner))
@@ -123,7 +123,7 @@ class Elements:
 
     def _negative(self, x: Index) -> Value:
         step = stride(x, self._lane)
-        if isinstance(step, int) and 0 < abs(step) < 1 << 16:  # 32-bit lanes are enough once the far values are clamped
+        if isinstance(step, int) and 0 < abs(step) < 1 << 16:  # Lanes of 32 bits suffice once far values are clamped.
             first = self._k.index(x - self._lane * step, self._atom)
             return self._k.ramp(self._lanes.width, I32, step) < -first.max(-(1 << 30)).min(1 << 30).cast(I32)
         return self._k.index(x, self._atom) < 0
@@ -137,9 +137,8 @@ class Elements:
         taken, width = self._value(x.operands[0]), self._lanes.width
         sides = list(zip((taken, ~taken), x.operands[1:], strict=True))
         if taken.width > 1:
-            return taken.choose(
-                *(self._side(Lanes(width, self._restricted(mask)))._value(side) for mask, side in sides)
-            )
+            values = [self._side(Lanes(width, self._restricted(mask)))._value(side) for mask, side in sides]
+            return taken.choose(*values)
         is_vector = self._lane in x.axes or any(node.op == "total" for node in walk(x))
         result = Variable(self._k.zeros(x.dtype, width if is_vector else 1))
         for condition, side in sides:
@@ -148,7 +147,7 @@ class Elements:
         return result.get()
 
     def _access(self, x: Expr) -> tuple[Pointer, Index | None]:
-        """The first lane's pointer and the step between lanes, or with no even step, every lane's pointer."""
+        """Returns the first lane's pointer and the stride of the lanes, or else a vector of pointers and None."""
         pointer = self._k.pointer(x.detail, x.indices)
         step = stride(pointer.offset, self._lane)
         if step is not None:
@@ -171,14 +170,14 @@ class Elements:
         pointer, step = self._access(x)
         invariant = x.detail.storage not in self._k.changing
         if step == 0 or (step is None and pointer.base.width == 1):
-            if lanes.mask is not None:  # with no lane in use, the index may be out of range
+            if lanes.mask is not None:  # With no lane in use, the index may be out of range.
                 pointer = self._k.pointer_or(lanes.mask.any(), pointer, Pointer(self._k.parameters[1], x.dtype))
             return pointer.load(invariant=invariant)
         if step == 1:
             return pointer.load(lanes, invariant)
         if step is None or lanes.mask is not None:
             return self._scattered(pointer, step).load(self._masked())
-        if step == 2:  # the second vector overlaps the first, so as to end at the last element
+        if step == 2:  # The second vector overlaps the first, so that it ends at the last element.
             first, second = ((pointer + start).load(lanes, invariant) for start in (0, lanes.width - 1))
             return first.shuffle([2 * lane + (2 * lane >= lanes.width) for lane in range(lanes.width)], second)
         if isinstance(step, int) and abs(step) <= _SHUFFLED_STRIDE:
@@ -189,7 +188,7 @@ class Elements:
 
 
 def _is_quick_gather(x: Expr, lane: Axis) -> bool:
-    """Whether a load's lanes are far apart and cheap to find one by one, which beats moving indices out of a vector."""
+    """Returns whether a gather's indices are cheaper to compute one by one than to extract from a vector."""
     if lane not in x.axes or stride(x.detail.address(x.indices), lane) is not None:
         return False
     nodes = [node for node in walk(x) if node.op == "total" or lane in node.axes]
@@ -197,7 +196,7 @@ def _is_quick_gather(x: Expr, lane: Axis) -> bool:
 
 
 def _one_plus(x: Expr, function: str) -> Expr | None:
-    """The `a` of `1 + function(a)`."""
+    """Returns `a` if `x` is `1 + function(a)`."""
     if x.op == "add":
         one, other = sorted(x.operands, key=lambda operand: operand.op != "const")
         if one.op == "const" and one.detail == 1 and other.op == function:
@@ -214,17 +213,14 @@ def _times_root_two(x: Expr) -> Expr:
 
 
 def _softplus_operand(x: Expr) -> Expr | None:
-    """The `a` of `softplus(a)` or of `log(exp(a) + 1)`."""
+    """Returns `a` if `x` is `softplus(a)` or `log(exp(a) + 1)`."""
     if x.op == "softplus":
         return x.operands[0]
     return _one_plus(x.operands[0], "exp") if x.op == "log" else None
 
 
 def interleaved(k: TaskFunction, count: int) -> Iterator[tuple[Index, Lanes]]:
-    """Cover `count` elements with several vectors at once: one long chain would leave the processor waiting.
-
-    The last step may repeat elements.
-    """
+    """Cover `count` elements several vectors at a time, to hide latency. The last step may repeat elements."""
     lanes = k.target.lanes
     width = min((min(n * lanes, count) for n in (4, 5, 6, 3)), key=lambda width: -(-count // width) * (width + lanes))
     for start in k.loop(0, count, width):
@@ -232,5 +228,5 @@ def interleaved(k: TaskFunction, count: int) -> Iterator[tuple[Index, Lanes]]:
 
 
 def cost(*expressions: Expr) -> int:
-    """Roughly the instructions that one vector of them takes."""
+    """Estimate how many instructions the expressions take for one vector."""
     return sum(20 if maths.is_costly(node.op) else node.op not in ("const", "total") for node in walk(*expressions))

@@ -17,18 +17,18 @@ from .values import Value, gather_lanes
 
 _INSTRUCTIONS = {"sqrt", "floor", "ceil", "round"}
 _LN2 = math.log(2)
-_LN2_REST = 2.3190468138462996e-17  # what float64 leaves of it
-_SATURATED = 40  # beyond this, exp(-x) is lost beside 1
-_DENORMAL_OCTAVES = 24  # of float32, with the one that rounds up into them
+_LN2_REST = 2.3190468138462996e-17  # This is the part of ln 2 that float64 rounds away.
+_SATURATED = 40  # Beyond this, adding exp(-x) to 1 changes nothing.
+_DENORMAL_OCTAVES = 24  # float32's denormals span 23 powers of two, and one more rounds up into them.
 
 
 class _Layout(NamedTuple):
-    """A float's bits."""
+    """The format of a floating-point type."""
 
     integer: np.dtype
     mantissa: int
     bias: int
-    ln2_high: float  # few enough bits that a product with an exponent is exact
+    ln2_high: float  # This has so few bits that its product with an exponent is exact.
 
     @property
     def ln2_low(self) -> float:
@@ -48,7 +48,7 @@ def is_costly(function: str) -> bool:
 
 
 def apply(function: str, *operands: Value) -> Value:
-    """Any function of `plan.functions`."""
+    """Generate any function of `symbolic.functions`."""
     if not is_costly(function):
         return operands[0].call(function, *operands)
     if function in _FOR_BOTH_TYPES:
@@ -71,7 +71,7 @@ def _from_libm(function: str, *operands: Value) -> Value:
 def _fit(
     f: Callable[[float], float], low: float, high: float, degree: int, weight: Callable[[float], float] = lambda _: 1
 ) -> list[float]:
-    """Coefficients, highest first. Least squares on Chebyshev's points nearly minimises the worst error."""
+    """Fit a polynomial, highest degree first. Least squares on Chebyshev points nearly minimises the worst error."""
     points = (low + high) / 2 + (high - low) / 2 * np.cos(np.pi * (np.arange(64) + 0.5) / 64)
     fitted = np.polynomial.Polynomial.fit(points, [f(x) for x in points], degree, w=[weight(x) for x in points])
     return fitted.convert().coef[::-1].tolist()
@@ -79,7 +79,7 @@ def _fit(
 
 @functools.cache
 def _coefficients(function: str) -> list[float]:
-    """For float32."""
+    """Returns the polynomial that approximates a function in float32."""
     match function:
         case "exp":
             return _fit(lambda r: (math.expm1(r) - r) / r**2, -0.35, 0.35, 4)
@@ -106,7 +106,7 @@ def _bits_of(number: float, dtype: np.dtype) -> int:
 
 
 def _reduced(x: Value, lift: int = 0) -> tuple[Value, Value]:
-    """A small `r`, and `n`, such that x is r + n ln 2. `n` has `lift` and the bias added, and junk in its high bits."""
+    """Split x into r + n ln 2 with a small `r`. `n` has `lift` and the bias added, and junk in its high bits."""
     layout = _LAYOUTS[x.dtype]
     rounded = x.fma(1 / _LN2, layout.rounder + lift)
     n = rounded - (layout.rounder + lift)
@@ -114,7 +114,7 @@ def _reduced(x: Value, lift: int = 0) -> tuple[Value, Value]:
 
 
 def _exp_parts(x: Value) -> tuple[Value, Value]:
-    """`q` and `n` such that exp(x) is (1 + q) * 2**n."""
+    """Returns `q` and `n` such that exp(x) is (1 + q) * 2**n."""
     r, n = _reduced(x)
     series = _coefficients("exp") if x.dtype == F32 else [1 / math.factorial(k) for k in range(13, 1, -1)]
     return (_polynomial(r, series) * r).fma(r, r), n
@@ -136,7 +136,7 @@ def _exp(x: Value, halvings: int = 0) -> Value:
 
 
 def _quick_exp_parts(x: Value, factor: float, lift: int) -> tuple[Value, Value]:
-    """`factor * (1 + q)` and `n + lift`, in fewer steps and a little less exactly. For float32."""
+    """Returns `factor * (1 + q)` and `n + lift` for float32, faster and a little less exactly than `_exp_parts`."""
     r, n = _reduced(x, lift)
     return _polynomial(r, [factor * c / _LN2 ** (5 - k) for k, c in enumerate([*_coefficients("exp2"), 1])]), n
 
@@ -151,13 +151,13 @@ def _decay(x: Value) -> Value:
 
 
 def one_plus_exp(x: Value) -> Value:
-    """For float32. Beside the 1, denormals do not matter."""
+    """Returns 1 + exp(x) for float32. It need not get denormals right, since they vanish beside the 1."""
     doubled, n = _quick_exp_parts(x.max(-80).min(89), 2, -1)
     return doubled.fma(_power_of_two(n), 1)
 
 
 def inverse_of_one_plus_exp(x: Value) -> Value:
-    """For float32. Both sides of the fraction are scaled down, so that it overflows only once the result is 0."""
+    """Returns 1 / (1 + exp(x)) for float32. Both sides are scaled down, to overflow only once the result is 0."""
     unit, greatest = 2.0**-_DENORMAL_OCTAVES, (_LAYOUTS[F32].bias + 1 + _DENORMAL_OCTAVES) * _LN2
     mantissa, n = _quick_exp_parts(x.max(-_SATURATED).min(greatest), 1, -_DENORMAL_OCTAVES)
     return unit / mantissa.fma(_power_of_two(n), unit)
@@ -171,7 +171,7 @@ def _moderate_expm1(x: Value) -> Value:
 
 def _expm1(x: Value) -> Value:
     q, n = _exp_parts(x.max(-_SATURATED).min((_LAYOUTS[x.dtype].bias + 1.25) * _LN2))
-    large = x > _SATURATED  # the last doubling waits, so that the scale itself does not overflow
+    large = x > _SATURATED  # The last doubling is put off, so that the scale itself does not overflow.
     scale = _power_of_two(large.choose(n - 1, n))
     result = q.fma(scale, scale - 1)
     return large.choose(result + result, result).intrinsic("copysign", x)
@@ -194,7 +194,7 @@ def _tanh(x: Value) -> Value:
 
 
 def tanh_of_softplus(x: Value) -> Value:
-    """tanh(log(1 + exp(x))), the heart of Mish, with one exponential in place of three functions. For float32."""
+    """Returns tanh(log(1 + exp(x))) for float32, as Mish needs it, with one exponential in place of three functions."""
     e = _decay(x.min(20))
     numerator = e * (e + 2)
     return numerator / (numerator + 2)
@@ -226,7 +226,7 @@ def _log(x: Value) -> Value:
     f = ((bits & ((1 << layout.mantissa) - 1)) + root_half).bitcast(x.dtype) - 1
     if x.dtype == F32:
         near_one = (_polynomial(f, _coefficients("log")) * f).fma(f, f)
-    else:  # log(1 + f) is 2 atanh(s), and 2 s is f - s f
+    else:  # Here log(1 + f) is 2 atanh(s), and 2 s is f - s f.
         s = f / (f + 2)
         near_one = s.fma(_polynomial(s * s, [2 / k for k in range(21, 1, -2)]).fma(s * s, -f), f)
     result = exponent.fma(layout.ln2_high, exponent.fma(layout.ln2_low, near_one))
@@ -241,7 +241,7 @@ def _log1p(x: Value) -> Value:
 
 
 def _hyperbolic_angle(a: Value, excess: Value) -> Value:
-    """log(1 + excess). For a large `a` that is log(2 a), and `excess` may have overflowed."""
+    """Returns log(1 + excess). For a large `a` that equals log(2 a), which is used since `excess` may overflow."""
     large = a > 2.0**28
     result = _log1p(large.choose(a - 1, excess))
     return large.choose(result + _LN2, result)
@@ -262,7 +262,7 @@ def _atanh(x: Value) -> Value:
 
 
 def _pow(x: Value, y: Value) -> Value:
-    """In float64, since the exponential magnifies the logarithm's error by as much as the result's exponent."""
+    """Work in float64, since the exponential magnifies the logarithm's error by as much as the result's exponent."""
     q, n = _exp_parts((_log(abs(x).cast(F64)) * y.cast(F64)).max(-110).min(110))
     size = (abs(x).equals(1) | y.equals(0)).choose(1, ((q + 1) * _power_of_two(n)).cast(F32))
     whole = y.apply("floor").equals(y)
@@ -271,7 +271,7 @@ def _pow(x: Value, y: Value) -> Value:
 
 
 def _wave(function: str, x: Value) -> Value:
-    """The sine or cosine. Reduction in float64 serves up to 2**24; beyond that the C library does."""
+    """Returns the sine or cosine. Range reduction in float64 serves up to 2**24, and the C library beyond that."""
     phase = 0.5 if function == "cos" else 0.0
     wide = x.cast(F64)
     turns = wide.fma(1 / math.pi, phase).apply("round")
@@ -280,7 +280,7 @@ def _wave(function: str, x: Value) -> Value:
     square = r * r
     sine = (_polynomial(square, _coefficients("sin")) * square).fma(r, r)
     signed = (sine.bitcast(I32) ^ (turns.cast(I32) << 31)).bitcast(F32)
-    result = Variable(signed if phase else x.equals(0).choose(x, signed))  # the sine of -0 is -0
+    result = Variable(signed if phase else x.equals(0).choose(x, signed))  # The sine of -0 is -0.
     huge = abs(x) > 2.0**24
     with x.function.when(huge.any()):
         result.set(huge.choose(_from_libm(function, x), result.get()))
@@ -288,7 +288,7 @@ def _wave(function: str, x: Value) -> Value:
 
 
 def _angle(rise: Value, run: Value) -> Value:
-    """atan(rise / run), for a `run` that is not negative."""
+    """Returns atan(rise / run) for a `run` that is not negative."""
     a = abs(rise)
     steep = a > run
     ratio = steep.choose(run, a) / steep.choose(a, run)

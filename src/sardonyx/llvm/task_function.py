@@ -6,25 +6,26 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import override
 
-from ..plan.memory import CACHE_LINE, Buffer, Storage
+from ..plan.memory import Buffer, Storage
 from ..processors.target import Target
 from ..runtime.abi import Context
+from ..runtime.system.pages import CACHE_LINE
 from ..symbolic.dtypes import I64, U8
-from ..symbolic.index import Atom, Index, Iteration, flatten, from_terms, product, round_up, terms_of, unflatten
+from ..symbolic.index import Atom, Index, Iteration, flatten, product, round_up, terms_where, unflatten
 from .builder import Function, Pointer
 from .values import POINTER, Value
 
 
 @dataclass(frozen=True)
 class Base:
-    """An argument that holds the number of a storage's base."""
+    """An argument that says which of the run's base addresses a storage lies at."""
 
     storage: Storage
 
 
 @dataclass(frozen=True)
 class Offset:
-    """An argument that holds the bytes from that base to an element."""
+    """An argument that holds the distance in bytes from a storage's base address to one of its elements."""
 
     storage: Storage
     elements: Index
@@ -41,7 +42,10 @@ type Argument = Base | Offset | Failure | Atom
 
 
 class TaskFunction(Function):
-    """Sizes and addresses are arguments, so that equal layers share one compiled function."""
+    """A kernel's function. Sizes and addresses are arguments, so that equal layers share one compiled function.
+
+    Its five parameters are the table of arguments, the run's context, the thread's scratch, the task and the iteration.
+    """
 
     def __init__(self, target: Target, label: str, flops: Index = 0) -> None:
         super().__init__(target, [POINTER, POINTER, POINTER, I64, I64])
@@ -49,12 +53,12 @@ class TaskFunction(Function):
         self.tasks: Index = 1
         self.arguments: dict[Argument, int] = {}
         self.scratch_bytes: Index = 0
-        self.changing: set[Storage] = set()  # written and maybe read back, so loads from them must stay in place
+        self.changing: set[Storage] = set()  # The function writes these, so loads from them may not be hoisted.
         self._origins: dict[Buffer, Pointer] = {}
         self._scratch_offsets: dict[Storage, Index] = {}
 
     def task(self, counts: Sequence[Index]) -> tuple[Index, ...]:
-        """Have one task for each point of a grid, and return this task's. Neighbouring tasks tend to share a thread."""
+        """Make one task for each point of a grid, and return this task's point. Neighbours tend to share a thread."""
         self.tasks = product(counts)
         return unflatten(0 if self.tasks == 1 else self.bind(self.parameters[3], self.tasks), counts)
 
@@ -82,15 +86,11 @@ class TaskFunction(Function):
             if storage not in self._scratch_offsets:
                 self._scratch_offsets[storage] = self.scratch_bytes
                 self.scratch_bytes += round_up(storage.size * storage.dtype.itemsize, CACHE_LINE)
-            return Pointer(
-                Pointer(self.parameters[2], U8, self._scratch_offsets[storage]).address(), storage.dtype, address
-            )
-        start = from_terms(
-            {m: c for m, c in terms_of(buffer.offset).items() if not any(a.varies or a.is_local for a in m)}
-        )
-        base = self._read(
-            Pointer(self.parameters[1], POINTER, Context.BASES + self.bind(self._argument(Base(storage))))
-        )
+            first = Pointer(self.parameters[2], U8, self._scratch_offsets[storage])
+            return Pointer(first.address(), storage.dtype, address)
+        start = terms_where(address, lambda atom: not (atom.varies or atom.is_local))
+        number = self.bind(self._argument(Base(storage)))
+        base = self._read(Pointer(self.parameters[1], POINTER, Context.BASES + number))
         first = Pointer(base, U8, self.bind(self._argument(Offset(storage, start))))
         return Pointer(first.address(), storage.dtype, address - start)
 
@@ -99,6 +99,5 @@ class TaskFunction(Function):
 
     def fail(self, message: str) -> None:
         """Make the run end with an error. This task goes on, so what follows must still be safe."""
-        Pointer(self.parameters[1], I64, Context.STOP).atomic(
-            "cmpxchg", self.const(0), self._argument(Failure(message))
-        )
+        stop = Pointer(self.parameters[1], I64, Context.STOP)
+        stop.atomic("cmpxchg", self.const(0), self._argument(Failure(message)))

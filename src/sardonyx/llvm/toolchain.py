@@ -1,4 +1,4 @@
-"""LLVM IR text in, object code out."""
+"""Compiles LLVM IR text to object code."""
 
 import collections
 import contextlib
@@ -16,24 +16,25 @@ from ..processors.target import Target
 from ..runtime.pool import default_threads
 from ..runtime.system.locks import Lock, hold_during_fork
 
-_REMEMBERED = 512  # functions, for the next segment or variant
+_REMEMBERED = 512  # This many compiled functions are kept for later segments and variants.
 _lock = Lock()
 
-# A lane is one thread's use of LLVM, with a toolchain of its own. Python cannot feed more than a few.
-_lanes = [threading.RLock() for _ in range(3)]
-hold_during_fork(*_lanes)  # A fork must find LLVM's own locks free. These are taken before llvmlite's older lock.
+# Each worker thread has a lock and a toolchain of its own. Python cannot keep more than a few busy.
+_worker_locks = [threading.RLock() for _ in range(3)]
+# A fork must find LLVM's own locks free. These are taken before llvmlite's older lock.
+hold_during_fork(*_worker_locks)
 
 type Toolchain = tuple[llvm.TargetMachine, llvm.ModulePassManager, llvm.PipelineTuningOptions, str]
 
 
 @functools.cache
-def _toolchain(target: Target, lane: int) -> Toolchain:
+def _toolchain(target: Target, worker: int) -> Toolchain:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     llvm.initialize_native_asmparser()
     features = ",".join(feature if feature.startswith("-") else f"+{feature}" for feature in target.features)
     if target.byte_dot and target.architecture == "x86_64":
-        features += ",+fast-dpwssd"  # or LLVM splits most of a tile's in two, for a latency that the tile hides
+        features += ",+fast-dpwssd"  # LLVM would otherwise split vpdpwssd, to cut a latency that tiles hide.
     kind = llvm.Target.from_triple(target.triple)
     machine = kind.create_target_machine(target.cpu, features, opt=2, reloc="pic", codemodel="small")
     # The text is already vectorised, unrolled and hoisted, so a little cleaning does what -O3 would.
@@ -48,7 +49,7 @@ _recent: collections.OrderedDict[tuple[bytes, Target], bytes] = collections.Orde
 
 
 def _emit(machine: llvm.TargetMachine, module: llvm.ModuleRef) -> bytes:
-    """`machine.emit_object` without llvmlite's process-wide lock: LLVM needs none between separate contexts."""
+    """Do `machine.emit_object` without llvmlite's process-wide lock, which separate LLVM contexts do not need."""
     with ffi.OutputString() as error:
         if not (code := ffi.lib.LLVMPY_TargetMachineEmitToMemory._cfn(machine, module, 1, error)):
             raise RuntimeError(str(error))
@@ -58,12 +59,12 @@ def _emit(machine: llvm.TargetMachine, module: llvm.ModuleRef) -> bytes:
         ffi.lib.LLVMPY_DisposeMemoryBuffer(code)
 
 
-def compile_module(text: str, target: Target, lane: int = 0) -> bytes:
+def compile_module(text: str, target: Target, worker: int = 0) -> bytes:
     key = hashlib.sha256(text.encode()).digest(), target
     if code := _recent.get(key):
         return code
-    with _lanes[lane]:
-        machine, passes, tuning, header = _toolchain(target, lane)
+    with _worker_locks[worker]:
+        machine, passes, tuning, header = _toolchain(target, worker)
         with llvm.parse_assembly(header + text, llvm.create_context()) as module:
             module.verify()
             passes.run(module, llvm.create_pass_builder(machine, tuning))
@@ -78,37 +79,37 @@ def compile_module(text: str, target: Target, lane: int = 0) -> bytes:
 
 
 class Compiler:
-    """Compiles functions on other threads while Python writes the next, and then on the caller's too."""
+    """Compiles functions on other threads while Python writes the next ones, and at the end on the caller's too."""
 
     def __init__(self, target: Target) -> None:
         self.target = target
         self._texts: dict[str, str] = {}
         self._waiting: collections.deque[str] = collections.deque()
         self._done: dict[str, bytes] = {}
-        self._lanes = range(1, min(default_threads(), len(_lanes)))
+        self._workers = range(1, min(default_threads(), len(_worker_locks)))
         self._helpers: dict[int, threading.Thread] = {}
 
     def add(self, text: str) -> str:
-        """The name of a function that `text` calls `unnamed`. Names follow from the text, so equal ones are one."""
+        """Queue a function that `text` calls `unnamed`, and return its name: a hash, so that equal functions merge."""
         name = "k" + hashlib.sha256(text.encode()).hexdigest()[:24]
         if name not in self._texts:
             self._texts[name] = text.replace("@unnamed(", f"@{name}(", 1)
             self._waiting.append(name)
-            idle = [lane for lane in self._lanes if lane not in self._helpers or not self._helpers[lane].is_alive()]
+            idle = [n for n in self._workers if n not in self._helpers or not self._helpers[n].is_alive()]
             if idle and len(self._waiting) > 1:
                 self._helpers[idle[0]] = threading.Thread(target=self._work, args=idle[:1], name="sardonyx-llvm")
                 self._helpers[idle[0]].start()
         return name
 
-    def _work(self, lane: int) -> None:
-        # Until none is waiting. After an error, `finish` meets it again, where the caller sees it.
+    def _work(self, worker: int) -> None:
+        # An empty queue ends the loop. So does an error, which `finish` meets again on the caller's thread.
         with contextlib.suppress(IndexError, RuntimeError):
             while True:
                 name = self._waiting.popleft()
-                self._done[name] = compile_module(self._texts[name], self.target, lane)
+                self._done[name] = compile_module(self._texts[name], self.target, worker)
 
     def finish(self) -> dict[str, bytes]:
-        """Each function's object code."""
+        """Returns each function's object code, by name."""
         self._work(0)
         for helper in self._helpers.values():
             helper.join()
@@ -116,5 +117,5 @@ class Compiler:
 
 
 def debug_level() -> int:
-    """`SARDONYX_DEBUG`: 1 prints compile times, 2 each kernel, 3 its LLVM IR, 4 its assembly."""
+    """Returns `SARDONYX_DEBUG`. Level 1 prints compile times, 2 each kernel, 3 its LLVM IR and 4 its assembly."""
     return int(os.environ.get("SARDONYX_DEBUG") or 0)

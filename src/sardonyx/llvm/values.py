@@ -1,9 +1,10 @@
-"""Registers of the kernel language, and the instructions on them."""
+"""The values of the kernel language, and the instructions that compute them."""
 
 from __future__ import annotations
 
 import functools
 import itertools
+import math
 import struct
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -24,13 +25,13 @@ _NAMED_TYPES = {F32: "float", F64: "double", BOOL: "i1", POINTER: "ptr"}
 
 @functools.cache
 def type_name(dtype: np.dtype, width: int = 1) -> str:
-    """Types with no arithmetic of their own, 16-bit floats included, are carried as their bits."""
+    """Returns LLVM's name for a type. Types with no arithmetic, 16-bit floats included, are carried as integers."""
     scalar = _NAMED_TYPES.get(dtype) or f"i{8 * dtype.itemsize}"
     return scalar if width == 1 else f"<{width} x {scalar}>"
 
 
 def suffix(dtype: np.dtype, width: int = 1) -> str:
-    """A type as the names of intrinsics spell it."""
+    """Returns a type as the names of intrinsics spell it."""
     scalar = "p0" if dtype == POINTER else f"f{8 * dtype.itemsize}" if dtype in (F32, F64) else type_name(dtype)
     return scalar if width == 1 else f"v{width}{scalar}"
 
@@ -47,6 +48,8 @@ def literal(value: Any, dtype: np.dtype) -> str:
 
 @dataclass(eq=False)
 class Scope:
+    """The body of a function, loop or branch. `known` maps the text of each pure instruction to its result."""
+
     depth: int
     conditional: bool = False
     lines: list[str] = field(default_factory=list)
@@ -74,8 +77,9 @@ class Emitter:
         return self._define(self._scopes[-1], text, dtype, width)
 
     def pure(self, text: str, dtype: np.dtype, width: int, *operands: Value, reads: bool = False) -> Value:
+        """Write an instruction with no effect once, in the outermost scope that has all its operands."""
         depth = max([operand.scope.depth for operand in operands])
-        if reads:  # a condition may be what makes the address valid
+        if reads:  # A load may not leave a condition, which may be what makes its address valid.
             depth = max([depth, *(scope.depth for scope in self._scopes if scope.conditional)])
         scope = self._scopes[depth]
         if text not in scope.known:
@@ -96,9 +100,7 @@ class Emitter:
     ) -> Value:
         result = "void" if dtype is None else type_name(dtype, width)
         if isinstance(callee, str):
-            self.declarations[callee] = (
-                f"declare {result} @{callee}({', '.join(argument.type for argument in arguments)})"
-            )
+            self.declarations[callee] = f"declare {result} @{callee}({', '.join(x.type for x in arguments)})"
         name = f"@{callee}" if isinstance(callee, str) else callee.name
         text = f"call {result} {name}({', '.join(map(str, arguments))})"
         if dtype is None:
@@ -108,15 +110,14 @@ class Emitter:
 
     def const(self, value: Any, dtype: np.dtype = I64, width: int = 1) -> Value:
         text = literal(value, dtype)
-        return Value(
-            self, text if width == 1 else f"splat ({type_name(dtype)} {text})", dtype, width, self._scopes[0], value
-        )
+        text = text if width == 1 else f"splat ({type_name(dtype)} {text})"
+        return Value(self, text, dtype, width, self._scopes[0], value)
 
     def zeros(self, dtype: np.dtype, width: int = 1) -> Value:
         return Value(self, "zeroinitializer", dtype, width, self._scopes[0])
 
     def ramp(self, width: int, dtype: np.dtype, step: int = 1) -> Value:
-        """0, step, 2 * step and so on."""
+        """Returns the vector of 0, step, 2 * step and so on."""
         lanes = ", ".join(f"{type_name(dtype)} {lane * step}" for lane in range(width))
         return Value(self, f"<{lanes}>" if width > 1 else "0", dtype, width, self._scopes[0])
 
@@ -149,14 +150,8 @@ class Value(Operators):
     def __init__(
         self, function: Emitter, name: str, dtype: np.dtype, width: int, scope: Scope, constant: Any = None
     ) -> None:
-        self.function, self.name, self.dtype, self.width, self.scope, self.constant = (
-            function,
-            name,
-            dtype,
-            width,
-            scope,
-            constant,
-        )
+        self.function, self.name, self.scope, self.constant = function, name, scope, constant
+        self.dtype, self.width = dtype, width
         self.type = type_name(dtype, width)
 
     @override
@@ -173,10 +168,8 @@ class Value(Operators):
 
     def intrinsic(self, name: str, *others: Any) -> Value:
         operands = self._alike((self, *others))
-        first = operands[0]
-        return self.function.call(
-            f"llvm.{name}.{suffix(first.dtype, first.width)}", first.dtype, first.width, *operands, pure=True
-        )
+        dtype, width = operands[0].dtype, operands[0].width
+        return self.function.call(f"llvm.{name}.{suffix(dtype, width)}", dtype, width, *operands, pure=True)
 
     @override
     def call(self, function: str, *operands: Any) -> Value:
@@ -209,7 +202,7 @@ class Value(Operators):
         raise AssertionError(f"{function} is not an instruction")
 
     def _integer_division(self, function: str, divisor: Value) -> Value:
-        """Never traps: a zero divisor gives some value, and the minimum over -1 wraps."""
+        """Divide without ever trapping. A zero divisor gives some value, and the minimum over -1 wraps."""
         if self.dtype.kind == "u":
             safe = divisor if divisor.constant else divisor.max(1)
             return self._make(f"u{function} {self}, {safe.name}", safe)
@@ -224,25 +217,23 @@ class Value(Operators):
         if self.dtype not in (F32, F64):
             return self.intrinsic(f"{'s' if self.dtype.kind == 'i' else 'u'}{function}", other)
         a, b = (other, self) if self.constant is not None else (self, other)
-        picked = (a < b if function == "max" else b < a).choose(b, a)  # one instruction, which keeps a NaN in `a`
-        if b.constant is not None and b.constant == b.constant:
+        picked = (a < b if function == "max" else b < a).choose(b, a)  # This single instruction keeps a NaN in `a`.
+        if b.constant is not None and not math.isnan(b.constant):
             return picked
         bits = np.dtype(f"i{self.dtype.itemsize}")
         return (picked.bitcast(bits) | -b.is_nan().cast(bits)).bitcast(self.dtype)
 
     def _shift(self, function: str, amount: Value) -> Value:
         bits, arithmetic = 8 * self.dtype.itemsize, function == "shift_right" and self.dtype.kind == "i"
-        shifted = self._make(
-            f"{'shl' if function == 'shift_left' else 'ashr' if arithmetic else 'lshr'} {self}, {amount.name}", amount
-        )
+        instruction = "shl" if function == "shift_left" else "ashr" if arithmetic else "lshr"
+        shifted = self._make(f"{instruction} {self}, {amount.name}", amount)
         if amount.constant is not None and 0 <= amount.constant < bits:
             return shifted
-        return (amount.bitcast(np.dtype(f"u{bits // 8}")) < bits).choose(
-            shifted, self >> (bits - 1) if arithmetic else 0
-        )
+        in_range = amount.bitcast(np.dtype(f"u{bits // 8}")) < bits  # LLVM makes a longer shift poison.
+        return in_range.choose(shifted, self >> (bits - 1) if arithmetic else 0)
 
     def fma(self, factor: Any, addend: Any) -> Value:
-        """`self * factor + addend`, rounded once where the processor can."""
+        """Returns `self * factor + addend`, rounded once where the processor can."""
         return self.intrinsic("fmuladd", factor, addend) if self.dtype in (F32, F64) else self * factor + addend
 
     def choose(self, then: Any, otherwise: Any) -> Value:
@@ -256,17 +247,17 @@ class Value(Operators):
         return self.convert("bitcast", dtype)
 
     def regrouped(self, dtype: np.dtype) -> Value:
-        """The same bits, as more or fewer lanes."""
+        """Returns the same bits as another type, with as many lanes as they fill."""
         width = self.width * self.dtype.itemsize // dtype.itemsize
         if width == self.width:
             return self.bitcast(dtype)
         return self._make(f"bitcast {self} to {type_name(dtype, width)}", dtype=dtype, width=width)
 
     def nearest(self) -> Value:
-        """The nearest int32, and on a tie the even one. Out of range it is some value."""
+        """Round to the nearest int32, with ties to even. Out of range it gives some value."""
         target = self.function.target
         if target.architecture == "x86_64" and not target.has("avx2"):
-            return self.apply("round").cast(I32)  # LLVM would give SSE's cvtps2dq an unaligned address
+            return self.apply("round").cast(I32)  # LLVM would give SSE's cvtps2dq an unaligned address.
         name = f"llvm.lrint.{suffix(I32, self.width)}.{suffix(self.dtype, self.width)}"
         return self.function.call(name, I32, self.width, self, pure=True)
 
@@ -284,23 +275,16 @@ class Value(Operators):
         if dtype == BOOL:
             return ~self.equals(0)
         if dtype.kind == "f":
-            return self.convert(
-                ("fpext" if dtype == F64 else "fptrunc")
-                if source.kind == "f"
-                else "sitofp"
-                if source.kind == "i"
-                else "uitofp",
-                dtype,
-            )
+            resize = "fpext" if dtype == F64 else "fptrunc"
+            return self.convert({"f": resize, "i": "sitofp"}.get(source.kind, "uitofp"), dtype)
         if source.kind == "f":
             wide = I32 if dtype.itemsize < 4 or dtype == I32 else I64 if dtype == U32 else dtype
             whole = self.convert("fptosi" if wide.kind == "i" else "fptoui", wide)
-            return whole._make(f"freeze {whole}").cast(dtype)  # out of range is some value, not undefined behaviour
+            return whole._make(f"freeze {whole}").cast(dtype)  # Out of range gives some value, and not poison.
         if source != BOOL and source.itemsize == dtype.itemsize:
             return self.bitcast(dtype)
-        return self.convert(
-            "trunc" if source.itemsize > dtype.itemsize else "sext" if source.kind == "i" else "zext", dtype
-        )
+        extension = "sext" if source.kind == "i" else "zext"
+        return self.convert("trunc" if source.itemsize > dtype.itemsize else extension, dtype)
 
     def _half_type(self) -> str:
         return self.type.replace("float", "half").replace("i16", "half")
@@ -324,7 +308,7 @@ class Value(Operators):
         return half._make(f"bitcast {self._half_type()} {half.name} to {type_name(F16, self.width)}", dtype=F16)
 
     def spread(self, width: int) -> Value:
-        """A scalar in every lane."""
+        """Broadcast a scalar to every lane."""
         if self.width == width:
             return self
         assert self.width == 1, "vectors of different widths"
@@ -334,11 +318,11 @@ class Value(Operators):
         return first.shuffle([0] * width)
 
     def at(self, lane: Value) -> Value:
-        """A lane that only the run knows."""
+        """Extract a lane whose number is known only at run time."""
         return self._make(f"extractelement {self}, {lane}", lane, width=1)
 
     def shuffle(self, lanes: Sequence[int], other: Value | None = None) -> Value:
-        """The given lanes of this vector followed by `other`."""
+        """Pick the given lanes from this vector followed by `other`."""
         if len(lanes) == 1 and other is None:
             return self.lane(lanes[0])
         other = self if other is None else other
@@ -346,13 +330,13 @@ class Value(Operators):
         return self._make(f"shufflevector {self}, {other}, <{len(lanes)} x i32> <{mask}>", other, width=len(lanes))
 
     def resized(self, width: int) -> Value:
-        """The first `width` lanes. Any new ones repeat the first."""
+        """Returns the first `width` lanes. Any new lanes repeat the first."""
         if self.width in (1, width):
             return self.spread(width)
         return self.shuffle([lane if lane < self.width else 0 for lane in range(width)])
 
     def padded(self, width: int) -> Value:
-        """With zeros in the new lanes."""
+        """Returns the first `width` lanes. Any new lanes are zero."""
         if self.width == width:
             return self
         return (self.function.ramp(width, I32) < self.width).choose(self.resized(width), 0)
@@ -361,7 +345,7 @@ class Value(Operators):
         return self if self.width == 1 else self._make(f"extractelement {self}, i32 {lane}", width=1)
 
     def fold(self, combine: str) -> Value:
-        """All lanes combined, in a fixed order."""
+        """Reduce all lanes to a scalar, in a fixed order."""
         if self.width == 1:
             return self
         half = self.width // 2
@@ -369,15 +353,13 @@ class Value(Operators):
         return result.apply(combine, self.lane(2 * half)) if self.width % 2 else result
 
     def any(self) -> Value:
-        return (
-            self
-            if self.width == 1
-            else self.function.call(f"llvm.vector.reduce.or.v{self.width}i1", BOOL, 1, self, pure=True)
-        )
+        if self.width == 1:
+            return self
+        return self.function.call(f"llvm.vector.reduce.or.v{self.width}i1", BOOL, 1, self, pure=True)
 
 
 def _float16_from_bits(bits: Value) -> Value:
-    """Where the processor has no instruction, LLVM would call a compiler's library that the process may lack."""
+    """Widen float16 without an instruction for it. LLVM would call a runtime library that the process may lack."""
     size = bits & 0x7FFF
     normal = (size << 13) + _FLOAT16_REBIAS
     normal = (size < 0x7C00).choose(normal, normal + _FLOAT16_REBIAS)
@@ -388,13 +370,12 @@ def _float16_from_bits(bits: Value) -> Value:
 def _float16_bits(x: Value) -> Value:
     size = abs(x).bitcast(I32)
     normal = ((size - _FLOAT16_REBIAS + 0xFFF + ((size >> 13) & 1)) >> 13).min(0x7C00)
-    denormal = (abs(x) + 0.5).bitcast(I32) & 0x7FF  # the last place of a half is that of float16's denormals
+    denormal = (abs(x) + 0.5).bitcast(I32) & 0x7FF  # The last place of 0.5 is that of float16's denormals.
     code = x.is_nan().choose(0x7E00, (abs(x) < 2.0**-14).choose(denormal, normal))
     return code | ((x.bitcast(I32) >> 16) & 0x8000)
 
 
 def gather_lanes(scalars: Sequence[Value]) -> Value:
-    """A vector of `scalars`."""
     result = scalars[0].spread(len(scalars))
     for lane, scalar in enumerate(scalars[1:], 1):
         result = result._make(f"insertelement {result}, {scalar}, i32 {lane}", scalar)
@@ -402,7 +383,7 @@ def gather_lanes(scalars: Sequence[Value]) -> Value:
 
 
 def lane_sums(vectors: Sequence[Value]) -> Value:
-    """A vector of the sum of each one's lanes. Each round halves two vectors into one."""
+    """Returns a vector that holds the sum of each vector's lanes. Each round merges two vectors into one."""
     count, width = len(vectors), vectors[0].width
     for _ in range(width.bit_length() - 1):
         pairs = [(pair[0], pair[-1]) for pair in itertools.batched(vectors, 2)]
@@ -413,7 +394,7 @@ def lane_sums(vectors: Sequence[Value]) -> Value:
 
 
 def transposed(rows: Sequence[Value]) -> list[Value]:
-    """The columns of a square of vectors. Each round swaps one bit of the row's number with that bit of the lane's."""
+    """Transpose a square of vectors. Each round swaps one bit of the row's number with that bit of the lane's."""
     rows, width = list(rows), len(rows)
     for bit in (1 << n for n in range(width.bit_length() - 1)):
         for low in (row for row in range(width) if not row & bit):

@@ -24,7 +24,7 @@ class PlanBuilder:
         self._origins: dict[Tensor, None] = {}  # The next kernel does the work of these tensors.
 
     def element(self, tensor: Tensor, indices: Sequence[Index]) -> Expr:
-        """An element in terms of buffers, with every tensor that has none inlined."""
+        """Returns an element as an expression over buffers. Every tensor that has no buffer is inlined."""
         indices = tuple(0 if size == 1 else i for i, size in zip(indices, tensor.shape, strict=True))
         known = self._inlined[tensor, indices] if (tensor, indices) in self._inlined else tensor.element(indices)
         if known is not None:
@@ -41,20 +41,20 @@ class PlanBuilder:
     def _inliner(self, tensor: Map, indices: Sequence[Index], over: Sequence[Axis] = ()) -> Substitution:
         return Substitution(dict(zip((*tensor.axes, *over), indices, strict=True)), self.element, origin=tensor.origin)
 
-    def copy(self, tensor: Tensor, target: Buffer, sharing: bool = True) -> Buffer:
-        """Fill `target`. With `sharing`, it may become the very memory of what `tensor` is a view of."""
+    def copy(self, tensor: Tensor, target: Buffer, elide: bool = True) -> Buffer:
+        """Fill `target` with `tensor`. With `elide`, the buffer that `tensor` views may move into `target` instead."""
         axes = tuple(Axis(size) for size in tensor.shape)
         self._origins[tensor] = None
-        self.add(LoopNest(axes, Store(target, axes, self.element(tensor, axes))), sharing=sharing)
+        self.add(LoopNest(axes, Store(target, axes, self.element(tensor, axes))), elide=elide)
         return target
 
-    def add(self, *nests: LoopNest, sharing: bool = True) -> None:
-        """Add nests that do one job together, but for the copies that `sharing` spares."""
+    def add(self, *nests: LoopNest, elide: bool = True) -> None:
+        """Add nests that do one job together. With `elide`, leave out the copies that placement makes needless."""
         origins = self._take_origins()
         for nest in nests:
             nest.origins = origins
             pieces = cut_at_branches(nest) if all(axis.extent != 0 for axis in nest.axes) else []
-            self.kernels += (piece for piece in pieces if not (sharing and self._placement.spares(piece)))
+            self.kernels += (piece for piece in pieces if not (elide and self._placement.elides(piece)))
 
     def _take_origins(self) -> tuple[str, ...]:
         tensors, self._origins = sorted(self._origins, key=lambda tensor: tensor.serial), {}

@@ -13,10 +13,10 @@ import numpy as np
 
 from ..symbolic.evaluate import Grid
 from ..symbolic.expr import Expr
-from ..symbolic.index import Axis, Index, from_terms, hint, terms_of
+from ..symbolic.index import Axis, Index, hint, terms_where
 from .memory import Buffer
 
-_MAX_RUNS = 16  # each has its own loop in the generated code
+_MAX_RUNS = 16  # Each run has its own loop in the generated code.
 
 
 class Run(NamedTuple):
@@ -27,7 +27,7 @@ class Run(NamedTuple):
 
 
 def channel_runs(axes: Sequence[Axis], element: Expr) -> list[Run] | None:
-    """The runs that make up the tensor whose element at `axes` is `element`, or None if it is not made of few runs."""
+    """Split the tensor whose element at `axes` is `element` into runs, or return None unless a few cover it."""
     channel = axes[1]
     count = hint(channel.extent)
     grid = Grid([channel])
@@ -50,30 +50,27 @@ def channel_runs(axes: Sequence[Axis], element: Expr) -> list[Run] | None:
 
 
 def _leaves(x: Expr, channel: Axis, grid: Grid, chosen: np.ndarray) -> Iterator[tuple[Expr, np.ndarray]]:
+    """Yields each side of the branches on the channel, with a mask of the `chosen` channels that take that side."""
     if not chosen.any():
         return
-    condition = x.operands[0] if x.op == "branch" else None
-    if (
-        condition is not None
-        and condition.op == "negative"
-        and _channel_part(condition.indices[0], channel) == condition.indices[0]
-    ):
-        taken = grid.value(condition)
+    if x.op == "branch" and _tests_channel(x.operands[0], channel):
+        taken = grid.value(x.operands[0])
         yield from _leaves(x.operands[1], channel, grid, chosen & taken)
         yield from _leaves(x.operands[2], channel, grid, chosen & ~taken)
     else:
         yield x, chosen
 
 
+def _tests_channel(condition: Expr, channel: Axis) -> bool:
+    return condition.op == "negative" and _channel_part(condition.indices[0], channel) == condition.indices[0]
+
+
 def _channel_part(x: Index, channel: Axis) -> Index:
-    """The terms that the channel alone decides."""
-    return from_terms(
-        {m: c for m, c in terms_of(x).items() if all(atom.axes == {channel} and atom.is_static for atom in m)}
-    )
+    return terms_where(x, lambda atom: atom.axes == {channel} and atom.is_static)
 
 
 def progressions(channels: np.ndarray) -> Iterator[tuple[int, int, int]]:
-    """Cut a run's channel numbers into evenly spaced segments: (position in the run, count, spacing)."""
+    """Cut a run's channel numbers into arithmetic progressions, and yield each one's position, count and spacing."""
     start = 0
     while start < len(channels):
         gaps = np.diff(channels[start:])

@@ -16,7 +16,7 @@ _SHARED = Expr, Atom, Storage
 
 
 class Fingerprint:
-    """`key` is equal for equal structures. Then their `storages` correspond, in order."""
+    """Structures that differ only in their storages have equal `key`s, and their `storages` correspond in order."""
 
     def __init__(self, structure: object) -> None:
         self.storages: list[Storage] = []

@@ -17,7 +17,7 @@ from .memory import Buffer
 
 @dataclass(frozen=True)
 class Store:
-    """`target[indices] = value`. After a reduction, `value` is its epilogue and holds a `total` node."""
+    """The statement `target[indices] = value`. After a reduction, `value` is the epilogue and holds a `total` node."""
 
     target: Buffer
     indices: tuple[Index, ...]
@@ -76,22 +76,21 @@ class Kernel:
 
 @dataclass
 class LoopNest(Kernel):
-    """Plain loops. Those `in_order` are besides `axes`, and then the store, done once, may read its own target."""
+    """Plain loops. With axes `in_order`, which run in sequence, each store is done once and may read its target."""
 
     reduction: Reduction | None = None
     in_order: tuple[Axis, ...] = ()
 
     @property
     def over(self) -> tuple[Axis, ...]:
-        """The axes of its reduction, if it has one."""
         return self.reduction.over if self.reduction else ()
 
 
 @dataclass
 class RowFusion(Kernel):
-    """`members` one after another for each point of `axes`, which stand for those numbered `shared` of each target.
+    """Runs `members` in turn at each point of `axes`. `shared` gives the positions of those axes in each target.
 
-    Nothing else reads the targets that are `private`.
+    Nothing outside the fusion reads the targets that are `private`.
     """
 
     shared: tuple[int, ...]
@@ -106,7 +105,7 @@ class RowFusion(Kernel):
 
 @dataclass
 class Repeat(Kernel):
-    """`body`, `iterations` times over. Its buffers move with the `Iteration`."""
+    """Runs `body` `iterations` times. The offsets of its buffers may depend on the `Iteration`."""
 
     iterations: Index
     body: tuple[Kernel, ...]
@@ -119,7 +118,7 @@ class Repeat(Kernel):
 
 @dataclass
 class TopKKernel(Kernel):
-    """Stores, along the last of `axes`, where on `over` the store's value is largest. `keys` is workspace."""
+    """Stores, along the last of `axes`, the positions on `over` where the value is largest. `keys` is workspace."""
 
     over: Axis
     keys: Buffer
@@ -153,12 +152,12 @@ class Gemm(Kernel):
     weights: np.ndarray | Computation | Buffer
     start: Expr
     window: Window | None = None
-    padded: bool = False  # whether a tap can fall outside the runs
-    fill: int = 0  # what it reads there
-    skips_padding: bool = False  # whether such taps are known to add nothing
-    is_encoded: bool = False  # whether a generator has put the runs in a format of its own
-    ignores_denormals: bool = False  # Its sums may read them as zero.
-    originals: Buffer | None = None  # the weights in plain panels, where the packed ones suit only some inputs
+    padded: bool = False  # A tap can fall outside the runs.
+    fill: int = 0  # A tap reads this outside the runs.
+    skips_padding: bool = False  # Taps outside the runs are known to add nothing.
+    is_encoded: bool = False  # A generator has put the runs in a format of its own.
+    ignores_denormals: bool = False  # Its sums may read denormals as zero.
+    originals: Buffer | None = None  # These plain panels serve inputs that the packed weights do not suit.
 
     @property
     def batch(self) -> tuple[Index, ...]:
@@ -178,11 +177,11 @@ class Gemm(Kernel):
 
     @property
     def depth(self) -> Index:
-        """The terms in each sum."""
+        """The number of terms in each sum."""
         return sum(run.shape[-1] for run in self.runs) * self.taps
 
     def bundled(self, members: int) -> Gemm:
-        """A convolution with so many neighbouring groups as one, in all but its weights."""
+        """Merge each `members` neighbouring groups of a convolution into one. The caller must adapt the weights."""
         if members == 1:
             return self
         (group, *rows, column), [run], filters = self.axes, self.runs, self.columns
@@ -196,10 +195,10 @@ class Gemm(Kernel):
 
 @dataclass
 class Stencil(Kernel):
-    """A depthwise convolution, or with no `weights` a pooling.
+    """A depthwise convolution, or a pooling if it has no `weights`.
 
-    `axes` and `source` are (batch, *space, channels), and `weights` (members, taps, channels). With several members, a
-    channel sums over that many neighbours: its group. A group may have more channels going out than coming in.
+    `axes` and `source` are (batch, *space, channels), and `weights` is (members, taps, channels). `members` is the
+    number of adjacent input channels in a group. A group may have more output channels than that.
     """
 
     source: Buffer
@@ -207,7 +206,7 @@ class Stencil(Kernel):
     weights: Buffer | None
     combine: str
     start: Expr
-    fill: float = 0  # what a tap reads outside the source
+    fill: float = 0  # A tap reads this outside the source.
 
 
 def operations(kernel: Kernel) -> Index:

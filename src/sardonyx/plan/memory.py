@@ -18,7 +18,7 @@ _serials = itertools.count()
 
 @dataclass(eq=False)
 class Storage:
-    """`size` elements: in the arena, the array in a run's `slot`, a constant `array`, or a thread's scratch."""
+    """Room for `size` elements in the arena, a run's `slot`, a constant `array` or a thread's scratch."""
 
     place: Literal["arena", "slot", "constant", "scratch"]
     dtype: np.dtype
@@ -55,7 +55,7 @@ class Buffer:
         return self.offset + flatten(indices, self.strides)
 
     def view(self, axes: Sequence[Axis], address: Index) -> Buffer | None:
-        """The buffer whose element at `axes` is at `address` of this storage, if strides can express it."""
+        """Returns the buffer whose element at `axes` lies at `address` of this storage, if strides can express it."""
         strides = [step for axis in axes if (step := stride(address, axis)) is not None]
         if len(strides) < len(axes) or varies(offset := address - flatten(axes, strides)):
             return None
@@ -68,9 +68,8 @@ class Buffer:
 
     def transposed(self, order: Sequence[int]) -> Buffer:
         self.pinned = True
-        return Buffer(
-            self.storage, tuple(self.shape[i] for i in order), tuple(self.strides[i] for i in order), self.offset, True
-        )
+        shape, strides = (tuple(values[i] for i in order) for values in (self.shape, self.strides))
+        return Buffer(self.storage, shape, strides, self.offset, pinned=True)
 
 
 def dense(storage: Storage, shape: Sequence[Index]) -> Buffer:
@@ -88,7 +87,7 @@ def allocate(
     spaced: bool = False,
     scratch: bool = False,
 ) -> Buffer:
-    """A new buffer with its axes in `order`, outermost first. `spaced` leaves gaps between rows, for speed."""
+    """Returns a new buffer with its axes in `order`, outermost first. `spaced` pads each row to its `pitch`."""
     order = range(len(shape)) if order is None else order
     extents = [shape[axis] for axis in order]
     if spaced and len(extents) > 1 and isinstance(extents[-1], int):
@@ -99,7 +98,7 @@ def allocate(
 
 
 def pitch(count: int, dtype: np.dtype) -> int:
-    """The distance between rows of `count` elements: aligned, and off the powers of two that share cache sets."""
+    """Returns a distance between rows that is aligned, and avoids the powers of two that would share cache sets."""
     line = CACHE_LINE // dtype.itemsize
     if count < 2 * line:
         return count
@@ -130,7 +129,7 @@ def share_arena(steps: Sequence[Iterable[Storage]]) -> tuple[dict[Storage, int],
                     free.append(len(sizes))
                     sizes.append(need)
                     members.append(set())
-                # The tightest fit, else the least growth; on a tie the last freed, which is still in cache.
+                # Take the tightest fit, or else the least growth. Ties go to the last freed, which is in cache.
                 spare = {r: hint(sizes[r]) - hint(need) for r in reversed(free)}
                 region = min(spare, key=lambda r: (spare[r] < 0, abs(spare[r])))
                 free.remove(region)

@@ -14,12 +14,12 @@ from ..symbolic.substitute import Substitution
 from .kernels import LoopNest, Reduction, Store
 from .memory import Buffer
 
-_WORTH_CUTTING = 512  # elements
+_WORTH_CUTTING = 512  # A nest with fewer elements keeps its branches.
 _MAX_PIECES = 1024
 
 
 def expressions(nest: LoopNest) -> list[Expr]:
-    """All that a nest evaluates. The first is its target, in the form of a load."""
+    """Returns all that a nest evaluates. The first item is its target, in the form of a load."""
     reduction = [nest.reduction.start, nest.reduction.term] if nest.reduction else []
     return [nest.store.target[nest.store.indices], nest.store.value, *reduction]
 
@@ -51,9 +51,8 @@ def cut_at_branches(nest: LoopNest) -> list[LoopNest]:
         for start, count, holds in (point, axis.extent - point, step < 0), (0, point, step > 0):
             if count != 0:
                 part = Axis(count)
-                change = Substitution(
-                    {axis: start + (0 if count == 1 else part)}, nodes={condition: const(holds, BOOL)}
-                )
+                index = start + (0 if count == 1 else part)
+                change = Substitution({axis: index}, nodes={condition: const(holds, BOOL)})
                 pending.append(changed(piece, {axis: [part]}, change))
     return done
 
@@ -74,7 +73,7 @@ def without_unit_axes(nest: LoopNest) -> LoopNest:
 
 
 def without_division(nest: LoopNest) -> LoopNest:
-    """Split in two each axis that an index divides evenly."""
+    """Split each axis that an index divides evenly into a quotient axis and a remainder axis."""
     while split := next(_divisions(nest), None):
         axis, divisor = split
         outer, inner = Axis(axis.extent // divisor), Axis(divisor)
@@ -83,7 +82,7 @@ def without_division(nest: LoopNest) -> LoopNest:
 
 
 def simplified(nest: LoopNest) -> LoopNest:
-    """The same work on flat addresses, with axes in the target's order, split to remove division, then merged."""
+    """Flatten addresses, split axes to remove division, order them as the target lies, and merge neighbours."""
     nest = without_division(_flattened(nest))
 
     def by_stride(axes: Sequence[Axis], addresses: list[Index]) -> tuple[Axis, ...]:
@@ -122,14 +121,9 @@ def _divisions(nest: LoopNest) -> Iterator[tuple[Axis, Index]]:
         for atom in atoms_of(pending.pop()):
             if isinstance(atom, Compound) and atom.varies:
                 pending.append(atom.left)
-                if (
-                    atom.kind in ("//", "%")
-                    and isinstance(atom.left, Axis)
-                    and atom.left in own
-                    and not varies(atom.right)
-                    and atom.left.extent % atom.right == 0
-                ):
-                    yield atom.left, atom.right
+                axis, divides = atom.left, atom.kind in ("//", "%") and not varies(atom.right)
+                if divides and isinstance(axis, Axis) and axis in own and axis.extent % atom.right == 0:
+                    yield axis, atom.right
 
 
 def _mergeable(nest: LoopNest) -> Iterator[tuple[Axis, Axis]]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -11,7 +10,7 @@ from ..symbolic.dtypes import F32, extremes
 from ..symbolic.expr import Expr, const
 from ..symbolic.index import Axis, Index, hint
 from ..symbolic.substitute import Substitution
-from ..tensors.contraction import Convolution, MatMul, Pooling, Window
+from ..tensors.contraction import Convolution, MatMul, Pooling
 from ..tensors.tensor import Pattern, Tensor
 from ..tensors.views import expand, reshape, transpose
 from .builder import PlanBuilder
@@ -19,33 +18,28 @@ from .channels import Run, channel_runs, progressions
 from .kernels import BlockWeights, Computation, Gemm, Kernel, LoopNest, Stencil, Store
 from .memory import Buffer, allocate, channels_last, constant
 
-_FEW_CHANNELS = 16  # below this, finding each tap's pixel costs more than padding a copy of the input
+_FEW_CHANNELS = 16  # Below this, finding each tap's pixel costs more than padding a copy of the input.
 
 
 def contraction_kernel(
     plan: PlanBuilder, pattern: Pattern, axes: tuple[Axis, ...], store: Store, combine: str, start: Expr
 ) -> Kernel:
-    match pattern:
-        case MatMul():
-            return _matmul(plan, pattern, axes, store, start)
-        case Pooling(x, window):
-            fill = extremes(x.dtype)[0] if combine == "max" else 0
-            return _stencil(plan, x, window, None, axes, store, combine, start, fill)
-        case Convolution(x, weights, window) if pattern.is_stencil:
-            taps = transpose(reshape(weights, (*weights.shape[:2], window.taps)), (1, 2, 0))
-            buffer = allocate(taps.shape, taps.dtype, spaced=True)
-            if taps.is_constant:
-                gaps = [(0, 0), (0, 0), (0, hint(buffer.strides[1] - taps.shape[2]))]
-                buffer = replace(constant(np.pad(taps.value(), gaps)), shape=taps.shape)
-            else:
-                plan.copy(taps, buffer)
-            return _stencil(plan, x, window, buffer, axes, store, combine, start, pattern.fill)
-    assert isinstance(pattern, Convolution)
-    return _convolution(plan, pattern, axes, store, start)
+    if isinstance(pattern, MatMul):
+        return _matmul(plan, pattern, axes, store, start)
+    assert isinstance(pattern, Convolution | Pooling)
+    if isinstance(pattern, Pooling):
+        weights, fill = None, extremes(pattern.x.dtype)[0] if combine == "max" else 0
+    elif pattern.is_stencil:
+        weights, fill = _stencil_weights(plan, pattern), pattern.fill
+    else:
+        return _convolution(plan, pattern, axes, store, start)
+    order = channels_last(pattern.x.rank)
+    source = _single_run(plan, pattern.x).transposed(order)
+    return Stencil(tuple(axes[i] for i in order), store, source, pattern.window, weights, combine, start, fill)
 
 
 def strided(plan: PlanBuilder, x: Tensor, in_rows: bool = False) -> Buffer:
-    """`x` as a view of memory that exists, or else as a copy. With `in_rows`, its last axis is contiguous."""
+    """Returns `x` as a view of existing memory, or else as a copy. With `in_rows`, its last axis is contiguous."""
     axes = [Axis(size) for size in x.shape]
     element = plan.element(x, axes)
     view = element.detail.view(axes, element.detail.address(element.indices)) if element.op == "load" else None
@@ -80,24 +74,20 @@ def _matmul(plan: PlanBuilder, pattern: MatMul, axes: tuple[Axis, ...], store: S
 
 def _runs(plan: PlanBuilder, x: Tensor) -> list[Run]:
     axes = [Axis(size) for size in x.shape]
-    return channel_runs(axes, plan.element(x, axes)) or [_whole(plan.copy(x, _pixels(x)))]
+    return channel_runs(axes, plan.element(x, axes)) or [Run(plan.copy(x, _pixels(x)), np.arange(hint(x.shape[1])))]
 
 
 def _pixels(x: Tensor, spaced: bool = True) -> Buffer:
     return allocate(x.shape, x.dtype, channels_last(x.rank), spaced)
 
 
-def _whole(buffer: Buffer) -> Run:
-    return Run(buffer, np.arange(hint(buffer.shape[1])))
-
-
 def _single_run(plan: PlanBuilder, x: Tensor) -> Buffer:
-    """`x` with all its channels adjacent and in order."""
+    """Returns a buffer of `x` with all its channels adjacent and in order, copying if there is none."""
     runs = _runs(plan, x)
     if len(runs) == 1 and (np.diff(runs[0].channels) == 1).all():
         return runs[0].buffer
     target, copies = _pixels(x), []
-    if len({run.buffer.storage for run in runs}) == 1:  # a shuffle, which one pass can make
+    if len({run.buffer.storage for run in runs}) == 1:  # This is a shuffle, which one pass can make.
         return plan.copy(x, target)
     for buffer, channels in runs:
         for first, count, spacing in progressions(channels):
@@ -108,20 +98,13 @@ def _single_run(plan: PlanBuilder, x: Tensor) -> Buffer:
     return target
 
 
-def _stencil(
-    plan: PlanBuilder,
-    x: Tensor,
-    window: Window,
-    weights: Buffer | None,
-    axes: Sequence[Axis],
-    store: Store,
-    combine: str,
-    start: Expr,
-    fill: float,
-) -> Stencil:
-    order = channels_last(x.rank)
-    source = _single_run(plan, x).transposed(order)
-    return Stencil(tuple(axes[i] for i in order), store, source, window, weights, combine, start, fill)
+def _stencil_weights(plan: PlanBuilder, pattern: Convolution) -> Buffer:
+    taps = transpose(reshape(pattern.weights, (*pattern.weights.shape[:2], pattern.window.taps)), (1, 2, 0))
+    buffer = allocate(taps.shape, taps.dtype, spaced=True)
+    if not taps.is_constant:
+        return plan.copy(taps, buffer)
+    gaps = [(0, 0), (0, 0), (0, hint(buffer.strides[1] - taps.shape[2]))]
+    return replace(constant(np.pad(taps.value(), gaps)), shape=taps.shape)
 
 
 def _convolution(plan: PlanBuilder, pattern: Convolution, axes: tuple[Axis, ...], store: Store, start: Expr) -> Gemm:
@@ -135,7 +118,7 @@ def _convolution(plan: PlanBuilder, pattern: Convolution, axes: tuple[Axis, ...]
     if hint(x.shape[1]) < _FEW_CHANNELS and window.taps > 1:
         (x, window), padded = window.padding(x, const(pattern.fill, x.dtype)), False
         buffers = [plan.copy(x, _pixels(x, spaced=False)).transposed(order)]
-        if groups == 1 and window.dilations[-1] == 1:  # a row of taps is one run of adjacent values
+        if groups == 1 and window.dilations[-1] == 1:  # A row of taps is then one run of adjacent values.
             depth *= window.kernel[-1]
             window = replace(window, kernel=(*window.kernel[:-1], 1))
             weights = _weights(plan, reshape(taps, (1, window.taps, depth, filters)))
@@ -154,14 +137,5 @@ def _convolution(plan: PlanBuilder, pattern: Convolution, axes: tuple[Axis, ...]
 
     group, column = Axis(groups), Axis(filters)
     change = Substitution({axes[1]: column + (group * filters if groups > 1 else 0)})
-    return Gemm(
-        (group, axes[0], *axes[2:], column),
-        store.substituted(change),
-        1,
-        tuple(map(grouped, buffers)),
-        weights,
-        change(start),
-        window,
-        padded,
-        pattern.fill,
-    )
+    axes, left = (group, axes[0], *axes[2:], column), tuple(map(grouped, buffers))
+    return Gemm(axes, store.substituted(change), 1, left, weights, change(start), window, padded, pattern.fill)

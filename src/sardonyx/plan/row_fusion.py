@@ -1,7 +1,7 @@
 """Run a chain of kernels a few rows at a time, so that what passes between them stays in the cache.
 
-Softmax and the normalisations are such chains. So is attention, however it is spelled: a product, loops over its rows
-and another product. Its scores then exist only for the rows in hand.
+Softmax and the normalisations are such chains. So is attention in any spelling: a product, loops over its rows and
+another product. Its scores then exist only for the current rows.
 """
 
 from __future__ import annotations
@@ -18,11 +18,11 @@ from .kernels import Computation, Gemm, Kernel, LoopNest, RowFusion
 from .memory import Buffer, Storage, allocate
 from .nests import changed, expressions
 
-_SHORTEST_ROW = 24  # shorter ones are better vectorised across rows
+_SHORTEST_ROW = 24  # Shorter rows are better vectorised across rows.
 _LONGEST_ROW = 1 << 16
 _MAX_MEMBERS = 12
-_REACH = 32  # how many unrelated kernels may lie between two members
-_THIN = 256  # a product joins a chain only if its right operand is this thin, since each few rows read all of that
+_MAX_GAP = 32  # This many unrelated kernels may lie between two members.
+_THIN = 256  # A product joins only if its right operand is this thin, since each task reads all of that operand.
 
 
 def fuse_rows(kernels: Sequence[Kernel]) -> list[Kernel]:
@@ -44,18 +44,18 @@ def fuse_rows(kernels: Sequence[Kernel]) -> list[Kernel]:
             continue
         # Unrelated kernels on either side go before the chain.
         chain, unrelated = [kernel], list[Kernel]()
-        while pending and len(unrelated) < _REACH:
+        while pending and len(unrelated) < _MAX_GAP:
             if not depends(pending[-1], chain):
                 unrelated.append(pending.pop())
-            elif _fits([*chain, pending[-1]], shared):
+            elif _can_fuse([*chain, pending[-1]], shared):
                 done += unrelated
                 chain, unrelated = [*chain, pending.pop()], []
             else:
                 break
         pending += reversed(unrelated)
-        for place in reversed(range(max(len(done) - _REACH, 0), len(done))):
+        for place in reversed(range(max(len(done) - _MAX_GAP, 0), len(done))):
             candidate = done[place]
-            if _fits([candidate, *chain], shared) and not any(depends(x, [candidate]) for x in done[place + 1 :]):
+            if _can_fuse([candidate, *chain], shared) and not any(depends(x, [candidate]) for x in done[place + 1 :]):
                 chain.insert(0, done.pop(place))
         if len(chain) > 1:
             kernel = _joined(chain, shared, users - Counter(s for member in chain for s in touched[id(member)]))
@@ -70,7 +70,7 @@ def _strides(node: Expr, axes: Sequence[Axis]) -> list[int]:
 
 
 def _row_axes(nest: Kernel) -> list[int] | None:
-    """The axes that lie outside all that a reduction reads, innermost last, if that makes rows of a useful length."""
+    """Returns the axes outside all that a reduction reads, innermost last, if they leave rows of a useful length."""
     if not isinstance(nest, LoopNest) or not nest.reduction or not (reads := loads(nest.reduction.term)):
         return None
     span, strides = max(_strides(reads[0], nest.reduction.over), default=0), _strides(reads[0], nest.axes)
@@ -78,18 +78,18 @@ def _row_axes(nest: Kernel) -> list[int] | None:
     rows = typical(product(nest.axes[n].extent for n in shared))
     inner = [axis for n, axis in enumerate(nest.axes) if n not in shared]
     length = typical(product(axis.extent for axis in (*inner, *nest.reduction.over)))
-    longest = _LONGEST_ROW if rows >= 8 else _LONGEST_ROW // 8  # a few long rows would leave threads idle
+    longest = _LONGEST_ROW if rows >= 8 else _LONGEST_ROW // 8  # A few long rows would leave threads idle.
     return shared if shared and _SHORTEST_ROW <= length <= longest else None
 
 
 def tensor_axes(kernel: Kernel) -> list[Axis]:
-    """A kernel's axes in its target's order, or none if it does not write each point to its own place."""
+    """Returns a kernel's axes in its target's order, or an empty list unless it writes at exactly those axes."""
     axes = [i for i in kernel.store.indices if isinstance(i, Axis)]
     return axes if len(axes) == len(kernel.store.indices) and set(axes) == set(kernel.axes) else []
 
 
-def _fits(chain: Sequence[Kernel], shared: Sequence[int]) -> bool:
-    """Whether every member has the shared axes outermost, and reads of the others' results only its own row."""
+def _can_fuse(chain: Sequence[Kernel], shared: Sequence[int]) -> bool:
+    """Returns whether every member has the shared axes outermost, and reads only its own row of the others' results."""
     written = {member.store.target.storage: member.store.target for member in chain}
     if len(written) < len(chain) or len(chain) > _MAX_MEMBERS or not all(_has_rows(x, shared) for x in chain):
         return False
@@ -128,11 +128,8 @@ def _has_rows(kernel: Kernel, shared: Sequence[int]) -> bool:
     if isinstance(kernel, Gemm):
         thin = min(hint(kernel.depth), hint(kernel.columns)) <= _THIN and type(kernel.weights) is Computation
         return thin and kernel.window is None and shared[-1] == len(axes) - 2 and inner == [len(axes) - 1]
-    if (
-        not isinstance(kernel, LoopNest)
-        or kernel.in_order
-        or hint(product(axes[n].extent for n in inner)) > _LONGEST_ROW
-    ):
+    is_too_long = hint(product(axes[n].extent for n in inner)) > _LONGEST_ROW
+    if not isinstance(kernel, LoopNest) or kernel.in_order or is_too_long:
         return False
     return not inner or any(kernel.store.target.strides[n] == 1 for n in inner)
 
@@ -150,9 +147,8 @@ def _joined(chain: Sequence[Kernel], shared: Sequence[int], outsiders: Counter[S
     private = tuple(buffer for buffer in targets if buffer.storage.place == "arena" and not outsiders[buffer.storage])
     axes, origins = tensor_axes(chain[-1]), dict.fromkeys(origin for member in chain for origin in member.origins)
     members = tuple(member for member in chain if isinstance(member, LoopNest | Gemm))
-    return RowFusion(
-        tuple(axes[n] for n in shared), chain[-1].store, tuple(shared), members, private, origins=tuple(origins)
-    )
+    outer = tuple(axes[n] for n in shared)
+    return RowFusion(outer, chain[-1].store, tuple(shared), members, private, origins=tuple(origins))
 
 
 def members_at(rows: RowFusion, corner: Sequence[Index], count: Index, most: int) -> list[LoopNest | Gemm]:

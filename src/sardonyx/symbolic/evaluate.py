@@ -1,4 +1,4 @@
-"""Expressions evaluated by NumPy, for whole tensors at once: the meaning that generated code must match."""
+"""Evaluates expressions with NumPy, for whole tensors at once. Generated code must give the same results."""
 
 from __future__ import annotations
 
@@ -13,16 +13,14 @@ from .expr import Computed, Expr
 from .functions import FUNCTIONS, convert
 from .index import Atom, Axis, Compound, Index, Symbol, atoms_of, flatten, hint, hinted_stride, terms_of
 
-_COMPOUNDS: dict[str, Callable[[Any, Any], Any]] = {
-    "//": np.floor_divide,
-    "%": np.mod,
-    "min": np.minimum,
-    "max": np.maximum,
-}
+_COMPOUNDS: dict[str, np.ufunc] = {"//": np.floor_divide, "%": np.mod, "min": np.minimum, "max": np.maximum}
 
 
 class Grid:
-    """Evaluates over every point of `axes`. A result has size 1 along each axis that it does not depend on."""
+    """Evaluates over every point of `axes`. A result has size 1 along each axis that it does not depend on.
+
+    `read` gives the array behind a load. Checks fail only at points that are `active`, which a branch narrows.
+    """
 
     def __init__(
         self, axes: Sequence[Axis], read: Callable[[Any], np.ndarray] | None = None, active: Any = True
@@ -42,9 +40,8 @@ class Grid:
     def _atom(self, atom: Atom) -> Any:
         if atom not in self._known:
             if isinstance(atom, Axis):
-                self._known[atom] = np.arange(hint(atom.extent)).reshape(
-                    [-1 if axis is atom else 1 for axis in self._axes]
-                )
+                shape = [-1 if axis is atom else 1 for axis in self._axes]
+                self._known[atom] = np.arange(hint(atom.extent)).reshape(shape)
             elif isinstance(atom, Computed):
                 self._known[atom] = self.value(atom.expr)
             elif isinstance(atom, Compound):
@@ -89,7 +86,7 @@ class Grid:
             return np.zeros((), array.dtype)
         if self._active is True:
             offset = flatten(x.indices, array.strides)
-            if all(isinstance(atom, Axis) for atom in atoms_of(offset)):
+            if all(isinstance(atom, Axis) for atom in atoms_of(offset)):  # An affine load needs no copy.
                 corner: Any = (*(slice(i, i + 1) for i in self._origin(x.indices)), ...)
                 first = array[corner]
                 steps = [hinted_stride(offset, axis) for axis in self._axes]
@@ -105,5 +102,5 @@ class Grid:
 
 
 def hinted_value(x: Expr) -> np.ndarray:
-    """The value, in the run being traced, of an expression of sizes."""
+    """Returns the value that an expression of sizes has in the run being traced."""
     return Grid(()).value(x)

@@ -19,12 +19,12 @@ from .operators import Operators
 
 
 class Source(Protocol):
-    """What a load reads: a tensor, and later the memory given to it."""
+    """What a load reads. It is a tensor before planning, and a buffer afterwards."""
 
     dtype: np.dtype
 
     def element(self, indices: tuple[Index, ...]) -> Expr | None:
-        """The element, if it is known without reading memory."""
+        """Returns the element if it is known without reading memory."""
 
 
 class Expr(Operators):
@@ -54,9 +54,7 @@ class Expr(Operators):
         self.varies: bool = op in ("load", "total")
         self.guards: GuardLog | None = None
         self.depth: int = 1 + max([operand.depth for operand in operands], default=0)
-        parts: list[Expr | Atom] = [*operands]
-        for i in indices:
-            parts += index.atoms_of(i)
+        parts: list[Expr | Atom] = [*operands, *(atom for i in indices for atom in index.atoms_of(i))]
         for part in parts:
             self.axes |= part.axes
             self.varies |= part.varies
@@ -113,14 +111,14 @@ def const(value: Any, dtype: np.dtype) -> Expr:
 
 
 def from_index(i: Index, dtype: np.dtype = I64) -> Expr:
-    """An index or a size as a value."""
+    """Convert an index or a size to a value."""
     if isinstance(i, Poly):
         return (i.expr if isinstance(i, Computed) and i.varies else Expr("index", I64, indices=(i,))).cast(dtype)
     return const((int(i) + 2**63) % 2**64 - 2**63, I64).cast(dtype)
 
 
 def as_index(x: Expr, extent: Index | None = None) -> Index:
-    """An integer value as an index. The caller vouches that it lies in `[0, extent)`."""
+    """Convert an integer value to an index. The caller guarantees that it lies in `[0, extent)`."""
     x = x.cast(I64)
     if x.op == "const":
         return int(x.detail)
@@ -133,26 +131,29 @@ def load(source: Source, indices: Sequence[Index]) -> Expr:
 
 
 def below(a: Index, b: Index) -> Expr:
-    """The condition `a < b`."""
+    """Returns the condition `a < b`, which is a constant if ranges decide it."""
     if index.surely_less(a, b):
         return const(True, BOOL)
     return const(False, BOOL) if index.surely_less(b, a + 1) else Expr("negative", BOOL, indices=(a - b,))
 
 
 def within(indices: Sequence[Index], shape: Sequence[Index]) -> Expr:
-    """The condition that `indices` lie inside `shape`."""
+    """Returns the condition that `indices` lie inside `shape`."""
     inside = const(True, BOOL)
     for i, extent in zip(indices, shape, strict=True):
         inside = inside & below(-1, i) & below(i, extent)
     return inside
 
 
-def _lift(operands: Sequence[Any]) -> tuple[Expr, ...]:
-    """Give plain numbers and sizes the type of the expressions beside them."""
-    dtypes = {operand.dtype for operand in operands if isinstance(operand, Expr)}
+def one_type(dtypes: set[np.dtype]) -> np.dtype:
     if len(dtypes) != 1:
         raise InvalidGraph(f"operands must have one type, not {' and '.join(sorted(map(str, dtypes)))}")
-    [dtype] = dtypes
+    return next(iter(dtypes))
+
+
+def _lift(operands: Sequence[Any]) -> tuple[Expr, ...]:
+    """Give plain numbers and sizes the type of the expressions beside them."""
+    dtype = one_type({operand.dtype for operand in operands if isinstance(operand, Expr)})
     return tuple(x if isinstance(x, Expr) else _number(x, dtype) for x in operands)
 
 
@@ -170,7 +171,7 @@ def select(condition: Expr, then: Any, otherwise: Any, op: str = "select") -> Ex
 
 
 def branch(condition: Expr, then: Any, otherwise: Any) -> Expr:
-    """A `select` whose sides may load out of range where they are not taken."""
+    """Returns a `select` whose sides may load out of range where they are not taken."""
     return select(condition, then, otherwise, "branch")
 
 
@@ -186,7 +187,8 @@ def call(function: str, *arguments: Any) -> Expr:
     if dtype in HALVES:
         result = call(function, *(operand.cast(F32) for operand in operands))
         return result if function in COMPARISONS else result.cast(dtype)
-    _check_type(function, dtype)
+    if not _is_defined(function, dtype):
+        raise InvalidGraph(f"{function} is not defined for {dtype}")
     result_type = BOOL if function in COMPARISONS else dtype
     if all(operand.op == "const" for operand in operands):
         with np.errstate(all="ignore"):
@@ -200,20 +202,14 @@ def call(function: str, *arguments: Any) -> Expr:
     return Expr(function, result_type, operands)
 
 
-def _check_type(function: str, dtype: np.dtype) -> None:
+def _is_defined(function: str, dtype: np.dtype) -> bool:
     if function in FLOAT_FUNCTIONS:
-        allowed = is_float(dtype)
-    elif function in BIT_FUNCTIONS:
-        allowed = is_integer(dtype) or dtype == BOOL
-    else:
-        allowed = (
-            is_float(dtype)
-            or is_integer(dtype)
-            or not is_native(dtype)
-            or (dtype == BOOL and function in (*COMPARISONS, "min", "max"))
-        )
-    if not allowed:
-        raise InvalidGraph(f"{function} is not defined for {dtype}")
+        return is_float(dtype)
+    if function in BIT_FUNCTIONS:
+        return is_integer(dtype) or dtype == BOOL
+    if dtype == BOOL:
+        return function in (*COMPARISONS, "min", "max")
+    return is_float(dtype) or is_integer(dtype) or not is_native(dtype)
 
 
 def _as_size(x: Expr) -> Index | None:
@@ -241,7 +237,7 @@ def _size_arithmetic(function: str, operands: tuple[Expr, ...]) -> Expr | None:
 
 
 def walk(*roots: Expr) -> Iterator[Expr]:
-    """Each distinct node under `roots`, those that compute indices included."""
+    """Yields each distinct node under `roots`, including those that compute indices."""
     seen: set[int] = set()
     pending: list[Expr | Atom] = list(reversed(roots))
     while pending:

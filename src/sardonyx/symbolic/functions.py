@@ -15,7 +15,7 @@ def _divide(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 
 
 def _erf(x: np.ndarray) -> np.ndarray:
-    """NumPy has none. This series of positive terms converges over the range where erf is not yet 1."""
+    """NumPy lacks erf, so this sums a series of positive terms. It converges wherever erf has not yet rounded to 1."""
     z = np.clip(x.astype(F64), -6, 6)
     total = np.ones_like(z)
     for n in range(110, 0, -1):
@@ -43,7 +43,7 @@ FLOAT_FUNCTIONS: dict[str, Callable[..., Any]] = {
     "round": np.rint,
     "pow": np.power,
     "exp": np.exp,
-    "decay": np.exp,  # of a value that is not positive, which takes fewer steps
+    "decay": np.exp,  # Its operand is never positive, so it takes fewer instructions than exp.
     "log": np.log,
     "log1p": np.log1p,
     "expm1": np.expm1,
@@ -90,7 +90,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
 
 
 def convert(x: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    """A cast. A float reaches a narrow integer through int64, so that it wraps as in generated code."""
+    """Cast an array. A float reaches a narrow integer through int64, so that it wraps as in generated code."""
     if is_integer(dtype) and dtype.itemsize < 8 and not is_integer(x.dtype):
         x = x.astype(np.int64)
     return x.astype(dtype)

@@ -1,6 +1,7 @@
 """Questions about sizes that change a program's structure.
 
-Each is answered from the run being traced and recorded as a guard: the program serves only sizes that answer alike.
+Each is answered from the run being traced and recorded as a guard. The program then serves only those sizes that give
+the same answers.
 """
 
 from __future__ import annotations
@@ -19,7 +20,7 @@ class Guard(NamedTuple):
 
 
 class Guards:
-    """The symbols of one trace and what has been assumed of them."""
+    """The symbols of one trace, and what has been assumed about them."""
 
     def __init__(self) -> None:
         self.symbols: list[Symbol] = []
@@ -33,7 +34,7 @@ class Guards:
         self._checked.setdefault(Guard(size, relation), False)
 
     def take_new(self) -> list[Guard]:
-        """The guards that no step of the program checks yet."""
+        """Returns the guards that no step of the program checks yet. The caller must check them."""
         new = [guard for guard, checked in self._checked.items() if not checked]
         self._checked.update(dict.fromkeys(new, True))
         return new
@@ -64,7 +65,7 @@ def less(a: Index, b: Index) -> bool:
 
 
 def fixed(size: Index) -> int:
-    """A size as a number. Each other value of it costs a compilation."""
+    """Returns a size as a number, and guards on it. Each other value of the size costs a compilation."""
     equal(size, hint(size))
     return hint(size)
 
@@ -80,5 +81,5 @@ def same_shape(a: Sequence[Index], b: Sequence[Index]) -> bool:
 
 
 def show(shape: Sequence[Index]) -> str:
-    """A shape as the user fed it, for messages."""
+    """Format a shape for a message, with the sizes of the run being traced."""
     return str([hint(size) for size in shape])

@@ -31,7 +31,7 @@ class GuardLog(Protocol):
 class Poly:
     """A sum of products of atoms, with integer coefficients."""
 
-    __array_ufunc__ = None  # NumPy scalars defer to our operators
+    __array_ufunc__ = None  # NumPy's scalars then defer to our operators.
 
     def __init__(self, terms: dict[Monomial, int]) -> None:
         self.terms = terms
@@ -99,10 +99,10 @@ class Atom(Poly):
     low: float = 0
     high: float = math.inf
     axes: frozenset[Axis] = frozenset()
-    varies = False  # from element to element, unlike a size
-    is_static = False  # a function of axes and numbers alone
-    is_local = False  # a size that a kernel works out for itself
-    hint = 0  # a size's value in the run being traced
+    varies = False  # An atom that varies differs between elements. One that does not is a size.
+    is_static = False  # A static atom is a function of axes and numbers alone.
+    is_local = False  # A local size is computed by the kernel, and is not passed to it.
+    hint = 0  # This is a size's value in the run being traced.
     extent: Index | None = None  # If it is set, the atom lies in `[0, extent)`.
     guards: GuardLog | None = None
 
@@ -132,7 +132,7 @@ class Symbol(Atom):
 
 
 class LocalSize(Atom):
-    """How much of an axis one task has: a size from 1 to `most`, and nearly always that."""
+    """The part of an axis that one task covers. It lies between 1 and `most`, and nearly always equals `most`."""
 
     low, is_local = 1, True
 
@@ -142,7 +142,7 @@ class LocalSize(Atom):
 
 
 class Iteration(Atom):
-    """How many times the steps of a repeated group have already run."""
+    """The number of times that the body of a `Repeat` has already run."""
 
     is_local = True
 
@@ -207,6 +207,11 @@ def from_terms(terms: dict[Monomial, int]) -> Index:
     return monomial[0] if len(monomial) == factor == 1 else Poly(terms)
 
 
+def terms_where(x: Index, holds: Callable[[Atom], bool]) -> Index:
+    """Returns the sum of those terms of `x` whose atoms all pass a test."""
+    return from_terms({monomial: factor for monomial, factor in terms_of(x).items() if all(map(holds, monomial))})
+
+
 def atoms_of(x: Index) -> Iterator[Atom]:
     return itertools.chain.from_iterable(x.terms if isinstance(x, Poly) else ())
 
@@ -224,7 +229,7 @@ def guards_of(x: Index) -> GuardLog | None:
 
 
 def hint(size: Index) -> int:
-    """A size's value in the run being traced. It may steer choices of speed, never of meaning."""
+    """Returns a size's value in the run being traced. It may affect speed, but never results."""
     if isinstance(size, int):
         return size
     total = 0
@@ -236,13 +241,13 @@ def hint(size: Index) -> int:
 
 
 def static(size: Index) -> int:
-    """A size that the model itself fixes, such as one of its weights'."""
+    """Returns a size that the model itself fixes, such as a dimension of its weights."""
     assert isinstance(size, int), f"{size} depends on the run"
     return size
 
 
 def typical(size: Index) -> int:
-    """A size to tune for. A first run is often a tiny warm-up, so a free size is taken to be at least moderate."""
+    """Returns a size to tune for. A first run is often a tiny warm-up, so a free size counts as at least 64."""
     return max(hint(size), 64 if guards_of(size) else 0)
 
 
@@ -259,7 +264,7 @@ def round_up(x: Index, multiple: int) -> Index:
 
 
 def bounds(x: Index) -> tuple[float, float]:
-    """Numbers that `x` lies between, ends included."""
+    """Returns inclusive lower and upper bounds of `x`."""
     if isinstance(x, int):
         return x, x
     low: float = 0
@@ -277,7 +282,7 @@ def bounds(x: Index) -> tuple[float, float]:
 
 
 def _floor_ratio(a: float, b: float) -> float:
-    """`a // b` for a positive `b`, where either may be infinite."""
+    """Returns `a // b` for a positive `b`, where either may be infinite."""
     if abs(a) == math.inf:
         return a
     return -(a < 0) if b == math.inf else a // b
@@ -297,7 +302,7 @@ def _largest(atom: Atom) -> Index:
 
 
 def _upper(x: Index) -> Index:
-    """An upper bound in terms of sizes, which sees that `i < n` where numbers alone cannot."""
+    """Returns an upper bound in terms of sizes. It can prove `i < n` where numeric bounds cannot."""
     total: Index = 0
     for monomial, factor in terms_of(x).items():
         if any(atom.low < 0 for atom in monomial) or not any(atom.varies for atom in monomial):
@@ -308,7 +313,7 @@ def _upper(x: Index) -> Index:
 
 
 def surely_less(a: Index, b: Index) -> bool:
-    """Whether `a < b` follows from ranges alone."""
+    """Returns whether `a < b` follows from ranges alone, with no guard."""
     gap = a - b
     return bounds(gap)[1] < 0 or (varies(gap) and bounds(_upper(gap))[1] < 0)
 
@@ -342,15 +347,15 @@ def _compound(kind: str, left: Index, right: Index) -> Compound:
 
 
 def opaque(size: Index) -> Atom:
-    """`size` as one factor, which a kernel takes as an argument whatever it is made of."""
+    """Wrap `size` in one atom, which a kernel takes as an argument even if the size is a constant."""
     atom = _compound("min", size, size)
-    if isinstance(size, int) and size > 0:  # so that no simplification depends on which number it is
+    if isinstance(size, int) and size > 0:  # No simplification may depend on which number it is.
         atom.low, atom.high = 1, max(size, LARGEST_SIZE)
     return atom
 
 
 def _without(monomial: Monomial, factors: Monomial) -> Monomial | None:
-    """`monomial` divided by `factors`, if it has them all."""
+    """Returns `monomial` divided by `factors`, or None if it lacks one of them."""
     rest = list(monomial)
     for atom in factors:
         if atom not in rest:
@@ -360,21 +365,20 @@ def _without(monomial: Monomial, factors: Monomial) -> Monomial | None:
 
 
 def _long_division(x: Index, divisor: Index) -> tuple[Index, Index]:
-    """Some `q` and `r` with `x == q * divisor + r`, taking out every term that the divisor's leading term divides."""
+    """Returns `q` and `r` with `x == q * divisor + r`. Each term that the divisor's leading term divides enters `q`."""
     lead, scale = max(terms_of(divisor).items(), key=lambda term: (len(term[0]), [atom.serial for atom in term[0]]))
     quotient: Index = 0
     while True:
         parts = ((_without(monomial, lead), factor) for monomial, factor in terms_of(x).items())
-        step = from_terms(
-            {rest: c // scale for rest, c in parts if rest is not None and (c % scale == 0 or not lead + rest)}
-        )
-        if step == 0:
+        terms = {rest: c // scale for rest, c in parts if rest is not None and (c % scale == 0 or not lead + rest)}
+        if (step := from_terms(terms)) == 0:
             return quotient, x
         quotient, x = quotient + step, x - step * divisor
 
 
 def _divide(x: Index, divisor: Index) -> tuple[Index, Index]:
-    if divisor == 0:  # only in the index of an empty tensor, which nothing evaluates
+    """Returns the floor quotient and the remainder, simplified as far as ranges allow."""
+    if divisor == 0:  # This happens only in the index of an empty tensor, which is never evaluated.
         return 0, 0
     if isinstance(x, int) and isinstance(divisor, int):
         return divmod(x, divisor)
@@ -410,7 +414,7 @@ def _common_factors(x: Index, divisor: Index) -> Iterator[Index]:
 
 
 def flatten(indices: Sequence[Index], strides: Sequence[Index]) -> Index:
-    """The sum of index times stride, with `x // d * d + x % d` put back together as `x`."""
+    """Returns the sum of each index times its stride, with `x // d * d + x % d` put back together as `x`."""
     total: Index = sum(index * stride for index, stride in zip(indices, strides, strict=True))
 
     def divisions(x: Index) -> set[Compound]:
@@ -430,7 +434,7 @@ def flatten(indices: Sequence[Index], strides: Sequence[Index]) -> Index:
 
 
 def unflatten(position: Index, shape: Sequence[Index]) -> tuple[Index, ...]:
-    """The row-major indices of a position within `shape`."""
+    """Returns the row-major indices of a position within `shape`."""
     indices: list[Index] = []
     for extent in reversed(shape[1:]):
         position, index = _divide(position, extent)
@@ -443,7 +447,7 @@ def dense_strides(shape: Sequence[Index]) -> tuple[Index, ...]:
 
 
 def coefficient(x: Index, atom: Atom) -> Index | None:
-    """The size that multiplies `atom` in `x`, or None if `atom` meets another varying factor."""
+    """Returns the size that multiplies `atom` in `x`, or None if another varying factor multiplies it too."""
     terms: dict[Monomial, int] = {}
     for monomial, factor in terms_of(x).items():
         rest = _without(monomial, (atom,))
@@ -455,13 +459,13 @@ def coefficient(x: Index, atom: Atom) -> Index | None:
 
 
 def stride(x: Index, axis: Axis) -> Index | None:
-    """How far `x` moves for each step along `axis`, or None if it does not move evenly."""
+    """Returns how far `x` moves for each step along `axis`, or None if `x` is not affine in that axis."""
     if any(axis in atom.axes and atom is not axis for atom in atoms_of(x)):
         return None
     return coefficient(x, axis)
 
 
 def hinted_stride(x: Index, axis: Axis) -> int:
-    """The stride at the hinted sizes, or 0 if there is none."""
+    """Returns the stride at the hinted sizes, or 0 if there is none."""
     step = stride(x, axis)
     return 0 if step is None else hint(step)

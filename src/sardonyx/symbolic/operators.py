@@ -4,9 +4,9 @@ from typing import Any, Self
 
 
 class Operators:
-    """`==` keeps its identity meaning, so that instances can be keys: use `equals`."""
+    """A mixin that routes operators to `call`. `==` stays identity so that instances can be keys, so use `equals`."""
 
-    __array_ufunc__ = None  # NumPy scalars defer to our operators
+    __array_ufunc__ = None  # NumPy's scalars then defer to our operators.
 
     def call(self, function: str, *operands: Any) -> Self:
         """Apply `function` to `operands`, of which `self` is one."""
@@ -82,13 +82,13 @@ class Operators:
         return ~self.equals(self)
 
     def min(self, other: Any) -> Self:
-        """The lesser, or NaN if either is."""
+        """Returns the lesser value, or NaN if either is NaN."""
         return self.call("min", self, other)
 
     def max(self, other: Any) -> Self:
-        """The greater, or NaN if either is."""
+        """Returns the greater value, or NaN if either is NaN."""
         return self.call("max", self, other)
 
     def apply(self, function: str, *others: Any) -> Self:
-        """`x.apply("exp")`, `x.apply("pow", y)`."""
+        """Apply a function by name, as in `x.apply("exp")` or `x.apply("pow", y)`."""
         return self.call(function, self, *others)

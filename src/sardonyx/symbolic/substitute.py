@@ -14,7 +14,7 @@ type Loader = Callable[[Any, Sequence[Index]], Expr]
 
 
 class Substitution:
-    """Replaces `atoms` and `nodes`, and passes each load through `loader`. Shared nodes stay shared."""
+    """Replaces `atoms` and `nodes`, passes each load through `loader`, and prefixes error messages with `origin`."""
 
     def __init__(
         self,
@@ -76,7 +76,7 @@ class Substitution:
 
 
 def as_size(x: Expr) -> Index:
-    """An integer that is computed from sizes alone, such as `floor(height * 1.5)`, as a size."""
+    """Convert an integer that is computed from sizes alone, such as `floor(height * 1.5)`, to a size."""
     size = as_index(x)
     if isinstance(size, Computed) and size.expr.op != "index" and size.low < 0 and not varies(size):
         size.hint = int(hinted_value(size.expr))

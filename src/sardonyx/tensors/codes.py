@@ -1,7 +1,7 @@
 """Products of 8-bit codes, summed exactly in int32, and the real tensors that codes stand for.
 
-Weights come here less their zero point, as int16. The input's zero point is taken off afterwards, times the sum of
-the weights, so that its codes are read as they lie.
+Weights arrive as int16, with their zero point already subtracted. The input's codes are read unchanged, and its zero
+point times the sum of the weights is subtracted from the result.
 """
 
 from __future__ import annotations
@@ -17,30 +17,30 @@ from ..symbolic.dtypes import F32, I8, I16, I32, U8
 from ..symbolic.expr import Expr
 from ..symbolic.index import Axis, Index, hint, product
 from ..symbolic.substitute import Substitution
-from .contraction import BlockCodes, Window, as_matrices, correlate, extended, fitted, multiply, settled, small_groups
+from .contraction import BlockCodes, Window, as_matrices, conformed, correlate, evaluated, has_small_groups, multiply
 from .reductions import reduce_axes
 from .tensor import Constant, Map, Tensor, points, tabulate
-from .views import reshape, transpose
+from .views import pad_end, reshape, transpose
 
 BYTES = U8, I8
-_WORD = 4  # codes that processors multiply at once
+_WORD = 4  # Dot-product instructions multiply this many codes in each lane.
 _EXACT_IN_FLOATS = 1 << 24
 _LARGEST_BIAS = 2**31 - _EXACT_IN_FLOATS
 _LARGEST_TERM = 255**2
-_FOLDED = 1 << 16  # elements
+_FOLDED = 1 << 16  # Decoded constants of up to this many elements are folded.
 
 
 @dataclass(frozen=True)
 class Coded:
-    """The real tensor `(codes - zero) * scale`, where those two broadcast. Without a `zero`, the codes are sums."""
+    """The tensor `(codes - zero) * scale`, where `zero` and `scale` broadcast. With no `zero`, the codes are sums."""
 
     codes: Tensor
     scale: Tensor
     zero: Tensor | None = None
-    blocks: Callable[[], BlockCodes] | None = None  # the same as the right operand of a float product
+    blocks: Callable[[], BlockCodes] | None = None  # This packs them as weights for a float product.
 
     def real(self) -> Tensor:
-        """It remembers its codes. Large weights are left for their users to compute, who may not need to."""
+        """Returns the decoded tensor. Large weights stay unevaluated, since their users may need only the codes."""
         axes = [Axis(size) for size in self.codes.shape]
         at = points(axes)
         steps = self.codes[at] if self.zero is None else self.codes[at].cast(I32) - self.zero.broadcast_at(at).cast(I32)
@@ -54,13 +54,13 @@ class Coded:
         return self.codes.dtype in BYTES and self.zero is not None and self.scale.rank == self.zero.rank == 0
 
     def varies_only_along(self, axis: int) -> bool:
-        """Where `axis` counts from the end."""
+        """Returns whether the codes are bytes whose scale and zero vary along no axis but the negative `axis`."""
         if self.codes.dtype not in BYTES or self.zero is None:
             return False
         return all(size == 1 or n == axis for x in (self.scale, self.zero) for n, size in enumerate(x.shape, -x.rank))
 
     def transposed(self) -> Coded:
-        """Of a matrix."""
+        """Returns the transpose of a coded matrix."""
 
         def turned(x: Tensor) -> Tensor:
             return transpose(reshape(x, (1, *x.shape)[-2:]), (1, 0)) if x.rank else x
@@ -69,7 +69,7 @@ class Coded:
 
 
 def coded(x: Tensor, reach: int = 8) -> Coded | None:
-    """What `x` was decoded from, if it was, maybe before up to `reach` movements of its elements."""
+    """Returns the codes that `x` was decoded from, if any. It looks through up to `reach` views of them."""
     if isinstance(x.encoded, Coded):
         return x.encoded
     if not reach or x.slot is not None or type(x) is not Map or x.body.op != "load" or len(x.sources) > 1:
@@ -91,12 +91,11 @@ def centred_weights(codes: Tensor, zero: Tensor | None) -> Tensor:
     return codes.cast(I16) if zero is None else codes.cast(I16) - zero.cast(I16)
 
 
-def _in_words(x: Tensor, axis: int) -> Tensor:
-    """With zeros that fill up the last word along an axis."""
-    return extended(x, axis, -x.shape[axis] % _WORD)
+def _padded_to_words(x: Tensor, axis: int) -> Tensor:
+    return pad_end(x, axis, -x.shape[axis] % _WORD)
 
 
-def _totals(weights: Tensor, axes: tuple[int, ...], keep: bool) -> Tensor:
+def _weight_sums(weights: Tensor, axes: tuple[int, ...], keep: bool) -> Tensor:
     if weights.is_constant:
         totals = weights.value().sum(axes, I32, keepdims=True)
         return Constant(totals if keep else totals.squeeze(axes))
@@ -111,18 +110,18 @@ def _fits_int32(terms: Index, start: int = 0) -> bool:
     return guards.less(terms, ((1 << 31) - start) // _LARGEST_TERM)
 
 
-def _is_nothing(zero: Tensor | None) -> bool:
+def _is_zero(zero: Tensor | None) -> bool:
     return zero is None or (zero.is_constant and not zero.value().any())
 
 
 def matmul_codes(a: Tensor, zero: Tensor | None, weights: Tensor) -> Tensor:
-    """`(a - zero) @ weights`, where `zero` is one for each row at most."""
+    """Returns `(a - zero) @ weights`, where `zero` has one value, or one for each row."""
 
     def of_matrices(a: Tensor, b: Tensor) -> Tensor:
         if isinstance(b.shape[-2], int):
             a = reshape(a, (*a.shape[:-1], b.shape[-2]))
-        sums = multiply(_in_words(a, -1), _in_words(b, -2))
-        return sums if zero is None or _is_nothing(zero) else sums - zero.cast(I32) * _totals(b, (b.rank - 2,), True)
+        sums = multiply(_padded_to_words(a, -1), _padded_to_words(b, -2))
+        return sums if zero is None or _is_zero(zero) else sums - zero.cast(I32) * _weight_sums(b, (b.rank - 2,), True)
 
     return as_matrices(of_matrices, a, weights)
 
@@ -130,12 +129,12 @@ def matmul_codes(a: Tensor, zero: Tensor | None, weights: Tensor) -> Tensor:
 def convolve_codes(
     x: Tensor, zero: Tensor | None, weights: Tensor, bias: Tensor | None, window: Window, groups: int
 ) -> Tensor:
-    """Of `x - zero`. The sums are int32, or float32, which is exact unless a bias is so large that it rounds."""
-    x, weights = fitted(x, weights, bias, groups)
+    """Convolve `x - zero`. The sums are int32 or float32, and exact unless a huge bias makes a float32 round."""
+    x, weights = conformed(x, weights, bias, groups)
     filters, depth = map(hint, weights.shape[:2])
     fill, inner = 0, tuple(range(1, weights.rank))
-    if zero is not None and not _is_nothing(zero):
-        excess = zero.cast(I32) * _totals(weights, inner, False)
+    if zero is not None and not _is_zero(zero):
+        excess = zero.cast(I32) * _weight_sums(weights, inner, False)
         bias = -excess if bias is None else bias - excess
         if zero.is_constant:
             fill = int(zero.value())
@@ -143,18 +142,19 @@ def convolve_codes(
             x, window = window.padding(x, zero[()])
 
     room = _EXACT_IN_FLOATS - _LARGEST_TERM * depth * window.taps
-    if small_groups(weights, groups) and room > 0:  # a stencil, which works in floats
-        weights = settled(weights.cast(F32))
+    if has_small_groups(weights, groups) and room > 0:  # This becomes a stencil, which sums in floats.
+        weights = evaluated(weights.cast(F32))
         if bias is None or (bias.is_constant and _largest(bias) < room):
             return correlate(x, weights, None if bias is None else bias.cast(F32), window, groups, fill)
         by_filter = filters, *[1] * len(window.kernel)
-        if bias.is_constant and _largest(bias) < _LARGEST_BIAS and room > 0xFF:  # so that only the last sum rounds
+        if bias.is_constant and _largest(bias) < _LARGEST_BIAS and room > 0xFF:  # Only the last sum rounds.
             sums = correlate(x, weights, (bias & 0xFF).cast(F32), window, groups, fill)
             return sums + reshape((bias & ~0xFF).cast(F32), by_filter)
         return correlate(x, weights, None, window, groups, fill).cast(I32) + reshape(bias, by_filter)
     if depth % _WORD:
         batch, _, *space = x.shape
-        x, weights = _in_words(reshape(x, (batch, groups, depth, *space)), 2), settled(_in_words(weights, 1))
+        x = _padded_to_words(reshape(x, (batch, groups, depth, *space)), 2)
+        weights = evaluated(_padded_to_words(weights, 1))
         x = reshape(x, (batch, groups * x.shape[2], *space))
     return correlate(x, weights, bias, window, groups, fill)
 
@@ -165,9 +165,9 @@ def _with_bias(sums: Tensor, scale: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def _integer_bias(bias: Tensor | None, scale: Tensor, terms: Index) -> Tensor | None:
-    """The codes of a bias that was quantised in the steps of the sums, unless adding them could overflow."""
+    """Returns the codes of a bias that has the sums' `scale`, unless adding them to the sums could overflow."""
     known = None if bias is None else coded(bias, reach=0)
-    if known is None or known.codes.dtype != I32 or known.codes.rank != 1 or not _is_nothing(known.zero):
+    if known is None or known.codes.dtype != I32 or known.codes.rank != 1 or not _is_zero(known.zero):
         return None
     if not (known.scale.is_constant and scale.is_constant):
         return None
@@ -179,7 +179,7 @@ def _integer_bias(bias: Tensor | None, scale: Tensor, terms: Index) -> Tensor | 
 
 
 def decoded_matmul(a: Coded | None, b: Coded | None, bias: Tensor | None = None) -> Tensor | None:
-    """The product of two decoded tensors from their codes, if their scales can be taken out of the sums."""
+    """Multiply two quantised tensors by their codes, or return None if the scales cannot leave the sums."""
     if a is None or b is None or not (a.is_uniform_bytes and b.varies_only_along(-1)):
         return None
     if min(a.codes.rank, b.codes.rank) < 2 or not _fits_int32(b.codes.shape[-2]):
@@ -192,13 +192,13 @@ def decoded_matmul(a: Coded | None, b: Coded | None, bias: Tensor | None = None)
 def decoded_convolution(
     x: Coded | None, weights: Coded | None, bias: Tensor | None, window: Window, groups: int
 ) -> Tensor | None:
-    """As `decoded_matmul`."""
+    """Convolve two quantised tensors by their codes, or return None if the scales cannot leave the sums."""
     if x is None or weights is None or not (x.is_uniform_bytes and weights.varies_only_along(-weights.codes.rank)):
         return None
     terms = product(weights.codes.shape[1:])
     if not _fits_int32(terms) or (bias is not None and bias.dtype != F32):
         return None
-    fitted(x.codes, weights.codes, bias, groups)
+    conformed(x.codes, weights.codes, bias, groups)
     per_filter = [1] * len(window.kernel)
     scale = x.scale * reshape(weights.scale, (weights.scale.size, *per_filter))
     whole = _integer_bias(bias, scale, terms)
@@ -208,9 +208,9 @@ def decoded_convolution(
 
 
 def in_blocks(codes: np.ndarray, scales: np.ndarray, zeros: np.ndarray, bits: int, block: int) -> BlockCodes:
-    """Of (depth, columns) `codes`. The others have one value, one row, or a row for each block."""
+    """Pack (depth, columns) `codes`. `scales` and `zeros` have one value, one row, or a row for each block."""
     depth, columns = codes.shape
-    half = 1 << (bits - 1) if codes.dtype == I8 else 0  # fields are unsigned
+    half = 1 << (bits - 1) if codes.dtype == I8 else 0  # The packed fields are unsigned.
     fields = np.pad((codes.T.view(U8) + U8.type(half)), [(0, 0), (0, -depth % block)])
     packed = np.ascontiguousarray(fields if bits == 8 else fields[:, ::2] | fields[:, 1::2] << 4)
 

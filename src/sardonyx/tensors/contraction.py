@@ -8,15 +8,15 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ..errors import InvalidArgument, InvalidGraph
+from ..errors import InvalidArgument, require
 from ..symbolic import guards
 from ..symbolic.dtypes import F32, HALVES, I16, I32, is_integer
-from ..symbolic.expr import Expr, require
+from ..symbolic.expr import Expr, one_type
 from ..symbolic.index import Index, hint, product
 from .tensor import Constant, Pattern, Tensor, broadcast_shapes, broadcastable, identity, reduce
-from .views import pad, padded_at, replaced, reshape
+from .views import pad, pad_end, padded_at, reshape
 
-_FOLDED_TERMS = 1 << 31  # in a product of constants, such as projected position embeddings
+_FOLDED_TERMS = 1 << 31  # A product of constants, such as projected positions, is folded up to this size.
 
 
 @dataclass(frozen=True)
@@ -34,36 +34,36 @@ class Window:
         return math.prod(self.kernel)
 
     def source(self, position: Sequence[Index], tap: Sequence[Index]) -> list[Index]:
-        """Where in the input a tap of the window at an output position falls."""
+        """Returns the input position that one tap of the window reads for an output position."""
         steps = zip(position, self.strides, self.shift(tap), self.before, strict=True)
         return [p * stride + shift - before for p, stride, shift, before in steps]
 
     def shift(self, tap: Sequence[Index]) -> list[Index]:
-        """How far a tap lies from the first."""
+        """Returns how far a tap lies from the first tap."""
         return [step * dilation for step, dilation in zip(tap, self.dilations, strict=True)]
 
     def reach(self) -> list[Index]:
-        """One past the last input position that is read."""
+        """Returns one past the last input position that is read along each axis."""
         return [end + 1 for end in self.source([size - 1 for size in self.output], [size - 1 for size in self.kernel])]
 
     def stays_inside(self, shape: Sequence[Index]) -> bool:
-        """Whether no tap falls on padding."""
+        """Returns whether no tap falls on padding."""
         return all(before == 0 for before in self.before) and not any(map(guards.less, shape, self.reach()))
 
     def padding(self, x: Tensor, fill: Expr) -> tuple[Tensor, Window]:
-        """(batch, channels, *space) with the padding that the window reads, and the window over that."""
+        """Pad `x` (batch, channels, *space) explicitly, and return it with a window that needs no padding."""
         after = [reach - size for reach, size in zip(self.reach(), x.shape[2:], strict=True)]
         return pad(x, (0, 0, *self.before), (0, 0, *after), fill), replace(self, before=(0,) * len(after))
 
 
 @dataclass(frozen=True, eq=False)
 class BlockCodes:
-    """Weights as `(code - zero) * scale`. Each array has a row for each column. Scales and zeros are per block.
+    """Weights that stand for `(code - zero) * scale`, with a scale and a zero point for each block of the depth.
 
-    With `coarse`, the other operand may be rounded to 8 bits.
+    Each array has a row for each column of the weights. With `coarse`, the other operand may be rounded to 8 bits.
     """
 
-    codes: np.ndarray  # bytes, whose lowest bits are the first code
+    codes: np.ndarray  # The lowest bits of each byte are its first code.
     scales: np.ndarray
     zeros: np.ndarray
     bits: int
@@ -77,10 +77,10 @@ class BlockCodes:
 
 @dataclass(frozen=True)
 class MatMul(Pattern):
-    """If `x` is 8-bit codes, `weights` is int16 and the depth a multiple of 4. So it is for a `Convolution`."""
+    """If `x` is 8-bit codes, then `weights` is int16 and the depth is a multiple of 4, as in a `Convolution`."""
 
     weights: Tensor
-    blocks: BlockCodes | None = None  # the weights in a smaller form
+    blocks: BlockCodes | None = None  # These are the same weights in a smaller form.
 
 
 @dataclass(frozen=True)
@@ -94,11 +94,11 @@ class Convolution(Pattern):
 
     @property
     def is_stencil(self) -> bool:
-        return self.weights.dtype == F32 and small_groups(self.weights, self.groups)
+        return self.weights.dtype == F32 and has_small_groups(self.weights, self.groups)
 
 
-def small_groups(weights: Tensor, groups: int) -> bool:
-    """Whether each group is as wide going out as coming in, and fits in the narrowest vector."""
+def has_small_groups(weights: Tensor, groups: int) -> bool:
+    """Returns whether each group has as many filters as channels, and fits in the narrowest vector."""
     filters, members = weights.shape[:2]
     return groups > 1 and members in (1, 2, 4) and filters == groups * members
 
@@ -109,13 +109,11 @@ class Pooling(Pattern):
 
 
 def _check_types(*operands: Tensor | None) -> None:
-    dtypes = {str(operand.dtype) for operand in operands if operand is not None}
-    if len(dtypes) > 1:
-        raise InvalidGraph(f"operands must have one type, not {' and '.join(sorted(dtypes))}")
+    one_type({operand.dtype for operand in operands if operand is not None})
 
 
-def settled(weights: Tensor) -> Tensor:
-    """Constant weights are packed while compiling, even those too large to have been folded."""
+def evaluated(weights: Tensor) -> Tensor:
+    """Evaluate constant weights that were too large to fold, since packing needs their values while compiling."""
     return Constant(weights.value()) if weights.is_constant else weights
 
 
@@ -128,7 +126,7 @@ def _has_kernels(x: Tensor, weights: Tensor) -> bool:
 
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:
-    """NumPy's `a @ b`."""
+    """Returns `a @ b`, with NumPy's rules for vectors and broadcasting."""
     _check_types(a, b)
     if a.dtype in HALVES:
         return matmul(a.widened(), b.widened()).narrowed(a.dtype)
@@ -136,7 +134,7 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
 
 
 def as_matrices(product: Callable[[Tensor, Tensor], Tensor], a: Tensor, b: Tensor) -> Tensor:
-    """A `product` of matrices, for operands that may be vectors."""
+    """Apply `product`, which takes matrices, to operands that may be vectors."""
     if not (a.rank and b.rank and guards.equal(a.shape[-1], b.shape[max(b.rank - 2, 0)])):
         raise InvalidArgument(f"cannot multiply matrices of shapes {guards.show(a.shape)} and {guards.show(b.shape)}")
     if a.rank == 1:
@@ -148,10 +146,10 @@ def as_matrices(product: Callable[[Tensor, Tensor], Tensor], a: Tensor, b: Tenso
 
 
 def multiply(a: Tensor, b: Tensor, blocks: BlockCodes | None = None) -> Tensor:
-    """Of matrices whose inner sizes agree."""
+    """Returns the product of matrices whose inner sizes are known to agree."""
     batch = broadcast_shapes(a.shape[:-2], b.shape[:-2])
     a, b = broadcastable(a, batch + a.shape[-2:]), broadcastable(b, batch + b.shape[-2:])
-    b = b if blocks else settled(b)
+    b = b if blocks else evaluated(b)
     depth = b.shape[-2] if isinstance(b.shape[-2], int) else a.shape[-1]
     if isinstance(a, Constant) and isinstance(b, Constant) and a.dtype == b.dtype == F32:
         size = hint(product((*batch, a.shape[-2], b.shape[-1])))
@@ -169,19 +167,13 @@ def multiply(a: Tensor, b: Tensor, blocks: BlockCodes | None = None) -> Tensor:
 
 
 def multiply_blocks(a: Tensor, b: Tensor, blocks: BlockCodes) -> Tensor:
-    """Of float32 `a` and the constant matrix `b`, which `blocks` holds with its last block filled up."""
+    """Multiply float32 `a` by the constant matrix `b`. `blocks` holds `b`, padded to a whole number of blocks."""
 
     def product(a: Tensor, b: Tensor) -> Tensor:
         a, missing = reshape(a, (*a.shape[:-1], b.shape[0])), -b.shape[0] % blocks.block
-        return multiply(extended(a, -1, missing), extended(b, 0, missing), blocks)
+        return multiply(pad_end(a, -1, missing), pad_end(b, 0, missing), blocks)
 
     return as_matrices(product, a, b)
-
-
-def extended(x: Tensor, axis: int, count: Index) -> Tensor:
-    """With so many zeros after the end of an axis."""
-    nothing = [0] * x.rank
-    return pad(x, nothing, replaced(nothing, axis % x.rank, count), 0)
 
 
 def convolve(x: Tensor, weights: Tensor, bias: Tensor | None, window: Window, groups: int = 1) -> Tensor:
@@ -189,15 +181,15 @@ def convolve(x: Tensor, weights: Tensor, bias: Tensor | None, window: Window, gr
     if x.dtype in HALVES:
         bias = None if bias is None else bias.widened()
         return convolve(x.widened(), weights.widened(), bias, window, groups).narrowed(x.dtype)
-    if x.unpadded and x.unpadded[0].shape[:2] == x.shape[:2]:  # the window can do that padding itself
+    if x.unpadded and x.unpadded[0].shape[:2] == x.shape[:2]:  # The window can do that padding itself.
         x, zeros = x.unpadded
         window = replace(window, before=tuple(a + b for a, b in zip(window.before, zeros[2:], strict=True)))
-    return correlate(*fitted(x, weights, bias, groups), bias, window, groups)
+    return correlate(*conformed(x, weights, bias, groups), bias, window, groups)
 
 
-def fitted(x: Tensor, weights: Tensor, bias: Tensor | None, groups: int) -> tuple[Tensor, Tensor]:
-    """A convolution's input and weights, checked, with constant sizes wherever the weights have any."""
-    weights = settled(reshape(weights, [guards.fixed(size) for size in weights.shape]))
+def conformed(x: Tensor, weights: Tensor, bias: Tensor | None, groups: int) -> tuple[Tensor, Tensor]:
+    """Check a convolution's operands, and return the input and the weights, with channel and kernel sizes fixed."""
+    weights = evaluated(reshape(weights, [guards.fixed(size) for size in weights.shape]))
     filters, depth = map(hint, weights.shape[:2])
     if groups < 1 or filters % groups or not guards.equal(x.shape[1], depth * groups):
         subject = f"weights of shape {guards.show(weights.shape)} in {groups} groups"
@@ -207,7 +199,7 @@ def fitted(x: Tensor, weights: Tensor, bias: Tensor | None, groups: int) -> tupl
 
 
 def correlate(x: Tensor, weights: Tensor, bias: Tensor | None, window: Window, groups: int, fill: int = 0) -> Tensor:
-    """The convolution of operands that are `fitted`."""
+    """Returns the convolution of operands that `conformed` has returned."""
     filters, depth = map(hint, weights.shape[:2])
 
     def term(i: list[Index], r: list[Index]) -> Expr:
@@ -231,18 +223,15 @@ def pool(x: Tensor, combine: str, window: Window) -> Tensor:
         return padded_at(x, [*i[:2], *window.source(i[2:], tap)], identity(combine, x.dtype))
 
     pattern = None
-    if (
-        (x.dtype == F32 or (is_integer(x.dtype) and x.dtype.itemsize < 4))
-        and hint(x.shape[1]) >= 4
-        and 0 not in x.shape
-    ):
+    has_kernel = x.dtype == F32 or (is_integer(x.dtype) and x.dtype.itemsize < 4)
+    if has_kernel and hint(x.shape[1]) >= 4 and 0 not in x.shape:
         x = reshape(x, (x.shape[0], guards.fixed(x.shape[1]), *x.shape[2:]))
         pattern = Pooling(x, window)
     return reduce((*x.shape[:2], *window.output), window.kernel, combine, term, pattern=pattern)
 
 
 def _pool_by_axes(x: Tensor, combine: str, window: Window) -> Tensor:
-    """Large overlapping windows cost the sum of their sides this way, not the product."""
+    """Pool one axis at a time, so that a large window costs the sum of its sides instead of their product."""
     for axis in range(len(window.kernel)):
         rows = zip(window.kernel, window.strides, window.dilations, window.before, window.output, strict=True)
         only = [row if other == axis else (1, 1, 1, 0, x.shape[2 + other]) for other, row in enumerate(rows)]

@@ -26,16 +26,16 @@ from ..symbolic.dtypes import (
 from ..symbolic.expr import Expr, as_index, select
 from .tensor import Constant
 
-ROUND_MODES = {"up": (1 << 23) - 1, "nearest": 1 << 22, "down": 0}  # what each adds to a float32's mantissa
+ROUND_MODES = {"up": (1 << 23) - 1, "nearest": 1 << 22, "down": 0}  # Each adds this to a float32's mantissa.
 
 
 def converted(x: Expr, dtype: np.dtype, saturate: bool = True, round_mode: str = "up") -> Expr:
-    """`saturate` is for the 8-bit floats, and `round_mode` for E8M0 alone."""
+    """Cast `x` to any numeric type. `saturate` applies to the 8-bit floats, and `round_mode` to E8M0 alone."""
     if x.dtype == dtype:
         return x
     x = widened(x)
     if dtype in SMALL_INTEGERS:
-        if is_float(x.dtype):  # out of range is undefined, and zero in the standard's tests
+        if is_float(x.dtype):  # A value out of range is undefined, but the standard's tests expect zero.
             low, high = integer_range(dtype)
             x = select((x > low - 1) & (x < high + 1), x, 0)
         return from_bits(x.cast(U8) & ((1 << bit_width(dtype)) - 1), dtype)
@@ -48,7 +48,7 @@ def converted(x: Expr, dtype: np.dtype, saturate: bool = True, round_mode: str =
 
 
 def widened(x: Expr) -> Expr:
-    """The same value, in a type that has arithmetic."""
+    """Returns the same value in a type that has arithmetic."""
     if x.dtype in SMALL_FLOATS:
         return _values(x.dtype)[as_index(x.bitcast(U8), 256)]
     if x.dtype in SMALL_INTEGERS:
@@ -58,7 +58,7 @@ def widened(x: Expr) -> Expr:
 
 
 def from_bits(bits: Expr, dtype: np.dtype) -> Expr:
-    """The element of a one-byte type that an integer encodes."""
+    """Returns the element of a one-byte type that has the given bits."""
     return bits.cast(U8).bitcast(dtype)
 
 
@@ -69,7 +69,7 @@ def _values(dtype: np.dtype) -> Constant:
 
 
 def _rounded_to_odd(x: Expr) -> Expr:
-    """A float32 that rounds to any shorter float as `x` would: cut short, with its last bit set if any was lost."""
+    """Truncate to float32 and set the last bit if any was lost, so that a second rounding is still correct."""
     if x.dtype.itemsize < 4 or x.dtype == F32:
         return x.cast(F32)
     if is_integer(x.dtype) and x.dtype.itemsize == 8:
@@ -100,14 +100,14 @@ def _float_code(x: Expr, dtype: np.dtype, saturate: bool) -> Expr:
     sign = (x.bitcast(I32) >> 31) & (1 << (info.bits - 1))
     if dtype not in FLOAT8:
         return select(x.is_nan(), _code(np.nan, dtype), code | sign)
-    if not _code(-0.0, dtype):  # its NaN takes the place of negative zero
+    if not _code(-0.0, dtype):  # This type's NaN takes the place of negative zero.
         return select(x.is_nan(), 0x80, select(code.equals(0), code, code | sign))
     return select(x.is_nan(), 0x7E if dtype == E5M2 else 0x7F, code) | sign
 
 
 def _exponent_code(x: Expr, saturate: bool, round_mode: str) -> Expr:
     """Code `n` stands for 2**(n - 127), and 255 for NaN."""
-    least, greatest = 1 << 22, 254 << 23  # the bits of 2**-127, which is subnormal, and of 2**127
+    least, greatest = 1 << 22, 254 << 23  # These are the bits of 2**-127, which is subnormal, and of 2**127.
     bits = abs(x).bitcast(I32)
     inside = bits.max(least).min(greatest)
     spread = select(inside < 2 * least, (inside - least) * 2, inside)

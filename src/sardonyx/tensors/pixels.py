@@ -11,6 +11,6 @@ class Pixels(Map):
 
 
 def as_pixels(x: Tensor) -> Tensor:
-    """For an operator that reads or makes whole pixels at places that are data. Few channels are left as they are."""
+    """Ask for channels last, which suits gathers and scatters of whole pixels unless channels are few."""
     axes = [Axis(size) for size in x.shape]
     return x if x.is_constant or hint(x.shape[1]) < _FEW_CHANNELS else Pixels(axes, x[points(axes)])

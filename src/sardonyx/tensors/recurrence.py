@@ -9,7 +9,7 @@ from .tensor import Tensor, ancestry
 
 
 class Recurrence(Tensor):
-    """Every state from the `initial` one on. `body` computes `result` from the stand-ins `state` and `rows`."""
+    """The stack of all states from `initial` on. `body` computes `result` from the placeholders `state` and `rows`."""
 
     def __init__(self, initial: Tensor, scanned: Sequence[Tensor], step: Callable[..., Tensor]) -> None:
         self.initial, self.scanned, self.steps = initial, tuple(scanned), scanned[0].shape[0]
@@ -28,8 +28,8 @@ class Recurrence(Tensor):
 
 
 def recur(initial: Tensor, scanned: Sequence[Tensor], step: Callable[..., Tensor]) -> Tensor:
-    """`initial` and each `step(state, *rows)` after it, stacked. `rows` run along the first axis of `scanned`.
+    """Stack `initial` and each `step(state, *rows)` after it. `rows` run along the first axis of `scanned`.
 
-    The caller has checked that those axes are equal and not empty. A step holds no recurrence of its own.
+    The caller has checked that those axes are equal and not empty. A step may hold no recurrence of its own.
     """
     return Recurrence(initial, scanned, step)

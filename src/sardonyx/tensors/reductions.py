@@ -8,7 +8,7 @@ from ..symbolic.dtypes import HALVES
 from ..symbolic.expr import Expr
 from ..symbolic.index import Index, ceil_div, hint, product
 from .tensor import Tensor, identity, reduce
-from .views import pad, replaced, reshape
+from .views import pad_end, replaced, reshape
 
 _CHUNK = 1 << 13
 
@@ -31,13 +31,12 @@ def _reduce(x: Tensor, combine: str, axes: Sequence[int], keep: bool) -> Tensor:
         position = dict(zip(kept, outer, strict=True)) | dict(zip(axes, inner, strict=True))
         return x[[position[axis] for axis in range(x.rank)]]
 
-    return reduce(
-        (1 if axis in axes else x.shape[axis] for axis in kept), (x.shape[axis] for axis in axes), combine, term
-    )
+    shape = [1 if axis in axes else x.shape[axis] for axis in kept]
+    return reduce(shape, [x.shape[axis] for axis in axes], combine, term)
 
 
 def _in_chunks(x: Tensor, combine: str, axes: Sequence[int]) -> Tensor:
-    """Partial results for a long reduction. They give threads work to share."""
+    """Reduce each chunk of a long reduction to a partial result, so that threads have work to share."""
     room = _CHUNK
     for cut in reversed(axes):
         if hint(x.shape[cut]) > room:
@@ -45,7 +44,6 @@ def _in_chunks(x: Tensor, combine: str, axes: Sequence[int]) -> Tensor:
         room //= hint(x.shape[cut])
     inner = [axis + 1 for axis in axes if axis >= cut]
     chunks = ceil_div(x.shape[cut], room)
-    nothing: list[Index] = [0] * x.rank
-    x = pad(x, nothing, replaced(nothing, cut, chunks * room - x.shape[cut]), identity(combine, x.dtype))
+    x = pad_end(x, cut, chunks * room - x.shape[cut], identity(combine, x.dtype))
     partial = _reduce(reshape(x, replaced(x.shape, cut, chunks, room)), combine, inner, keep=True)
     return reshape(partial, replaced(partial.shape, cut + 1))

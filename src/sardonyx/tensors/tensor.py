@@ -11,13 +11,13 @@ from typing import Any, Protocol, override
 
 import numpy as np
 
-from ..errors import InvalidArgument
+from ..errors import InvalidArgument, require
 from ..runtime.system.mapping import stowed
 from ..runtime.system.resources import require_memory
 from ..symbolic import expr, guards
 from ..symbolic.dtypes import BOOL, F32, HALVES, I64, computed_as, extremes, is_integer, is_native
 from ..symbolic.evaluate import Grid, hinted_value
-from ..symbolic.expr import Expr, const, from_index, load, loads, require
+from ..symbolic.expr import Expr, const, from_index, load, loads
 from ..symbolic.functions import FUNCTIONS
 from ..symbolic.index import Axis, Index, Poly, dense_strides, flatten, hint, product
 from ..symbolic.operators import Operators
@@ -27,8 +27,8 @@ type Shape = tuple[Index, ...]
 
 MAX_RANK = 32
 MAX_BYTES = 1 << 40
-_TABLE_SIZE = 64  # a tensor this small that depends on sizes alone is tracked element by element
-_FOLD_WORK = 1 << 16  # folding may do this much beyond a few passes over its operands
+_TABLE_SIZE = 64  # A tensor this small that depends on sizes alone is tracked element by element.
+_FOLD_WORK = 1 << 16  # Folding may evaluate this many terms beyond a few passes over its operands.
 _serials = itertools.count()
 
 
@@ -46,17 +46,17 @@ class Encoded(Protocol):
 
 
 class Tensor(Operators):
-    """Index it for an element's expression. Arithmetic on it broadcasts."""
+    """An array that is not computed yet. Indexing it gives an element's expression, and arithmetic broadcasts."""
 
     sources: tuple[Tensor, ...] = ()
-    is_constant = False  # depends on no input and no size
-    origin = ""  # the node that made it, for messages and profiles
-    unrounded: Tensor | None = None  # the float32 result that this 16-bit one stands for
-    unpadded: tuple[Tensor, Shape] | None = None  # what this is with zeros around it, and how many in front
-    unreshaped: Tensor | None = None  # the same elements, in the shape that they had before
-    centring: Callable[[Tensor, Shape], Tensor | None] | None = None  # a tensor less this, if this is its mean
-    encoded: Encoded | None = None  # This tensor was decoded from it.
-    slot: int | None = None  # where a run keeps it, if it comes from outside the current native stretch
+    is_constant = False  # A constant tensor depends on no input and no free size.
+    origin = ""  # This names the node that made it, for messages and profiles.
+    unrounded: Tensor | None = None  # This 16-bit tensor was rounded from that float32 one.
+    unpadded: tuple[Tensor, Shape] | None = None  # This is that tensor padded with zeros, so many of them in front.
+    unreshaped: Tensor | None = None  # This is a reshape of that tensor.
+    centring: Callable[[Tensor, Shape], Tensor | None] | None = None  # A mean can subtract itself from its source.
+    encoded: Encoded | None = None  # This tensor was decoded from that form.
+    slot: int | None = None  # A tensor from outside the current segment lies in this slot of the run.
 
     def __init__(self, shape: Iterable[Index], dtype: np.dtype) -> None:
         self.shape: Shape = tuple(size if isinstance(size, Poly) else int(size) for size in shape)
@@ -85,7 +85,7 @@ class Tensor(Operators):
         return load(self, [0 if size == 1 else i for i, size in zip(indices, self.shape, strict=True)])
 
     def broadcast_at(self, indices: Sequence[Index]) -> Expr:
-        """The element that broadcasting puts at `indices` of a larger tensor. See `broadcastable`."""
+        """Returns the element that broadcasting puts at `indices` of a larger tensor. See `broadcastable`."""
         return self[indices[len(indices) - self.rank :]]
 
     def element(self, indices: tuple[Index, ...]) -> Expr | None:
@@ -99,17 +99,17 @@ class Tensor(Operators):
         return self if dtype == self.dtype else tabulate(self.shape, lambda *i: self[i].cast(dtype))
 
     def widened(self) -> Tensor:
-        """A 16-bit float as float32, to compute with. As in ONNX Runtime, a chain rounds only at its end."""
+        """Returns a 16-bit float as float32. As in ONNX Runtime, a chain of operators rounds only at its end."""
         if self.dtype not in HALVES:
             return self
         return self.cast(F32) if self.unrounded is None else self.unrounded
 
     def rounded(self) -> Tensor:
-        """The same elements, as the end of a chain: `widened` no longer reaches behind their rounding."""
+        """Returns the same elements with their rounding made final, so that `widened` cannot undo it."""
         return self if self.unrounded is None else tabulate(self.shape, lambda *i: self[i])
 
     def narrowed(self, half: np.dtype) -> Tensor:
-        """The way back from `widened`."""
+        """Round a float32 tensor to 16 bits, but remember it for the next call of `widened`."""
         if self.dtype != F32:
             return self
         result = self.cast(half)
@@ -117,7 +117,7 @@ class Tensor(Operators):
         return result
 
     def value(self) -> np.ndarray:
-        """The contents, for what shapes a program, such as axes. Each other value costs a compilation."""
+        """Returns contents that decide a program's structure, such as axes. Each new value costs a compilation."""
         if self.is_constant:
             return compute(self)
         if isinstance(self, Table) and is_integer(self.dtype):
@@ -125,7 +125,7 @@ class Tensor(Operators):
         raise NeedsValue(self, as_sizes=False)
 
     def sizes(self) -> list[Index]:
-        """The integer contents as sizes, which may differ from run to run at no cost."""
+        """Returns the integer contents as sizes, which may differ from run to run at no cost."""
         require(is_integer(self.dtype), f"sizes must be integers, not {self.dtype}")
         if self.is_constant:
             return compute(self).ravel().tolist()
@@ -159,7 +159,7 @@ class Constant(Tensor):
 class Map(Tensor):
     """The element at `axes` is `body`."""
 
-    over: tuple[Axis, ...] = ()  # only a `Reduce` has any
+    over: tuple[Axis, ...] = ()  # These are the reduction axes, which only a `Reduce` has.
 
     def __init__(self, axes: Sequence[Axis], body: Expr, *more: Expr) -> None:
         super().__init__((axis.extent for axis in axes), body.dtype)
@@ -175,12 +175,12 @@ class Map(Tensor):
 
     @functools.cached_property
     def indexing(self) -> set[Expr]:
-        """The loads whose values become indices."""
+        """The loads whose values are used as indices."""
         return set(loads(*(expr.Expr("index", I64, indices=x.indices) for x in expr.walk(self.body) if x.indices)))
 
 
 class Table(Map):
-    """A small tensor whose elements are expressions of sizes: what shape arithmetic works on."""
+    """A small tensor whose elements are expressions of sizes. The graph's shape arithmetic works on these."""
 
     def __init__(self, elements: np.ndarray) -> None:
         self.elements = elements
@@ -217,7 +217,7 @@ def _is_position(indices: Sequence[Index], shape: Shape) -> bool:
 
 
 def piecewise(position: Index, starts: Sequence[Index], parts: Sequence[Callable[[Index], Expr]]) -> Expr:
-    """The last of `parts` whose start is not past `position`, called with the distance from that start."""
+    """Select the last of `parts` whose start is not past `position`, called with the distance from that start."""
     if len(parts) == 1:
         return parts[0](position - starts[0])
     half = len(parts) // 2
@@ -226,12 +226,12 @@ def piecewise(position: Index, starts: Sequence[Index], parts: Sequence[Callable
 
 
 def points(axes: Sequence[Axis]) -> list[Index]:
-    """The axes as indices."""
+    """Returns the axes as indices, with 0 for each axis of extent 1."""
     return [0 if axis.extent == 1 else axis for axis in axes]
 
 
 def tabulate(shape: Iterable[Index], element: Callable[..., Expr]) -> Tensor:
-    """The tensor whose element at `indices` is `element(*indices)`."""
+    """Returns the tensor whose element at `indices` is `element(*indices)`."""
     axes = [Axis(size) for size in shape]
     return _folded(Map(axes, element(*points(axes))))
 
@@ -244,7 +244,7 @@ def reduce(
     start: Callable[[list[Index]], Expr] | None = None,
     pattern: Pattern | None = None,
 ) -> Tensor:
-    """The tensor whose element at `i` combines `term(i, r)` over all `r` within `extents`, by add, mul, min or max."""
+    """Returns the tensor whose element `i` combines `term(i, r)` over all `r` in `extents` by add, mul, min or max."""
     axes, over = [Axis(size) for size in shape], [Axis(size) for size in extents]
     body = term(points(axes), points(over))
     dtype = body.dtype
@@ -261,7 +261,7 @@ def identity(combine: str, dtype: np.dtype) -> Expr:
 
 
 def from_sizes(sizes: Sequence[Index], shape: Sequence[int] | None = None) -> Tensor:
-    """An int64 tensor that holds `sizes`."""
+    """Returns an int64 tensor that holds `sizes`."""
     return _table([from_index(size) for size in sizes], (len(sizes),) if shape is None else shape, I64)
 
 
@@ -274,7 +274,7 @@ def _table(elements: Sequence[Expr], shape: Sequence[int], dtype: np.dtype) -> T
 
 
 def _folded(tensor: Map) -> Tensor:
-    """Compute now what is constant and cheap, or made of sizes and small."""
+    """Fold a tensor that is constant and cheap into a `Constant`, and a small one made of sizes into a `Table`."""
     shape = [hint(size) for size in tensor.shape]
     if tensor.size == 0 and all(isinstance(size, int) for size in tensor.shape):
         return Constant(np.empty(shape, tensor.dtype))
@@ -307,12 +307,12 @@ def _folded(tensor: Map) -> Tensor:
 
 
 def work(tensor: Map) -> int:
-    """How many times its body is evaluated, at the hinted sizes."""
+    """Returns how many times the tensor's body is evaluated at the hinted sizes."""
     return math.prod(hint(axis.extent) for axis in tensor.all_axes)
 
 
 def compute(tensor: Tensor) -> np.ndarray:
-    """The contents of a tensor that `is_constant`."""
+    """Evaluate a tensor that `is_constant` with NumPy."""
     arrays: dict[Tensor, np.ndarray] = {}
     for part in ancestry([tensor]):
         if isinstance(part, Constant):
@@ -333,7 +333,7 @@ def compute(tensor: Tensor) -> np.ndarray:
 
 
 def ancestry(roots: Iterable[Tensor], stop: Callable[[Tensor], bool] = lambda _: False) -> list[Tensor]:
-    """`roots` and all they are computed from, sources first. The walk includes but does not pass `stop` tensors."""
+    """Returns `roots` and all that they depend on, sources first. It includes `stop` tensors but not their sources."""
     found, pending = set(), list(roots)
     while pending:
         tensor = pending.pop()
@@ -345,7 +345,7 @@ def ancestry(roots: Iterable[Tensor], stop: Callable[[Tensor], bool] = lambda _:
 
 
 def _broadcasts_to(size: Index, full: Index) -> bool:
-    """Whether it is `full` or 1. The guard is on whichever of those it is in the run being traced."""
+    """Returns whether `size` is `full` or 1, and guards on whichever it is in the run being traced."""
     return guards.equal(size, full if hint(size) == hint(full) else 1)
 
 
@@ -361,7 +361,7 @@ def broadcast_shapes(*shapes: Sequence[Index]) -> Shape:
 
 
 def broadcastable(x: Tensor, shape: Sequence[Index]) -> Tensor:
-    """`x`, checked to broadcast to `shape`, with a plain 1 for each size that stretches, as `broadcast_at` needs."""
+    """Check that `x` broadcasts to `shape`, and make each broadcast size a literal 1, as `broadcast_at` needs."""
     pairs = list(zip(x.shape, shape[len(shape) - x.rank :], strict=False))
     own = [size if hint(size) == hint(full) else 1 for size, full in pairs]
     if x.rank > len(shape) or not all(size == 1 or _broadcasts_to(size, full) for size, full in pairs):
@@ -370,9 +370,9 @@ def broadcastable(x: Tensor, shape: Sequence[Index]) -> Tensor:
 
 
 def elementwise(function: Callable[..., Expr], *operands: Any) -> Tensor:
-    """`function` of the broadcast operands' elements. Operands that are not tensors are passed as they are.
+    """Apply `function` to the elements of the broadcast operands. 16-bit floats are computed in 32 bits.
 
-    16-bit floats are computed in 32 bits.
+    Operands that are not tensors are passed as they are.
     """
     tensors = [operand for operand in operands if isinstance(operand, Tensor)]
     half = next((tensor.dtype for tensor in tensors if tensor.dtype in HALVES), None)

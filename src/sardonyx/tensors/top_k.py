@@ -22,7 +22,7 @@ class TopK(Tensor):
 
 
 def _ordered_bits(x: Expr) -> Expr:
-    """A signed integer that sorts as `x` does. The two zeros are equal, and NaN is above everything."""
+    """Returns a signed integer that sorts as `x` does. The two zeros are equal, and NaN is above everything."""
     x = x.cast(computed_as(x.dtype))
     signed = I64 if x.dtype.itemsize == 8 else I32
     if is_float(x.dtype):
@@ -32,5 +32,5 @@ def _ordered_bits(x: Expr) -> Expr:
 
 
 def top_indices(x: Tensor, axis: int, k: Index, largest: bool) -> Tensor:
-    """Sorted int64 indices, ties going to the lower one. The caller has checked that the axis has `k` elements."""
+    """Returns sorted int64 indices, with ties going to the lower one. The axis must have at least `k` elements."""
     return move_axis(TopK(move_axis(x, axis, -1), k, largest), -1, axis)

@@ -13,7 +13,7 @@ type Step = Callable[[Tensor, list[Index]], tuple[Sequence[Index], Expr]]
 
 
 class Update(Tensor):
-    """`base`, after `written` is put at `place`, a load of `current`, for every point of `axes` and `in_order`."""
+    """A copy of `base` after `written` is stored at `place`, a load of `current`, for all of `axes` and `in_order`."""
 
     def __init__(
         self, base: Tensor, current: Tensor, axes: Sequence[Axis], in_order: Sequence[Axis], place: Expr, value: Expr
@@ -26,7 +26,7 @@ class Update(Tensor):
 
 
 def update(base: Tensor, extents: Iterable[Index], ordered: Collection[int], step: Step) -> Tensor:
-    """A copy of `base`, changed at each point `i` of `extents` by `indices, value = step(current, i)`.
+    """Returns a copy of `base`, changed at each point `i` of `extents` by `indices, value = step(current, i)`.
 
     `current` is the tensor as changed so far. The axes numbered in `ordered` run in order. Points that differ along any
     other axis must touch different elements.

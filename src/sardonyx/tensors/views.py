@@ -1,4 +1,4 @@
-"""Tensors that only move elements. Once fused they are addressing, not copies."""
+"""Tensors that only move elements. Fusion turns them into address arithmetic, so they cost no copy."""
 
 from __future__ import annotations
 
@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import InvalidArgument, InvalidGraph
+from ..errors import InvalidArgument, InvalidGraph, require
 from ..errors import axis_of as axis_of
 from ..symbolic import guards
-from ..symbolic.expr import Expr, branch, const, require, within
+from ..symbolic.expr import Expr, branch, const, within
 from ..symbolic.index import Index, bounds, dense_strides, flatten, hint, product, unflatten
 from .tensor import Constant, Tensor, broadcast_shapes, broadcastable, piecewise, tabulate
 
@@ -24,7 +24,7 @@ def axes_of(axes: Iterable[int], rank: int) -> list[int]:
 
 
 def replaced(items: Sequence[Index], axis: int, *new: Index) -> tuple[Index, ...]:
-    """A shape or indices with the one at `axis` replaced by `new`."""
+    """Returns a shape or a list of indices with the item at `axis` replaced by `new`."""
     return (*items[:axis], *new, *items[axis + 1 :])
 
 
@@ -82,7 +82,7 @@ def expand(x: Tensor, shape: Sequence[Index]) -> Tensor:
 
 
 def section(x: Tensor, axis: int, start: Index, count: Index, step: Index = 1) -> Tensor:
-    """`count` elements along `axis`. The caller has checked that they exist."""
+    """Slice `count` elements along `axis`. The caller has checked that they exist."""
     if (start, count, step) == (0, x.shape[axis], 1):
         return x
     return tabulate(replaced(x.shape, axis, count), lambda *i: x[replaced(i, axis, start + i[axis] * step)])
@@ -95,9 +95,8 @@ def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
         if part.dtype != first.dtype:
             raise InvalidGraph(f"cannot join {first.dtype} and {part.dtype}")
         if part.rank != first.rank or not guards.same_shape(replaced(part.shape, axis), replaced(first.shape, axis)):
-            raise InvalidArgument(
-                f"cannot join {guards.show(first.shape)} and {guards.show(part.shape)} along axis {axis}"
-            )
+            shapes = f"{guards.show(first.shape)} and {guards.show(part.shape)}"
+            raise InvalidArgument(f"cannot join {shapes} along axis {axis}")
     parts = [part for part in parts if part.shape[axis] != 0] or [first]
     if len(parts) == 1:
         return parts[0]
@@ -115,7 +114,7 @@ def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
 
 
 def padded_at(x: Tensor, indices: Sequence[Index], fill: Any) -> Expr:
-    """The element at `indices`, or `fill` where they lie outside `x`."""
+    """Returns the element at `indices`, or `fill` where they lie outside `x`."""
     return branch(within(indices, x.shape), x[indices], fill)
 
 
@@ -129,3 +128,8 @@ def pad(x: Tensor, before: Sequence[Index], after: Sequence[Index], fill: Any) -
     if is_zero and all(bounds(amount)[0] >= 0 for amount in (*before, *after)):
         padded.unpadded = x, tuple(before)
     return padded
+
+
+def pad_end(x: Tensor, axis: int, count: Index, fill: Any = 0) -> Tensor:
+    none = [0] * x.rank
+    return pad(x, none, replaced(none, axis % x.rank, count), fill)
