@@ -1,4 +1,5 @@
 import ast
+import graphlib
 from collections import Counter
 from pathlib import Path
 
@@ -53,3 +54,13 @@ def test_emitters_read_no_hint():
     names = {name for folder in folders for path in (ROOT / folder).rglob("*.py") for name in imports(path)}
     readers = ("hint", "typical", "hinted_stride", "simplified")
     assert not [name for name in names if name.rpartition(".")[2] in readers or ".scheduling" in name]
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    paths = {".".join(path.relative_to(ROOT.parent).with_suffix("").parts): path for path in ROOT.rglob("*.py")}
+    modules = {name.removesuffix(".__init__"): path for name, path in paths.items()}
+    graph = {
+        module: {name if name in modules else name.rpartition(".")[0] for name in imports(path)}
+        for module, path in modules.items()
+    }
+    graphlib.TopologicalSorter(graph).prepare()  # Its CycleError names the modules of a circle.
