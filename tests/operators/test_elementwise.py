@@ -150,7 +150,7 @@ def test_microsoft_gelus(rng, name, inputs):
 
 
 def test_gated_units_do_not_broadcast(rng):
-    with pytest.raises(InvalidArgument, match="one shape"):
+    with pytest.raises(InvalidArgument, match="second input must have shape"):
         run([node("SwiGLU", "a b")], {"a": normal(rng, 2, 3), "b": normal(rng, 1, 3)}, opset=29)
 
 

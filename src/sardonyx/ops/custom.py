@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, override
 
 import numpy as np
@@ -40,8 +40,9 @@ class _Custom:
     def _call(self, node: ir.Node) -> Call:
         raise NotImplementedError
 
-    def _operator(self) -> Operator:
-        return Operator(self.domain, self.name, self.since, self.function, random=self.random, pack=self.pack)
+    def _operator(self, function: Callable[..., Any], host: bool = False, random: bool = False) -> Operator:
+        random |= self.random
+        return Operator(self.domain, self.name, self.since, function, host, random=random, pack=self.pack)
 
 
 def _returning(function: Callable[..., Any], *kinds: type) -> Callable[..., Any]:
@@ -67,8 +68,7 @@ class NumpyOperator(_Custom):
 
     @override
     def _call(self, node: ir.Node) -> Call:
-        function = _returning(self.function, np.ndarray, np.generic, list, dict)
-        return fit(node, replace(self._operator(), function=function, host=True))
+        return fit(node, self._operator(_returning(self.function, np.ndarray, np.generic, list, dict), host=True))
 
 
 class CompiledOperator(_Custom):
@@ -76,7 +76,7 @@ class CompiledOperator(_Custom):
 
     @override
     def _call(self, node: ir.Node) -> Call:
-        return fit(node, replace(self._operator(), function=_returning(self.function, Tensor)))
+        return fit(node, self._operator(_returning(self.function, Tensor)))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -116,11 +116,5 @@ class ExtendedOperator(_Custom):
             keywords.pop("outputs", None)
             return self.function(*inputs, base=base, **keywords)
 
-        def plain(*inputs: Any, **keywords: Any) -> Any:
-            return traced(*inputs, tracer=None, **keywords)
-
-        function = traced if original.traces else plain
-        random = self.random or original.random
-        return Call(
-            replace(self._operator(), function=function, host=original.host, random=random), built_in.attributes
-        )
+        function = traced if original.traces else lambda *inputs, **keywords: traced(*inputs, tracer=None, **keywords)
+        return Call(self._operator(function, original.host, original.random), built_in.attributes)

@@ -39,9 +39,6 @@ def expansion(node: ir.Node, opset: int) -> Callable[..., Any] | None:
 
 
 def _check_against(schema: Any, node: ir.Node) -> None:
-    for name, attribute in schema.attributes.items():
-        if attribute.required and name not in node.attributes:
-            raise InvalidGraph(f"its attribute {name!r} is required")
     if len(node.inputs) > schema.max_input or len(node.outputs) > schema.max_output:
         raise InvalidGraph("it has more inputs or outputs than the operator")
     for position, formal in enumerate(schema.inputs):

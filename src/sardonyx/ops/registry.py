@@ -94,6 +94,19 @@ def op[Definition: Callable[..., Any]](
     return register
 
 
+def forwards[Definition: Callable[..., Any]](target: Callable[..., Any]) -> Callable[[Definition], Definition]:
+    """Declare that a function passes its `**keywords` on to `target`, so that it takes `target`'s attributes too."""
+
+    def declare(function: Definition) -> Definition:
+        own, shared = (inspect.signature(f).parameters for f in (function, target))
+        parameters = [p for p in own.values() if p.kind is not p.VAR_KEYWORD]
+        parameters += [p for p in shared.values() if p.kind is p.KEYWORD_ONLY and p.name not in own]
+        vars(function)["__signature__"] = inspect.Signature(parameters)
+        return function
+
+    return declare
+
+
 @contextmanager
 def _explained() -> Iterator[None]:
     """What a definition did not foresee is still an error about its node."""

@@ -6,19 +6,14 @@ import numpy as np
 import onnx_ir as ir
 
 from .rules import Rule
-from .site import Declined, Site
-
-
-def _convolution_of(value: ir.Value | None) -> ir.Node | None:
-    node = value.producer() if value is not None else None
-    return node if node is not None and (node.domain, node.op_type) == ("", "Conv") else None
+from .site import Declined, Site, producer_of
 
 
 class _Conv:
     """A convolution with constant weights, whose output only `user` reads."""
 
     def __init__(self, value: ir.Value | None, user: ir.Node, site: Site) -> None:
-        node = _convolution_of(value)
+        node = producer_of(value, "Conv")
         if value is None or node is None or node.graph is not user.graph:
             raise Declined("its input is not a convolution's output")
         if len(value.uses()) > 1 or value.is_graph_output():
@@ -64,7 +59,7 @@ class _Conv:
 def _conv_and_operand(node: ir.Node, site: Site) -> tuple[_Conv, np.ndarray]:
     if node.attributes:
         raise Declined("it broadcasts in the manner of an old opset")
-    first, second = sorted(node.inputs, key=lambda value: _convolution_of(value) is None)
+    first, second = sorted(node.inputs, key=lambda value: producer_of(value, "Conv") is None)
     conv = _Conv(first, node, site)
     return conv, conv.per_channel(site.constant(second))
 

@@ -24,13 +24,15 @@ def attach_operators(model: ir.Model, custom: Sequence[CustomOperator]) -> None:
     model.graph.meta[_CUSTOM] = tuple(custom)
 
 
-def _is_constant(value: ir.Value | None) -> bool:
+def producer_of(value: ir.Value | None, op_type: str) -> ir.Node | None:
+    """Returns the node that computes `value`, if that is the standard operator `op_type`."""
+    node = None if value is None else value.producer()
+    return node if node is not None and (node.domain, node.op_type) == ("", op_type) else None
+
+
+def _is_constant(value: ir.Value) -> bool:
     """Whether no run can change it. An initialiser that is also a graph input can be overridden."""
-    if value is None:
-        return False
-    if (node := value.producer()) is not None:
-        return (node.domain, node.op_type) == ("", "Constant")
-    return value.is_initializer() and not value.is_graph_input()
+    return producer_of(value, "Constant") is not None or (value.is_initializer() and not value.is_graph_input())
 
 
 class Site:

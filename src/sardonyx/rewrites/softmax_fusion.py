@@ -5,12 +5,12 @@ from typing import override
 import onnx_ir as ir
 
 from .rules import Rule
-from .site import Declined, Site
+from .site import Declined, Site, producer_of
 
 
 def _producer(value: ir.Value | None, op_type: str, user: ir.Node) -> ir.Node:
-    node = None if value is None else value.producer()
-    if node is None or (node.domain, node.op_type) != ("", op_type) or node.graph is not user.graph or not node.inputs:
+    node = producer_of(value, op_type)
+    if node is None or node.graph is not user.graph or not node.inputs:
         raise Declined(f"it lacks the {op_type} of a LogSoftmax")
     return node
 

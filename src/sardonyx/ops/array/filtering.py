@@ -7,8 +7,8 @@ import numpy as np
 from ...symbolic.dtypes import BF16, F32, I64, STRING
 from ...symbolic.expr import require
 from ...tensors.views import axis_of
+from ..operands import item
 from ..registry import op
-from .movement import item
 
 
 @op("Compress", since=9, host=True)

@@ -4,43 +4,18 @@ import itertools
 from collections.abc import Collection, Sequence
 from typing import Any
 
-import numpy as np
-
 from ...errors import InvalidArgument, InvalidGraph
 from ...runtime.abi import LARGEST_SIZE
 from ...symbolic import guards
-from ...symbolic.dtypes import I64, is_integer
 from ...symbolic.expr import Expr, require
 from ...symbolic.index import Index, ceil_div, hint, opaque, product, terms_of
 from ...tensors import views
 from ...tensors.tensor import Tensor, from_sizes, tabulate
 from ...tensors.views import axes_of, axis_of
+from ..operands import integers
 from ..registry import op
 
 _LONGEST_SUM = 8  # free sizes; LLVM's time grows steeply with the terms of an address
-
-
-def integers(x: Tensor | None) -> list[int] | None:
-    """An input that an earlier opset had as an attribute."""
-    return None if x is None else [guards.fixed(size) for size in x.sizes()]
-
-
-def scalar(x: Tensor, name: str) -> Expr:
-    """The element of an input that must have just one, whatever its rank."""
-    require(guards.equal(x.size, 1), f"{name} must be a single value, not of shape {guards.show(x.shape)}")
-    return x[[0] * x.rank]
-
-
-def single_size(x: Tensor, name: str) -> Index:
-    """Like `scalar`, as a size."""
-    scalar(x, name)
-    return (x if is_integer(x.dtype) else x.cast(I64)).sizes()[0]
-
-
-def item(x: np.ndarray, name: str) -> Any:
-    """Like `scalar`, for a host function."""
-    require(x.size == 1, f"{name} must be a single value, not of shape {list(x.shape)}")
-    return x.item()
 
 
 @op("Identity")

@@ -1,16 +1,20 @@
 """Codes of a few bits, packed into words."""
 
+from typing import Any
+
 import numpy as np
 
 from ...graph.tensors import dtype_of
 from ...symbolic.dtypes import U8, U32, U64
 from ...symbolic.expr import require
 from ...tensors.views import axis_of
-from ..registry import op
-from .movement import item
+from ..operands import item
+from ..registry import forwards, op
 
 
-def _spelling(bits: int | None, radix: int | None, group_size: int | None) -> tuple[np.ndarray, int, int]:
+def _encoding(
+    *, bits: int | None = None, radix: int | None = None, group_size: int | None = None
+) -> tuple[np.ndarray, int, int]:
     """The worth of each digit in a group, the radix, and the bits that a group takes."""
     if bits is not None:
         require(radix is None and group_size is None, "bits excludes radix and group_size")
@@ -45,41 +49,27 @@ def _regrouped(words: np.ndarray, width: int, new_width: int, dtype: np.dtype) -
 
 
 @op("Pack", host=True)
-def pack(
-    x: np.ndarray,
-    *,
-    axis: int = -1,
-    bits: int | None = None,
-    radix: int | None = None,
-    group_size: int | None = None,
-    output_type: int = 2,
-) -> np.ndarray:
-    worths, _, width = _spelling(bits, radix, group_size)
+@forwards(_encoding)
+def pack(x: np.ndarray, *, axis: int = -1, output_type: int = 2, **attributes: Any) -> np.ndarray:
+    place_values, _, width = _encoding(**attributes)
     axis, dtype = axis_of(axis, x.ndim), dtype_of(output_type)
     require(x.dtype == U8 and dtype in (U8, U32), f"it packs uint8 into uint8 or uint32, not {x.dtype} into {dtype}")
-    groups = _split(np.moveaxis(x, axis, -1), len(worths)) @ worths.astype(np.min_scalar_type(2**width - 1))
+    groups = _split(np.moveaxis(x, axis, -1), len(place_values)) @ place_values.astype(np.min_scalar_type(2**width - 1))
     return np.moveaxis(_regrouped(groups, width, 8 * dtype.itemsize, dtype), -1, axis)
 
 
 @op("Unpack", host=True)
-def unpack(
-    x: np.ndarray,
-    count: np.ndarray,
-    *,
-    axis: int = -1,
-    bits: int | None = None,
-    radix: int | None = None,
-    group_size: int | None = None,
-) -> np.ndarray:
-    worths, radix, width = _spelling(bits, radix, group_size)
+@forwards(_encoding)
+def unpack(x: np.ndarray, count: np.ndarray, *, axis: int = -1, **attributes: Any) -> np.ndarray:
+    place_values, radix, width = _encoding(**attributes)
     axis = axis_of(axis, x.ndim)
     require(x.dtype in (U8, U32), f"its words must be uint8 or uint32, not {x.dtype}")
     codes, word_bits = int(item(count, "count")), 8 * x.itemsize
     require(codes >= 0, f"count must not be negative, but is {codes}")
-    group_count = -(-codes // len(worths))
+    group_count = -(-codes // len(place_values))
     words = -(-group_count * width // word_bits)
     require(x.shape[axis] == words, f"{codes} codes take {words} words, not {x.shape[axis]}")
     dtype = np.min_scalar_type(max(2**width - 1, radix))
     groups = _regrouped(np.moveaxis(x, axis, -1), word_bits, width, dtype)
-    digits = groups[..., None] // worths.astype(dtype) % radix
+    digits = groups[..., None] // place_values.astype(dtype) % radix
     return np.moveaxis(_joined(digits)[..., :codes].astype(U8), -1, axis)

@@ -13,8 +13,8 @@ from ...symbolic.index import Index, minimum
 from ...tensors import views
 from ...tensors.tensor import Tensor, tabulate
 from ...tensors.views import axes_of, axis_of, replaced
+from ..operands import integers, scalar, single_size
 from ..registry import op
-from .movement import integers, scalar, single_size
 
 
 def zero(dtype: np.dtype) -> Expr:

@@ -1,6 +1,6 @@
 """Random tensors and Dropout. NumPy draws the numbers, and generated code shapes them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from ...symbolic.index import Index, hint
 from ...tensors.conversions import converted
 from ...tensors.tensor import Constant, Tensor, elementwise, from_sizes
 from ...tensors.views import full, reshape
-from ..registry import op
+from ..registry import forwards, op
 from ..tracer import Tracer
 from .casts import convert
 
@@ -33,60 +33,51 @@ def _float_type(dtype: np.dtype | None) -> np.dtype:
     return np.dtype(dtype)
 
 
-def _like(x: Any, dtype: int | None, tracer: Tracer) -> tuple[Sequence[Index], np.dtype]:
-    own = x.dtype if isinstance(x, Tensor) else None
-    wanted = _float_type(own if dtype is None else dtype_of(dtype))
-    if isinstance(x, Tensor):
-        return x.shape, wanted
-    return tracer.call(shape_of, [x], 1)[0].shape, wanted
+def _distribution(name: str, sample: Callable[..., Tensor]) -> None:
+    """Register `sample(shape, dtype, **attributes)` as an operator, and as its twin that copies an input's shape."""
+
+    @op(name, random=True)
+    @forwards(sample)
+    def of_shape(*, shape: Sequence[int], dtype: int = 1, **attributes: Any) -> Tensor:
+        return sample(shape, _float_type(dtype_of(dtype)), **attributes)
+
+    @op(f"{name}Like", random=True)
+    @forwards(sample)
+    def like(x: Any, *, tracer: Tracer, dtype: int | None = None, **attributes: Any) -> Tensor:
+        own = x.dtype if isinstance(x, Tensor) else None
+        wanted = _float_type(own if dtype is None else dtype_of(dtype))
+        shaped = x if isinstance(x, Tensor) else tracer.call(shape_of, [x], 1)[0]
+        return sample(shaped.shape, wanted, tracer=tracer, **attributes)
 
 
 def _normal(
-    shape: Sequence[Index], dtype: np.dtype, mean: float, scale: float, seed: float | None, tracer: Tracer
+    shape: Sequence[Index],
+    dtype: np.dtype,
+    *,
+    tracer: Tracer,
+    mean: float = 0,
+    scale: float = 1,
+    seed: float | None = None,
 ) -> Tensor:
     return convert(_noise("standard_normal", shape, seed, tracer) * scale + mean, dtype)
 
 
 def _uniform(
-    shape: Sequence[Index], dtype: np.dtype, low: float, high: float, seed: float | None, tracer: Tracer
+    shape: Sequence[Index],
+    dtype: np.dtype,
+    *,
+    tracer: Tracer,
+    low: float = 0,
+    high: float = 1,
+    seed: float | None = None,
 ) -> Tensor:
     y = convert(_noise("random", shape, seed, tracer) * (high - low) + low, dtype)
     # Rounding must not reach the open end of the range.
     return y.min(np.nextafter(dtype.type(high), dtype.type(low))) if low < high else y
 
 
-@op("RandomNormal", random=True)
-def random_normal(
-    *,
-    shape: Sequence[int],
-    dtype: int = 1,
-    mean: float = 0,
-    scale: float = 1,
-    seed: float | None = None,
-    tracer: Tracer,
-) -> Tensor:
-    return _normal(shape, _float_type(dtype_of(dtype)), mean, scale, seed, tracer)
-
-
-@op("RandomNormalLike", random=True)
-def random_normal_like(
-    x: Any, *, dtype: int | None = None, mean: float = 0, scale: float = 1, seed: float | None = None, tracer: Tracer
-) -> Tensor:
-    return _normal(*_like(x, dtype, tracer), mean, scale, seed, tracer)
-
-
-@op("RandomUniform", random=True)
-def random_uniform(
-    *, shape: Sequence[int], dtype: int = 1, low: float = 0, high: float = 1, seed: float | None = None, tracer: Tracer
-) -> Tensor:
-    return _uniform(shape, _float_type(dtype_of(dtype)), low, high, seed, tracer)
-
-
-@op("RandomUniformLike", random=True)
-def random_uniform_like(
-    x: Any, *, dtype: int | None = None, low: float = 0, high: float = 1, seed: float | None = None, tracer: Tracer
-) -> Tensor:
-    return _uniform(*_like(x, dtype, tracer), low, high, seed, tracer)
+_distribution("RandomNormal", _normal)
+_distribution("RandomUniform", _uniform)
 
 
 @op("Bernoulli", random=True)

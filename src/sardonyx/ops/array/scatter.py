@@ -15,6 +15,7 @@ from ...symbolic.index import Index, dense_strides, flatten, maximum
 from ...tensors.tensor import Constant, Tensor, tabulate
 from ...tensors.updates import update
 from ...tensors.views import axis_of, full, replaced
+from ..operands import require_shape
 from ..registry import op
 from .indexing import Position, check_element_indices, has_empty_choice, locate, read_at
 
@@ -41,7 +42,12 @@ def _scatter(x: Tensor, updates: Tensor, targets: _Targets, reduction: str = "no
         return x
     if x.dtype == BOOL:
         reduction = {"add": "max", "mul": "min"}.get(reduction, reduction)
-    if x.is_constant and updates.is_constant and (offsets := _offsets(x, updates, targets)).is_constant:
+
+    def offset(*i: Index) -> Expr:
+        place, valid = locate(targets.position(i), x.shape)
+        return check(from_index(flatten(place, dense_strides(x.shape))), valid, _OUT_OF_RANGE)
+
+    if x.is_constant and updates.is_constant and (offsets := tabulate(updates.shape, offset)).is_constant:
         return Constant(_scatter_arrays(x.value(), updates.value(), offsets.value(), reduction))
 
     def step(current: Tensor, i: list[Index]) -> tuple[Sequence[Index], Expr]:
@@ -50,14 +56,6 @@ def _scatter(x: Tensor, updates: Tensor, targets: _Targets, reduction: str = "no
         return place, check(value, valid, _OUT_OF_RANGE)
 
     return update(x, updates.shape, targets.ordered, step)
-
-
-def _offsets(x: Tensor, updates: Tensor, targets: _Targets) -> Tensor:
-    def offset(*i: Index) -> Expr:
-        place, valid = locate(targets.position(i), x.shape)
-        return check(from_index(flatten(place, dense_strides(x.shape))), valid, _OUT_OF_RANGE)
-
-    return tabulate(updates.shape, offset)
 
 
 def _scatter_arrays(x: np.ndarray, updates: np.ndarray, offsets: np.ndarray, reduction: str) -> np.ndarray:
@@ -94,7 +92,7 @@ def _scatter_mean(x: Tensor, updates: Tensor, targets: _Targets) -> Tensor:
 def scatter_elements(x: Tensor, indices: Tensor, updates: Tensor, *, axis: int = 0, reduction: str = "none") -> Tensor:
     axis = axis_of(axis, x.rank)
     check_element_indices(x, indices, axis)
-    _check_updates(updates, indices.shape)
+    require_shape(updates, indices.shape, "the updates")
     return _scatter(x, updates, _Targets(lambda i: (*i[:axis], indices[i], *i[axis + 1 :]), [axis]), reduction)
 
 
@@ -105,19 +103,12 @@ def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = 
         f"indices of shape {guards.show(indices.shape)} do not fit data of shape {guards.show(x.shape)}",
     )
     depth, lead = guards.fixed(indices.shape[-1]), indices.rank - 1
-    _check_updates(updates, (*indices.shape[:lead], *x.shape[depth:]))
+    require_shape(updates, (*indices.shape[:lead], *x.shape[depth:]), "the updates")
 
     def position(i: Sequence[Index]) -> Position:
         return (*(indices[(*i[:lead], part)] for part in range(depth)), *i[lead:])
 
     return _scatter(x, updates, _Targets(position, range(lead)), reduction)
-
-
-def _check_updates(updates: Tensor, shape: Sequence[Index]) -> None:
-    require(
-        guards.same_shape(updates.shape, shape),
-        f"the updates must have shape {guards.show(shape)}, not {guards.show(updates.shape)}",
-    )
 
 
 @op("TensorScatter", since=24)
@@ -129,7 +120,7 @@ def tensor_scatter(
     axis = axis_of(axis, cache.rank)
     require(axis > 0, "the sequence axis cannot be the batch axis")
     room = cache.shape[axis]
-    _check_updates(updates, replaced(cache.shape, axis, *updates.shape[axis : axis + 1] or [room]))
+    require_shape(updates, replaced(cache.shape, axis, *updates.shape[axis : axis + 1] or [room]), "the updates")
     require(not guards.less(room, updates.shape[axis]), "the updates are longer than the cache")
     require(starts is None or guards.same_shape(starts.shape, cache.shape[:1]), "each sample needs one write index")
 

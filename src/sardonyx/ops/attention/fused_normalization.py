@@ -8,7 +8,8 @@ from ...tensors.tensor import Tensor, broadcastable, tabulate
 from ...tensors.views import full
 from ..array.indexing import gather
 from ..nn.normalization import layer_normalization, simplified_layer_normalization
-from .microsoft import microsoft, plus
+from ..operands import plus
+from .microsoft import microsoft
 
 
 @microsoft("EmbedLayerNormalization", widen=True)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from ...errors import Unsupported
-from ...tensors.tensor import Tensor, broadcastable
+from ...tensors.tensor import Tensor
 from ..array.movement import split_by_attribute
 from ..registry import op
 
@@ -19,7 +19,3 @@ def refuse(**settings: object) -> None:
 
 def split_into(x: Tensor, sizes: Sequence[int], axis: int = -1) -> tuple[Tensor, ...]:
     return split_by_attribute(x, outputs=len(sizes), axis=axis, split=sizes)
-
-
-def plus(x: Tensor, addend: Tensor | None) -> Tensor:
-    return x if addend is None else x + broadcastable(addend, x.shape)

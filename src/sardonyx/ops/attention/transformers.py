@@ -1,6 +1,7 @@
 """The attention layers that ONNX Runtime's optimiser writes, in `com.microsoft`."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from ...errors import Unsupported
 from ...symbolic import guards
@@ -11,8 +12,10 @@ from ...tensors.contraction import matmul
 from ...tensors.tensor import Tensor, elementwise, tabulate
 from ...tensors.views import concat, reshape, transpose
 from ..array.movement import squeeze
+from ..operands import plus
 from ..quantized.products import matmul_integer_to_float
-from .microsoft import microsoft, plus, refuse, split_into
+from ..registry import forwards
+from .microsoft import microsoft, refuse, split_into
 from .standard import Stages, attend, merge_heads, one_for_each, split_heads, window, with_past
 
 
@@ -42,14 +45,15 @@ def _attend_with_padding(
     past: Sequence[Tensor | None],
     mask: Tensor | None,
     bias: Tensor | None,
-    penalty: float,
-    scale: float,
-    unidirectional: int,
+    *,
+    mask_filter_value: float = -10000,
+    scale: float = 0,
+    unidirectional: int = 0,
 ) -> tuple[Stages, Tensor, Tensor]:
     q, new_k, new_v = qkv
     require(new_k.rank == 4, f"keys cannot have shape {guards.show(new_k.shape)}")
     k, v = with_past(new_k, new_v, *past)
-    padding = None if mask is None else _padding_bias(mask, q.shape[0], k.shape[2], penalty)
+    padding = None if mask is None else _padding_bias(mask, q.shape[0], k.shape[2], mask_filter_value)
     [earlier] = window(k.shape[2] - new_k.shape[2], right=0)
 
     def causal(n: Index, i: Index, j: Index) -> Expr:
@@ -59,27 +63,32 @@ def _attend_with_padding(
     return attend(q, k, v, scale or None, [padding, bias], [causal] if unidirectional else []), k, v
 
 
+@forwards(_attend_with_padding)
 def _attend_to_self(
     projected: Tensor,
     past: Tensor | None,
     mask: Tensor | None,
     bias: Tensor | None,
     sizes: Sequence[int],
-    heads: int,
-    penalty: float,
-    scale: float,
-    unidirectional: int,
+    *,
+    num_heads: int,
+    do_rotary: int = 0,
+    past_present_share_buffer: int = 0,
+    **attributes: Any,
 ) -> tuple[Tensor, ...]:
     """`past`, and the present that follows the output, hold keys and values along their first axis."""
+    refuse(do_rotary=do_rotary, past_present_share_buffer=past_present_share_buffer)
     require(projected.rank == 3 and len(sizes) in (0, 3), "it needs an input of rank 3, and sizes for Q, K and V")
-    qkv = [split_heads(x, heads) for x in split_into(projected, sizes or [guards.fixed(projected.shape[2]) // 3] * 3)]
+    sizes = sizes or [guards.fixed(projected.shape[2]) // 3] * 3
+    qkv = [split_heads(x, num_heads) for x in split_into(projected, sizes)]
     earlier = (None, None) if past is None else _unstacked(past, 2, 0)
-    stages, k, v = _attend_with_padding(qkv, earlier, mask, bias, penalty, scale, unidirectional)
+    stages, k, v = _attend_with_padding(qkv, earlier, mask, bias, **attributes)
     present = [concat([reshape(x, (1, *x.shape)) for x in (k, v)], 0)] if k.shape[3] == v.shape[3] else []
     return merge_heads(stages.output), *present
 
 
 @microsoft("Attention", widen=True)
+@forwards(_attend_to_self)
 def attention(
     x: Tensor,
     weights: Tensor,
@@ -89,23 +98,15 @@ def attention(
     attention_bias: Tensor | None = None,
     past_length: Tensor | None = None,
     *,
-    num_heads: int,
-    do_rotary: int = 0,
-    mask_filter_value: float = -10000,
-    past_present_share_buffer: int = 0,
     qkv_hidden_sizes: Sequence[int] = (),
     rotary_embedding_dim: int = 0,
-    scale: float = 0,
-    unidirectional: int = 0,
+    **attributes: Any,
 ) -> tuple[Tensor, ...]:
-    refuse(do_rotary=do_rotary, past_present_share_buffer=past_present_share_buffer)
-    projected = plus(matmul(x, weights), bias)
-    return _attend_to_self(
-        projected, past, mask, attention_bias, qkv_hidden_sizes, num_heads, mask_filter_value, scale, unidirectional
-    )
+    return _attend_to_self(plus(matmul(x, weights), bias), past, mask, attention_bias, qkv_hidden_sizes, **attributes)
 
 
 @microsoft("QAttention", widen=True)
+@forwards(_attend_to_self)
 def quantized_attention(
     x: Tensor,
     weights: Tensor,
@@ -116,20 +117,14 @@ def quantized_attention(
     x_zero: Tensor | None = None,
     weight_zero: Tensor | None = None,
     past: Tensor | None = None,
-    *,
-    num_heads: int,
-    do_rotary: int = 0,
-    mask_filter_value: float = -10000,
-    past_present_share_buffer: int = 0,
-    scale: float = 0,
-    unidirectional: int = 0,
+    **attributes: Any,
 ) -> tuple[Tensor, ...]:
-    refuse(do_rotary=do_rotary, past_present_share_buffer=past_present_share_buffer)
     projected = matmul_integer_to_float(x, weights, x_scale, weight_scale, x_zero, weight_zero, bias)
-    return _attend_to_self(projected, past, mask, None, (), num_heads, mask_filter_value, scale, unidirectional)
+    return _attend_to_self(projected, past, mask, None, (), **attributes)
 
 
 @microsoft("MultiHeadAttention", widen=True)
+@forwards(_attend_with_padding)
 def multi_head_attention(
     q: Tensor,
     k: Tensor | None = None,
@@ -143,9 +138,7 @@ def multi_head_attention(
     cache_indirection: Tensor | None = None,
     *,
     num_heads: int,
-    mask_filter_value: float = -10000,
-    scale: float = 0,
-    unidirectional: int = 0,
+    **attributes: Any,
 ) -> tuple[Tensor, ...]:
     refuse(past_sequence_length=past_length, cache_indirection=cache_indirection)
     qkv = [x for x in (q, k, v) if x is not None]
@@ -158,7 +151,5 @@ def multi_head_attention(
         biases = split_into(bias, [width, width, guards.fixed(bias.size) - 2 * width])
         qkv = [x if x.rank == 4 else plus(x, part) for x, part in zip(qkv, biases, strict=True)]
     qkv = [x if x.rank == 4 else split_heads(x, num_heads) for x in qkv]
-    stages, k, v = _attend_with_padding(
-        qkv, (past_key, past_value), mask, attention_bias, mask_filter_value, scale, unidirectional
-    )
+    stages, k, v = _attend_with_padding(qkv, (past_key, past_value), mask, attention_bias, **attributes)
     return merge_heads(stages.output), k, v, stages.masked

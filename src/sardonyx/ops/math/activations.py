@@ -1,14 +1,18 @@
 """Activation functions."""
 
+import inspect
 import math
+from collections.abc import Callable
 
 import ml_dtypes
 
+from ...errors import Unsupported
 from ...symbolic import guards
 from ...symbolic.dtypes import F64, is_float
 from ...symbolic.expr import Expr, require, select
 from ...tensors.tensor import Tensor, elementwise
 from ...tensors.views import reshape
+from ..operands import require_shape
 from ..registry import op
 
 
@@ -105,6 +109,7 @@ def mish(x: Tensor) -> Tensor:
 
 
 @op("Gelu")
+@op("Gelu", domain="com.microsoft")
 def gelu(x: Tensor, *, approximate: str = "none") -> Tensor:
     require(approximate in ("none", "tanh"), f"approximate must be 'none' or 'tanh', not {approximate!r}")
     if approximate == "none":
@@ -113,22 +118,16 @@ def gelu(x: Tensor, *, approximate: str = "none") -> Tensor:
     return elementwise(lambda v: v / (1 + (v * (v * v * (0.044715 * slope) + slope)).apply("exp")), x)
 
 
-def _gated(gate: Tensor, value: Tensor) -> Tensor:
-    require(
-        guards.same_shape(gate.shape, value.shape),
-        f"its inputs must have one shape, not {guards.show(gate.shape)} and {guards.show(value.shape)}",
-    )
-    return gate * value
-
-
 @op("SwiGLU", widen=True)
 def swiglu(gate: Tensor, value: Tensor, *, alpha: float = 1) -> Tensor:
-    return _gated(swish(gate, alpha=alpha), value)
+    require_shape(value, gate.shape, "its second input")
+    return swish(gate, alpha=alpha) * value
 
 
 @op("GeGLU", widen=True)
 def geglu(gate: Tensor, value: Tensor, *, approximate: str = "none") -> Tensor:
-    return _gated(gelu(gate, approximate=approximate), value)
+    require_shape(value, gate.shape, "its second input")
+    return gelu(gate, approximate=approximate) * value
 
 
 @op("Clip")
@@ -148,11 +147,6 @@ def clip(x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Te
     return x
 
 
-@op("Gelu", domain="com.microsoft")
-def exact_gelu(x: Tensor) -> Tensor:
-    return gelu(x)
-
-
 @op("BiasGelu", domain="com.microsoft", widen=True)
 def bias_gelu(x: Tensor, bias: Tensor) -> Tensor:
     return gelu(x + bias)
@@ -166,3 +160,34 @@ def fast_gelu(x: Tensor, bias: Tensor | None = None) -> Tensor:
 @op("QuickGelu", domain="com.microsoft")
 def quick_gelu(x: Tensor, *, alpha: float = 1.702) -> Tensor:
     return swish(x, alpha=alpha)
+
+
+def _affine(x: Tensor, *, alpha: float = 1, beta: float = 0) -> Tensor:
+    return x * alpha + beta
+
+
+def _scaled_tanh(x: Tensor, *, alpha: float = 1, beta: float = 1) -> Tensor:
+    return (x * beta).apply("tanh") * alpha
+
+
+RECURRENT_ACTIVATIONS: dict[str, Callable[..., Tensor]] = {
+    "Affine": _affine,
+    "Elu": elu,
+    "HardSigmoid": hard_sigmoid,
+    "LeakyRelu": leaky_relu,
+    "Relu": relu,
+    "ScaledTanh": _scaled_tanh,
+    "Sigmoid": sigmoid,
+    "Softplus": softplus,
+    "Softsign": softsign,
+    "Tanh": lambda x: x.apply("tanh"),
+    "ThresholdedRelu": thresholded_relu,
+}
+_FUSED = RECURRENT_ACTIVATIONS | {"": lambda x: x, "Clip": clip_by_attributes, "HardSwish": hard_swish, "Selu": selu}
+
+
+def fused_activation(name: str) -> tuple[Callable[..., Tensor], list[str]]:
+    """Returns the activation that a FusedConv or FusedGemm names, and the names of its attributes in order."""
+    if name not in _FUSED:
+        raise Unsupported(f"the activation {name!r} is not supported")
+    return _FUSED[name], list(inspect.signature(_FUSED[name]).parameters)[1:]

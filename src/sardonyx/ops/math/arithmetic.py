@@ -17,9 +17,9 @@ def _unary(name: str, function: str, stepwise: bool = False) -> None:
     op(name, stepwise=stepwise)(lambda x: x.apply(function))
 
 
-for _name in ("Abs", "Neg", "Not", "Sqrt", "Exp", "Log", "Sin", "Cos", "Tan", "Tanh"):
+for _name in ("Abs", "Neg", "Not", "Sqrt", "Exp", "Expm1", "Log", "Log1p"):
     _unary(_name, _name.lower())
-for _name in ("Asin", "Acos", "Atan", "Sinh", "Cosh", "Asinh", "Acosh", "Atanh", "Log1p", "Expm1"):
+for _name in ("Sin", "Cos", "Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh", "Tanh", "Asinh", "Acosh", "Atanh"):
     _unary(_name, _name.lower())
 for _name in ("Floor", "Ceil", "Round"):
     _unary(_name, _name.lower(), stepwise=True)
@@ -177,5 +177,5 @@ def max_(first: Tensor, *rest: Tensor) -> Tensor:
 
 
 @op("Where")
-def where(condition: Tensor, then: Tensor, otherwise: Tensor) -> Tensor:
+def where(condition: Tensor, then: Tensor, otherwise: Tensor | int) -> Tensor:
     return elementwise(select, condition, then, otherwise)

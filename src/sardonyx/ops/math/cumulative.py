@@ -14,7 +14,7 @@ from ...symbolic.index import Index, maximum
 from ...tensors.tensor import Constant, Tensor, identity
 from ...tensors.updates import update
 from ...tensors.views import axis_of, pad, replaced
-from ..array.movement import single_size
+from ..operands import single_size
 from ..registry import op
 
 

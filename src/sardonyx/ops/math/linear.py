@@ -1,9 +1,10 @@
 """Matrix products and determinants."""
 
+from typing import Any
+
 import numpy as np
 
 from ...errors import Unsupported
-from ...symbolic import guards
 from ...symbolic.dtypes import F32, F64, I64, is_integer
 from ...symbolic.expr import Expr, from_index, require, select
 from ...symbolic.index import Index, hint
@@ -12,13 +13,10 @@ from ...tensors.codes import coded, decoded_matmul
 from ...tensors.tensor import Tensor, broadcastable, reduce, tabulate
 from ...tensors.views import move_axis
 from ..array.indexing import read_at
-from ..registry import Call, defined_operator, op
+from ..operands import require_shape
+from ..registry import forwards, op
+from .activations import fused_activation
 
-_FUSED_ACTIVATIONS = (
-    *("Elu", "HardSigmoid", "LeakyRelu", "ParametricSoftplus", "Relu", "ScaledTanh", "Selu", "Sigmoid"),
-    *("Softplus", "Softsign", "Tanh", "ThresholdedRelu"),
-)
-_ACTIVATION_OPSET = 22
 _DENSE_ADVANTAGE = 8  # how much more arithmetic a tiled product does in the time that a plain reduction takes
 
 
@@ -32,7 +30,7 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     return contraction.matmul(a, b)
 
 
-def _transposed(x: Tensor, wanted: int) -> Tensor:
+def transposed(x: Tensor, wanted: int) -> Tensor:
     """With its last two axes swapped, if it has two."""
     return move_axis(x, -1, -2) if wanted and x.rank > 1 else x
 
@@ -54,12 +52,12 @@ def gemm(
     broadcast: int = 0,
 ) -> Tensor:
     require(b.rank == 2, f"its second operand must be a matrix, not of rank {b.rank}")
-    a, known = _transposed(a, transA), coded(b)
+    a, known = transposed(a, transA), coded(b)
     if known is not None and alpha == beta == 1:
         bias = None if c is None else broadcastable(c, (*a.shape[:-1], b.shape[0 if transB else 1]))
         if (whole := decoded_matmul(coded(a), known.transposed() if transB else known, bias)) is not None:
             return whole
-    y = contraction.matmul(a, _transposed(b, transB))
+    y = contraction.matmul(a, transposed(b, transB))
     if is_integer(y.dtype) and not (alpha % 1 == beta % 1 == 0):  # whole factors keep large integers exact
         y, c = y.cast(F64), None if c is None else c.cast(F64)
     y = _scaled(y, alpha)
@@ -67,29 +65,23 @@ def gemm(
 
 
 @op("FusedGemm", domain="com.microsoft", widen=True)
+@forwards(gemm)
 def fused_gemm(
     a: Tensor,
     b: Tensor,
     c: Tensor | None = None,
     *,
-    alpha: float = 1,
-    beta: float = 1,
-    transA: int = 0,
-    transB: int = 0,
     activation: str = "",
     activation_alpha: float | None = None,
     activation_beta: float | None = None,
     activation_gamma: float | None = None,
+    **attributes: Any,
 ) -> Tensor:
-    y = gemm(a, b, c, alpha=alpha, beta=beta, transA=transA, transB=transB)
-    if not activation:
-        return y
-    operator = defined_operator("", activation, _ACTIVATION_OPSET)
-    if activation not in _FUSED_ACTIVATIONS or operator is None:
-        raise Unsupported(f"the activation {activation!r} is not supported")
+    function, names = fused_activation(activation)
     given = {"alpha": activation_alpha, "beta": activation_beta, "gamma": activation_gamma}
-    attributes = {name: x for name, x in given.items() if x is not None and name in operator.signature.parameters}
-    return Call(operator, attributes).lower([y])[0]
+    if not given.keys() >= set(names):
+        raise Unsupported(f"the activation {activation!r} is not supported")
+    return function(gemm(a, b, c, **attributes), **{name: given[name] for name in names if given[name] is not None})
 
 
 @op("FusedMatMul", domain="com.microsoft", widen=True)
@@ -104,7 +96,7 @@ def fused_matmul(
     transBatchB: int = 0,
 ) -> Tensor:
     a, b = (move_axis(x, 0, -2) if batch_inside else x for x, batch_inside in ((a, transBatchA), (b, transBatchB)))
-    return _scaled(contraction.matmul(_transposed(a, transA), _transposed(b, transB)), alpha)
+    return _scaled(contraction.matmul(transposed(a, transA), transposed(b, transB)), alpha)
 
 
 @op("GroupedMatMul", since=29, widen=True)
@@ -112,16 +104,10 @@ def grouped_matmul(
     x: Tensor, weights: Tensor, choices: Tensor, bias: Tensor | None = None, *, transB: int = 0
 ) -> Tensor:
     require((x.rank, weights.rank, choices.rank) == (2, 3, 2), "its inputs must have ranks 2, 3 and 2")
-    weights = _transposed(weights, transB)
+    weights = transposed(weights, transB)
     (groups, depth, width), (tokens, picks) = weights.shape, choices.shape
-    require(
-        guards.same_shape(x.shape, (tokens, depth)),
-        f"the input must have shape {guards.show((tokens, depth))}, not {guards.show(x.shape)}",
-    )
-    require(
-        bias is None or guards.same_shape(bias.shape, (groups, width)),
-        f"the bias must have shape {guards.show((groups, width))}",
-    )
+    require_shape(x, (tokens, depth), "the input")
+    require_shape(bias, (groups, width), "the bias")
 
     def chosen(source: Tensor, token: Index, pick: Index, *rest: Index) -> Expr:
         group = choices[token, pick].cast(I64)

@@ -16,7 +16,7 @@ from ...tensors.reductions import reduce_axes
 from ...tensors.tensor import Constant, Tensor, elementwise, tabulate
 from ...tensors.views import axis_of, replaced, reshape
 from ..array.casts import convert
-from ..array.movement import scalar
+from ..operands import scalar
 from ..registry import op
 
 _FAR = 2**20  # from any code of 16 bits or fewer

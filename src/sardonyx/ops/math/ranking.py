@@ -5,10 +5,11 @@ from ...symbolic.dtypes import I32, I64
 from ...symbolic.expr import Expr, as_index, from_index, require, select
 from ...symbolic.index import Index
 from ...tensors.reductions import reduce_axes
-from ...tensors.tensor import Tensor, tabulate
+from ...tensors.tensor import Tensor, from_sizes, tabulate
 from ...tensors.top_k import top_indices
 from ...tensors.views import axis_of, replaced, reshape
-from ..array.movement import flatten, single_size
+from ..array.movement import flatten
+from ..operands import single_size
 from ..registry import op
 
 
@@ -52,22 +53,18 @@ def hardmax_of_rows(x: Tensor, *, axis: int = 1) -> Tensor:
     return reshape(hardmax(flatten(x, axis=axis)), x.shape)
 
 
-def _top(x: Tensor, k: Index, axis: int, largest: bool) -> tuple[Tensor, Tensor]:
-    axis = axis_of(axis, x.rank)
+@op("TopK", since=10)
+def top_k(x: Tensor, k: Tensor, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> tuple[Tensor, Tensor]:  # noqa: A002
+    axis, count = axis_of(axis, x.rank), single_size(k, "k")
     size = x.shape[axis]
     require(
-        not guards.less(k, 0) and not guards.less(size, k),
-        f"cannot take the top {guards.show([k])} along axis {axis} of {guards.show(x.shape)}",
+        not guards.less(count, 0) and not guards.less(size, count),
+        f"cannot take the top {guards.show([count])} along axis {axis} of {guards.show(x.shape)}",
     )
-    places = top_indices(x, axis, k, largest)
+    places = top_indices(x, axis, count, bool(largest))
     return tabulate(places.shape, lambda *i: x[replaced(i, axis, as_index(places[i], size))]), places
 
 
 @op("TopK")
 def top_k_by_attribute(x: Tensor, *, k: int, axis: int = -1) -> tuple[Tensor, Tensor]:
-    return _top(x, k, axis, largest=True)
-
-
-@op("TopK", since=10)
-def top_k(x: Tensor, k: Tensor, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> tuple[Tensor, Tensor]:  # noqa: A002
-    return _top(x, single_size(k, "k"), axis, bool(largest))
+    return top_k(x, from_sizes([k]), axis=axis)

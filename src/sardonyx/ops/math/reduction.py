@@ -4,13 +4,12 @@ import math
 from collections.abc import Callable, Sequence
 
 from ...symbolic.dtypes import F64, I64, is_integer
-from ...symbolic.expr import from_index, select
-from ...symbolic.index import product
+from ...symbolic.expr import select
 from ...tensors.reductions import reduce_axes
 from ...tensors.tensor import Tensor, elementwise
 from ...tensors.views import axis_of, reshape
-from ..array.movement import integers
-from ..nn.centring import remembered_mean
+from ..nn.centring import mean_of, remembered_mean
+from ..operands import integers
 from ..registry import op
 
 type Reducer = Callable[[Tensor, Sequence[int], bool], Tensor]
@@ -52,10 +51,8 @@ _reduction("ReduceProd")(_combining("mul"))
 def reduce_mean(x: Tensor, axes: Sequence[int], keep: bool) -> Tensor:
     if not is_integer(x.dtype):
         return remembered_mean(x, axes, keep) if axes else x
-    count = from_index(product(x.shape[axis] for axis in axes)).max(1)
     # The mean of narrow integers fits their type even where their sum does not.
-    totals = reduce_sum(x.cast(I64) if x.dtype.itemsize < 8 else x, axes, keep)
-    return elementwise(lambda total: total / count.cast(total.dtype), totals).cast(x.dtype)
+    return mean_of(x.cast(I64) if x.dtype.itemsize < 8 else x, axes, keep).cast(x.dtype) if axes else x
 
 
 @_reduction("ReduceL1")

@@ -7,8 +7,8 @@ from ...runtime.system.resources import require_memory
 from ...symbolic.dtypes import F32, F64
 from ...symbolic.expr import require
 from ...tensors.views import axis_of
-from ..array.movement import item
-from ..registry import op
+from ..operands import item
+from ..registry import forwards, op
 
 _SHORT_FRAME = 32
 
@@ -24,7 +24,10 @@ def _parts(y: np.ndarray, dtype: np.dtype) -> np.ndarray:
     return y[..., None].view(y.real.dtype).astype(dtype, order="C", copy=False)
 
 
-def _transform(x: np.ndarray, length: np.ndarray | None, axis: int, inverse: int, onesided: int) -> np.ndarray:
+@op("DFT", since=17, host=True)
+def dft_17(
+    x: np.ndarray, length: np.ndarray | None = None, *, axis: int = 1, inverse: int = 0, onesided: int = 0
+) -> np.ndarray:
     signal, axis = _numbers(x), axis_of(axis, x.ndim)
     require(axis < signal.ndim, "the last axis holds the parts of each number, and cannot be transformed")
     if onesided:
@@ -38,23 +41,12 @@ def _transform(x: np.ndarray, length: np.ndarray | None, axis: int, inverse: int
     return _parts((backward if inverse else forward)(signal, points, axis), x.dtype)
 
 
-@op("DFT", since=17, host=True)
-def dft_17(
-    x: np.ndarray, length: np.ndarray | None = None, *, axis: int = 1, inverse: int = 0, onesided: int = 0
-) -> np.ndarray:
-    return _transform(x, length, axis, inverse, onesided)
-
-
 @op("DFT", since=20, host=True)
+@forwards(dft_17)
 def dft(
-    x: np.ndarray,
-    length: np.ndarray | None = None,
-    axis: np.ndarray | None = None,
-    *,
-    inverse: int = 0,
-    onesided: int = 0,
+    x: np.ndarray, length: np.ndarray | None = None, axis: np.ndarray | None = None, **attributes: int
 ) -> np.ndarray:
-    return _transform(x, length, -2 if axis is None else item(axis, "the axis"), inverse, onesided)
+    return dft_17(x, length, axis=-2 if axis is None else item(axis, "the axis"), **attributes)
 
 
 @op("STFT", since=17, host=True)

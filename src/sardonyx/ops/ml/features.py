@@ -14,6 +14,7 @@ from ...tensors.reductions import reduce_axes
 from ...tensors.tensor import Constant, Tensor, broadcastable, elementwise
 from ...tensors.views import concat, pad, reshape
 from ..array.indexing import gather
+from ..registry import forwards
 from ..tracer import Tracer
 from .lookup import look_up, lookup_table, positions_table
 from .scores import as_rows, class_labels, ml, real
@@ -79,41 +80,34 @@ def feature_vectorizer(*inputs: Tensor, inputdimensions: Sequence[int]) -> Tenso
     return concat([pad(x, (0, 0), (0, n - x.shape[1]), 0) for x, n in zip(rows, inputdimensions, strict=True)], 1)
 
 
-def _translated(x: Any, table: dict[str, np.ndarray], tracer: Tracer) -> Any:
-    return tracer.call(look_up, [x], 1, **table)[0]
-
-
 def _holds_numbers(x: Any) -> bool:
     return isinstance(x, Tensor) and x.dtype != STRING
 
 
-@ml("CategoryMapper")
-def category_mapper(
+def _map_categories(
     x: Any,
+    integers: Sequence[int],
+    strings: Sequence[str],
     *,
-    cats_int64s: Sequence[int],
-    cats_strings: Sequence[str],
     tracer: Tracer,
     default_int64: int = -1,
     default_string: str = "_Unused",
 ) -> Any:
-    numbers, names = np.array(cats_int64s, I64), np.array(cats_strings, STRING)
+    numbers, names = np.array(integers, I64), np.array(strings, STRING)
     sides = (numbers, names, default_string) if _holds_numbers(x) else (names, numbers, default_int64)
-    return _translated(x, lookup_table(*sides), tracer)
+    return tracer.call(look_up, [x], 1, **lookup_table(*sides))[0]
+
+
+@ml("CategoryMapper")
+@forwards(_map_categories)
+def category_mapper(x: Any, *, cats_int64s: Sequence[int], cats_strings: Sequence[str], **attributes: Any) -> Any:
+    return _map_categories(x, cats_int64s, cats_strings, **attributes)
 
 
 @ml("LabelEncoder")
-def label_encoder_1(
-    x: Any, *, classes_strings: Sequence[str], tracer: Tracer, default_int64: int = -1, default_string: str = "_Unused"
-) -> Any:
-    return category_mapper(
-        x,
-        cats_int64s=range(len(classes_strings)),
-        cats_strings=classes_strings,
-        tracer=tracer,
-        default_int64=default_int64,
-        default_string=default_string,
-    )
+@forwards(_map_categories)
+def label_encoder_1(x: Any, *, classes_strings: Sequence[str], **attributes: Any) -> Any:
+    return _map_categories(x, range(len(classes_strings)), classes_strings, **attributes)
 
 
 def _given(name: str, tensor: np.ndarray | None, *lists: Sequence[Any] | None) -> np.ndarray:
@@ -152,7 +146,7 @@ def label_encoder(
             default_tensor.size == 1 and default_tensor.dtype == values.dtype, "its default does not fit its values"
         )
         default = default_tensor.item()
-    return _translated(x, lookup_table(keys, values, default), tracer)
+    return tracer.call(look_up, [x], 1, **lookup_table(keys, values, default))[0]
 
 
 @ml("OneHotEncoder")

@@ -1,6 +1,7 @@
 """Normalisations and Softmax. A variance takes a second pass over the data, so that a large mean costs no accuracy."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -13,7 +14,8 @@ from ...symbolic.index import Index
 from ...tensors.reductions import reduce_axes
 from ...tensors.tensor import Tensor, broadcastable, elementwise, reduce, tabulate
 from ...tensors.views import axes_of, axis_of, padded_at, replaced, reshape
-from ..registry import op
+from ..operands import require_shape
+from ..registry import forwards, op
 from .centring import Centre, centre_of, mean_of, pivot_of
 
 
@@ -61,18 +63,12 @@ def layer_normalization(
 
 @op("LayerNormalization")
 def layer_normalization_1(
-    x: Tensor,
-    scale: Tensor,
-    bias: Tensor | None = None,
-    *,
-    axis: int = -1,
-    epsilon: float = 1e-5,
-    stash_type: int = 1,
-    **_: object,
+    x: Tensor, scale: Tensor, bias: Tensor | None = None, **attributes: Any
 ) -> tuple[Tensor, Tensor, Tensor]:
     """ONNX Runtime's own, older operator. It gives the type of `scale`, and ignores unknown attributes."""
     wide = x.cast(scale.dtype) if scale.dtype.itemsize > x.dtype.itemsize else x
-    y, mean, inverse = layer_normalization(wide, scale, bias, axis=axis, epsilon=epsilon, stash_type=stash_type)
+    known = {name: attributes[name] for name in attributes.keys() & {"axis", "epsilon", "stash_type"}}
+    y, mean, inverse = layer_normalization(wide, scale, bias, **known)
     return y.cast(scale.dtype), mean, inverse
 
 
@@ -88,10 +84,9 @@ def simplified_layer_normalization(
 
 
 @op("RMSNormalization", since=23)
-def rms_normalization(
-    x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
-) -> Tensor:
-    return simplified_layer_normalization(x, scale, axis=axis, epsilon=epsilon, stash_type=stash_type)[0]
+@forwards(simplified_layer_normalization)
+def rms_normalization(x: Tensor, scale: Tensor, **attributes: Any) -> Tensor:
+    return simplified_layer_normalization(x, scale, **attributes)[0]
 
 
 def per_channel(parameter: Tensor, x: Tensor) -> Tensor:
@@ -211,10 +206,8 @@ def batch_normalization_1(
 ) -> tuple[Tensor, ...]:
     given, parameters = x, [scale, bias, mean, variance]
     if not spatial and scale.rank > 1:  # each position is a channel of its own
-        require(
-            all(guards.same_shape(parameter.shape, x.shape[1:]) for parameter in parameters),
-            f"with spatial=0 its parameters must have shape {guards.show(x.shape[1:])}",
-        )
+        for parameter in parameters:
+            require_shape(parameter, x.shape[1:], "with spatial=0 its parameters")
         x = reshape(x, (x.shape[0], scale.size))
         parameters = [reshape(parameter, [scale.size]) for parameter in parameters]
     y, *statistics = batch_normalization(
@@ -276,27 +269,19 @@ def _log_softmax(x: Tensor, axes: Sequence[int]) -> Tensor:
     return x - largest - (reduce_axes(smaller, "add", axes) + (ties - 1)).apply("log1p")
 
 
-def _row_axes(axis: int, rank: int) -> range:
-    """Before opset 13, everything from `axis` on is one row."""
-    require(-rank <= axis <= rank, f"axis {axis} is out of range for rank {rank}")
-    return range(rank)[axis:]
+def _in_both_forms(name: str, function: Callable[[Tensor, Sequence[int]], Tensor]) -> list[Callable[..., Tensor]]:
+    @op(name, since=13, widen=True)
+    def along_axis(x: Tensor, *, axis: int = -1) -> Tensor:
+        return function(x, [axis_of(axis, x.rank)])
+
+    @op(name, widen=True)
+    def of_rows(x: Tensor, *, axis: int = 1) -> Tensor:
+        """Before opset 13, all axes from `axis` on form one row."""
+        require(-x.rank <= axis <= x.rank, f"axis {axis} is out of range for rank {x.rank}")
+        return function(x, range(x.rank)[axis:])
+
+    return [along_axis, of_rows]
 
 
-@op("Softmax", since=13, widen=True)
-def softmax(x: Tensor, *, axis: int = -1) -> Tensor:
-    return _softmax(x, [axis_of(axis, x.rank)])
-
-
-@op("Softmax", widen=True)
-def softmax_of_rows(x: Tensor, *, axis: int = 1) -> Tensor:
-    return _softmax(x, _row_axes(axis, x.rank))
-
-
-@op("LogSoftmax", since=13, widen=True)
-def log_softmax(x: Tensor, *, axis: int = -1) -> Tensor:
-    return _log_softmax(x, [axis_of(axis, x.rank)])
-
-
-@op("LogSoftmax", widen=True)
-def log_softmax_of_rows(x: Tensor, *, axis: int = 1) -> Tensor:
-    return _log_softmax(x, _row_axes(axis, x.rank))
+softmax, softmax_of_rows = _in_both_forms("Softmax", _softmax)
+_in_both_forms("LogSoftmax", _log_softmax)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import ml_dtypes
 
@@ -17,25 +18,24 @@ from ...tensors.updates import update
 from ...tensors.views import full, reshape
 from ..array.indexing import locate
 from ..math.quantization import keeps_order
-from ..registry import op
+from ..operands import require_shape
+from ..registry import forwards, op
 from .centring import remembered_mean
 from .windows import sides_of, sliding_window
 
 
 @op("MaxPool")
+@forwards(sliding_window)
 def max_pool(
     x: Tensor,
     *,
     kernel_shape: Sequence[int],
     outputs: int,
-    auto_pad: str = "NOTSET",
     ceil_mode: int = 0,
-    dilations: Sequence[int] | None = None,
-    pads: Sequence[int] | None = None,
     storage_order: int = 0,
-    strides: Sequence[int] | None = None,
+    **attributes: Any,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    window, _ = sliding_window(x.shape[2:], kernel_shape, auto_pad, pads, strides, dilations, ceil_mode, pooling=True)
+    window, _ = sliding_window(x.shape[2:], kernel_shape, ceil_mode, pooling=True, **attributes)
     if outputs == 1 and (known := coded(x)) is not None and keeps_order(known):
         return replace(known, codes=pool(known.codes, "max", window)).real()
     largest = pool(x, "max", window)
@@ -84,12 +84,12 @@ def max_unpool(
     pads: Sequence[int] | None = None,
     strides: Sequence[int] | None = None,
 ) -> Tensor:
-    sides = sides_of(x.rank - 2, kernel_shape, "NOTSET", pads, strides, None)
+    sides = sides_of(x.rank - 2, kernel_shape, pads=pads, strides=strides)
     space = [(size - 1) * s.stride + s.taps - s.before - s.after for size, s in zip(x.shape[2:], sides, strict=True)]
     zeros = full([*x.shape[:2], *space] if output_shape is None else output_shape.sizes(), 0, x.dtype)
     message = "an index is out of range for the output"
     require(zeros.rank == x.rank, f"output_shape must have {x.rank} sizes")
-    require(guards.same_shape(indices.shape, x.shape), f"the indices must have shape {guards.show(x.shape)}")
+    require_shape(indices, x.shape, "the indices")
     require(guards.less(0, zeros.size) or guards.equal(x.size, 0), message)
 
     def step(_: Tensor, i: list[Index]) -> tuple[list[Index], Expr]:
@@ -100,20 +100,11 @@ def max_unpool(
 
 
 @op("AveragePool", widen=True)
+@forwards(sliding_window)
 def average_pool(
-    x: Tensor,
-    *,
-    kernel_shape: Sequence[int],
-    auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
-    count_include_pad: int = 0,
-    dilations: Sequence[int] | None = None,
-    pads: Sequence[int] | None = None,
-    strides: Sequence[int] | None = None,
+    x: Tensor, *, kernel_shape: Sequence[int], ceil_mode: int = 0, count_include_pad: int = 0, **attributes: Any
 ) -> Tensor:
-    window, after = sliding_window(
-        x.shape[2:], kernel_shape, auto_pad, pads, strides, dilations, ceil_mode, pooling=True
-    )
+    window, after = sliding_window(x.shape[2:], kernel_shape, ceil_mode, pooling=True, **attributes)
     limits = [
         (-a, size + b) if count_include_pad else (0, size)
         for a, size, b in zip(window.before, x.shape[2:], after, strict=True)
@@ -143,18 +134,9 @@ def _root(x: Tensor, p: float) -> Tensor:
 
 
 @op("LpPool", widen=True)
-def lp_pool(
-    x: Tensor,
-    *,
-    kernel_shape: Sequence[int],
-    auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
-    dilations: Sequence[int] | None = None,
-    p: float = 2,
-    pads: Sequence[int] | None = None,
-    strides: Sequence[int] | None = None,
-) -> Tensor:
-    window, _ = sliding_window(x.shape[2:], kernel_shape, auto_pad, pads, strides, dilations, ceil_mode, pooling=True)
+@forwards(sliding_window)
+def lp_pool(x: Tensor, *, kernel_shape: Sequence[int], ceil_mode: int = 0, p: float = 2, **attributes: Any) -> Tensor:
+    window, _ = sliding_window(x.shape[2:], kernel_shape, ceil_mode, pooling=True, **attributes)
     return _root(pool(_powers(x, p), "add", window), p)
 
 

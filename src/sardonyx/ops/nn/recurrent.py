@@ -6,46 +6,27 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
-from ...errors import Unsupported
 from ...symbolic import guards
-from ...symbolic.expr import check, from_index, require, select
+from ...symbolic.expr import check, from_index, require
 from ...symbolic.index import Index
 from ...tensors.contraction import matmul
 from ...tensors.recurrence import recur
 from ...tensors.tensor import Tensor, elementwise, tabulate
 from ...tensors.views import concat, full, move_axis, reshape, section, transpose
-from ..math.activations import elu, hard_sigmoid, leaky_relu, relu, sigmoid, softplus, softsign, thresholded_relu
-from ..registry import op
+from ..math.activations import (
+    RECURRENT_ACTIVATIONS,
+)
+from ..math.arithmetic import where
+from ..operands import require_shape
+from ..registry import forwards, op
 
 type Activation = Callable[[Tensor], Tensor]
 
 _BACKWARDS = {"forward": [0], "reverse": [1], "bidirectional": [0, 1]}
+_ACTIVATIONS = {name.lower(): function for name, function in RECURRENT_ACTIVATIONS.items()}
 
 
-def _affine(x: Tensor, *, alpha: float = 1, beta: float = 0) -> Tensor:
-    return x * alpha + beta
-
-
-def _scaled_tanh(x: Tensor, *, alpha: float = 1, beta: float = 1) -> Tensor:
-    return (x * beta).apply("tanh") * alpha
-
-
-_ACTIVATIONS: dict[str, Callable[..., Tensor]] = {
-    "affine": _affine,
-    "elu": elu,
-    "hardsigmoid": hard_sigmoid,
-    "leakyrelu": leaky_relu,
-    "relu": relu,
-    "scaledtanh": _scaled_tanh,
-    "sigmoid": sigmoid,
-    "softplus": softplus,
-    "softsign": softsign,
-    "tanh": lambda x: x.apply("tanh"),
-    "thresholdedrelu": thresholded_relu,
-}
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class _Settings:
     """The attributes that the three operators share."""
 
@@ -64,15 +45,12 @@ class _Settings:
         require(len(names) >= each * directions, f"it needs {each * directions} activations, not {len(names)}")
         unused = {"alpha": list(self.activation_alpha), "beta": list(self.activation_beta)}
         functions: list[Activation] = []
-        for function in map(_activation, names):
+        for activation in names:
+            require(activation.lower() in _ACTIVATIONS, f"{activation!r} is not an activation")
+            function = _ACTIVATIONS[activation.lower()]
             taken = [name for name in inspect.signature(function).parameters if unused.get(name)]
             functions.append(partial(function, **{name: unused[name].pop(0) for name in taken}))
         return [functions[n * each : (n + 1) * each] for n in range(directions)]
-
-
-def _activation(name: str) -> Callable[..., Tensor]:
-    require(name.lower() in _ACTIVATIONS, f"{name!r} is not an activation")
-    return _ACTIVATIONS[name.lower()]
 
 
 class _Step(NamedTuple):
@@ -106,17 +84,12 @@ type Cell = Callable[..., Sequence[Tensor]]  # from a `_Step` and the states to 
 
 def _shaped(x: Tensor, shape: Sequence[Index], name: str) -> Tensor:
     """`x`, checked to have this shape and then described by its sizes."""
-    fits = guards.same_shape(x.shape, shape)
-    require(fits, f"{name} must have shape {guards.show(shape)}, not {guards.show(x.shape)}")
+    require_shape(x, shape, name)
     return x if x.shape == tuple(shape) else tabulate(shape, lambda *i: x[i])
 
 
 def _row(x: Tensor, n: Index) -> Tensor:
     return tabulate(x.shape[1:], lambda *i: x[(n, *i)])
-
-
-def _where(active: Tensor, then: Tensor, otherwise: Tensor | int) -> Tensor:
-    return elementwise(select, active, then, otherwise)
 
 
 def _run_direction(
@@ -137,12 +110,12 @@ def _run_direction(
     def advance(state: Tensor, projected: Tensor, going: Tensor | None = None) -> Tensor:
         new = cell(whole._replace(projected=projected), *apart(state))
         return concat(
-            new if going is None else [_where(going, *pair) for pair in zip(new, apart(state), strict=True)], 1
+            new if going is None else [where(going, *pair) for pair in zip(new, apart(state), strict=True)], 1
         )
 
     history = recur(concat(states, 1), [in_order(x) for x in (whole.projected, active) if x is not None], advance)
     outputs = in_order(apart(section(history, 0, 1, steps))[0])
-    return [*apart(_row(history, steps)), outputs if active is None else _where(active, outputs, 0)]
+    return [*apart(_row(history, steps)), outputs if active is None else where(active, outputs, 0)]
 
 
 def _activity(lengths: Tensor, steps: Index, batch: Index) -> Tensor:
@@ -161,8 +134,6 @@ def _layer(
     initial: Sequence[Tensor | None],
     attributes: dict[str, Any],
 ) -> tuple[Tensor, ...]:
-    for name in attributes.keys() - _Settings.__annotations__.keys():
-        raise Unsupported(f"the attribute {name!r} is not supported")
     (x, w, r, b, lengths, peepholes), settings = inputs, _Settings(**attributes)
     require(settings.direction in _BACKWARDS, f"{settings.direction!r} is not a direction")
     require(x.rank == w.rank == r.rank == 3, f"X, W and R must have rank 3, not {x.rank}, {w.rank} and {r.rank}")
@@ -194,7 +165,7 @@ def _layer(
         )
         *last, history = _run_direction(cell, whole, [_row(state, n) for state in states], active, backwards)
         # As in ONNX Runtime, a sequence of no steps ends in zeros.
-        return [*(state if active is None else _where(_row(active, 0), state, 0) for state in last), history]
+        return [*(state if active is None else where(_row(active, 0), state, 0) for state in last), history]
 
     passes = [run(n, backwards) for n, backwards in enumerate(_BACKWARDS[settings.direction])]
     *last, history = (concat([reshape(y, (1, *y.shape)) for y in parts], 0) for parts in zip(*passes, strict=True))
@@ -204,6 +175,7 @@ def _layer(
 
 
 @op("RNN", widen=True)
+@forwards(_Settings)
 def rnn(
     x: Tensor,
     w: Tensor,
@@ -220,6 +192,7 @@ def rnn(
 
 
 @op("GRU", widen=True)
+@forwards(_Settings)
 def gru(
     x: Tensor,
     w: Tensor,
@@ -240,6 +213,7 @@ def gru(
 
 
 @op("LSTM", widen=True)
+@forwards(_Settings)
 def lstm(
     x: Tensor,
     w: Tensor,

@@ -4,11 +4,9 @@ Output positions that are a whole number of strides apart, a phase, receive the 
 sum over neighbouring inputs, and the phases are interleaved afterwards.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ...symbolic import guards
 from ...symbolic.dtypes import BOOL
@@ -17,8 +15,8 @@ from ...symbolic.index import Index, ceil_div, dense_strides, flatten, hint, pro
 from ...tensors.contraction import Window, convolve
 from ...tensors.tensor import Tensor, reduce, tabulate
 from ...tensors.views import concat, full, reshape
-from ..array.movement import integers
-from ..registry import op
+from ..operands import integers, require_shape
+from ..registry import forwards, op
 from .windows import Side, kernel_of, sides_of, sliding_window
 
 _FEW_PHASES = 16
@@ -117,30 +115,28 @@ def _cropped(side: Side, size: Index, extra: int, wanted: Index | None, auto_pad
 
 
 @op("ConvTranspose", widen=True)
+@forwards(sides_of)
 def conv_transpose(
     x: Tensor,
     weights: Tensor,
     bias: Tensor | None = None,
     *,
     auto_pad: str = "NOTSET",
-    dilations: Sequence[int] | None = None,
     group: int = 1,
     kernel_shape: Sequence[int] | None = None,
     output_padding: Sequence[int] | None = None,
     output_shape: Sequence[int] | None = None,
-    pads: Sequence[int] | None = None,
-    strides: Sequence[int] | None = None,
+    **attributes: Any,
 ) -> Tensor:
     rank = x.rank - 2
-    sides = sides_of(rank, kernel_of(weights, kernel_shape), auto_pad, pads, strides, dilations)
+    sides = sides_of(rank, kernel_of(weights, kernel_shape), auto_pad, **attributes)
     channels, filters = map(guards.fixed, weights.shape[:2])
     require(
         group > 0 and channels % group == 0 and guards.equal(x.shape[1], channels),
         f"weights of shape {guards.show(weights.shape)} in {group} groups "
         f"do not fit an input of shape {guards.show(x.shape)}",
     )
-    outputs = filters * group
-    require(bias is None or guards.same_shape(bias.shape, [outputs]), f"the bias must have shape [{outputs}]")
+    require_shape(bias, [filters * group], "the bias")
     extras = output_padding or [0] * rank
     wanted: Sequence[int | None] = output_shape or [None] * rank
     require(
@@ -167,18 +163,11 @@ def conv_transpose(
 
 
 @op("Col2Im", since=18, widen=True)
-def col2im(
-    x: Tensor,
-    image_shape: Tensor,
-    block_shape: Tensor,
-    *,
-    dilations: Sequence[int] | None = None,
-    pads: Sequence[int] | None = None,
-    strides: Sequence[int] | None = None,
-) -> Tensor:
+@forwards(sides_of)
+def col2im(x: Tensor, image_shape: Tensor, block_shape: Tensor, **attributes: Any) -> Tensor:
     space, kernel = image_shape.sizes(), integers(block_shape) or []
-    sides = sides_of(len(space), kernel, "NOTSET", pads, strides, dilations)
-    window, _ = sliding_window(space, kernel, "NOTSET", pads, strides, dilations)
+    sides = sides_of(len(space), kernel, **attributes)
+    window, _ = sliding_window(space, kernel, **attributes)
     require(
         x.rank == 3 and guards.equal(x.shape[1] % window.taps, 0) and guards.equal(x.shape[2], product(window.output)),
         f"{guards.show(x.shape)} is not {hint(product(window.output))} blocks of shape {kernel} for each channel",

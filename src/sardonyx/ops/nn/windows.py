@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ...errors import InvalidArgument, Unsupported
 from ...symbolic import guards
@@ -10,6 +10,7 @@ from ...symbolic.expr import require
 from ...symbolic.index import Index, ceil_div, maximum, minimum
 from ...tensors.contraction import Window
 from ...tensors.tensor import Tensor
+from ..registry import forwards
 
 LARGEST_WINDOW = 2**31 - 1  # taps in all, and span, stride or padding along an axis
 
@@ -31,10 +32,11 @@ class Side(NamedTuple):
 def sides_of(
     rank: int,
     kernel: Sequence[int],
-    auto_pad: str,
-    pads: Sequence[int] | None,
-    strides: Sequence[int] | None,
-    dilations: Sequence[int] | None,
+    auto_pad: str = "NOTSET",
+    *,
+    dilations: Sequence[int] | None = None,
+    pads: Sequence[int] | None = None,
+    strides: Sequence[int] | None = None,
 ) -> list[Side]:
     """The attributes checked, with their defaults filled in. With `auto_pad`, the padding is left at 0."""
     if auto_pad not in ("NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER"):
@@ -66,22 +68,22 @@ def kernel_of(weights: Tensor, kernel_shape: Sequence[int] | None) -> list[int]:
     return kernel
 
 
+@forwards(sides_of)
 def sliding_window(
     space: Sequence[Index],
     kernel: Sequence[int],
-    auto_pad: str,
-    pads: Sequence[int] | None,
-    strides: Sequence[int] | None,
-    dilations: Sequence[int] | None,
     ceil_mode: int = 0,
     pooling: bool = False,
+    *,
+    auto_pad: str = "NOTSET",
+    **attributes: Any,
 ) -> tuple[Window, list[Index]]:
     """The window over an input of these spatial sizes, and the padding behind each axis.
 
     A `pooling` window may be larger than its input, as in ONNX Runtime, whose division rounds towards zero: an excess
     of less than one stride gives one position, and of less than two gives none.
     """
-    sides = sides_of(len(space), kernel, auto_pad, pads, strides, dilations)
+    sides = sides_of(len(space), kernel, auto_pad, **attributes)
     rows, after = [], []
     for size, side in zip(space, sides, strict=True):
         before: Index = side.before

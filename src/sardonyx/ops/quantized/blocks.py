@@ -8,9 +8,10 @@ from ...symbolic.dtypes import F32, U8
 from ...symbolic.expr import Expr, from_index, require
 from ...symbolic.index import Axis, Index, ceil_div
 from ...tensors.contraction import BlockCodes, matmul, multiply_blocks
-from ...tensors.tensor import Map, Tensor, broadcastable, tabulate
+from ...tensors.tensor import Map, Tensor, tabulate
 from ...tensors.views import full, reshape
 from ..array.indexing import read_at
+from ..operands import plus
 from ..registry import op
 
 _INT8_ACTIVATIONS = 4  # the accuracy level that allows them
@@ -52,8 +53,7 @@ def matmul_n_bits(
     require(block_size > 0 and block_size * bits % 8 == 0, f"a block of {block_size} weights does not fill whole bytes")
     require(packed.dtype == U8, f"its weights must be packed in uint8, not {packed.dtype}")
     if guards.equal(packed.size, 0):  # an omitted projection
-        y = full((*a.shape[:-1], N), 0, a.dtype)
-        return y if bias is None else y + broadcastable(bias, y.shape)
+        return plus(full((*a.shape[:-1], N), 0, a.dtype), bias)
 
     blocks = -(-K // block_size)
     codes, scales = reshape(packed, (N, blocks * block_size * bits // 8)), reshape(scales, (N, blocks))
@@ -80,4 +80,4 @@ def matmul_n_bits(
         y = multiply_blocks(a, Map(axes, weight(*axes)), small)  # `tabulate` would expand small weights
     else:
         y = matmul(a, tabulate((K, N), weight))
-    return y if bias is None else y + broadcastable(bias, y.shape)
+    return plus(y, bias)

@@ -18,7 +18,7 @@ from ..registry import op
 
 type Decoder = Callable[[np.ndarray], np.ndarray]
 
-_HALF = "<f2"
+_HALF = "<f2", (1,)
 _NONLINEAR = np.array([-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113], I8)
 _DOUBLED_FLOAT4 = (np.arange(16, dtype=U8).view(ml_dtypes.float4_e2m1fn).astype(F32) * 2).astype(I8)
 
@@ -32,16 +32,9 @@ class Format(NamedTuple):
 FORMATS: dict[str, Format] = {}
 
 
-def _field(spec: int | str | tuple[Any, int]) -> tuple[Any, tuple[int]]:
-    """Its type and shape."""
-    if isinstance(spec, tuple):
-        return spec[0], (spec[1],)
-    return (U8, (spec,)) if isinstance(spec, int) else (spec, (1,))
-
-
 def _format(elements: int, **fields: Any) -> Callable[[Decoder], Decoder]:
-    """Register a decoder under its name. A field is a count of bytes, a type, or a type and a count."""
-    record = np.dtype([(name, *_field(spec)) for name, spec in fields.items()])
+    """Register a decoder under its name. A field is a count of bytes, or a NumPy type with a shape."""
+    record = np.dtype([(name, (U8, (spec,)) if isinstance(spec, int) else spec) for name, spec in fields.items()])
 
     def register(decode: Decoder) -> Decoder:
         FORMATS[f"gguf:{decode.__name__}"] = Format(elements, record, decode)
@@ -103,7 +96,7 @@ def q8_1(b: np.ndarray) -> np.ndarray:
     return q8_0(b)
 
 
-@_format(256, scale="<f4", codes=(I8, 256), totals=32)
+@_format(256, scale=("<f4", (1,)), codes=(I8, 256), totals=32)
 def q8_k(b: np.ndarray) -> np.ndarray:
     return q8_0(b)
 

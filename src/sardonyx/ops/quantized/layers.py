@@ -1,6 +1,7 @@
 """The com.microsoft operators that dequantise, apply a float operator and quantise again."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from typing import Any
 
 from ...symbolic import guards
 from ...symbolic.dtypes import F32
@@ -13,7 +14,7 @@ from ..math.activations import leaky_relu, sigmoid
 from ..math.quantization import centred, dequantize, encoded, per_tensor, quantize
 from ..nn.normalization import softmax, softmax_of_rows
 from ..nn.pooling import average_pool
-from ..registry import op
+from ..registry import forwards, op
 
 DOMAIN = "com.microsoft"
 
@@ -45,39 +46,28 @@ _binary("QLinearAdd", Tensor.__add__)
 _binary("QLinearMul", Tensor.__mul__)
 
 
-@op("QLinearSigmoid", domain=DOMAIN)
-def qlinear_sigmoid(
-    x: Tensor, x_scale: Tensor, x_zero: Tensor | None, y_scale: Tensor, y_zero: Tensor | None = None
-) -> Tensor:
-    return _codes(sigmoid(_real(x, x_scale, x_zero)), y_scale, y_zero, x)
+def _unary(name: str, function: Callable[..., Tensor]) -> None:
+    @op(name, domain=DOMAIN)
+    @forwards(function)
+    def definition(
+        x: Tensor,
+        x_scale: Tensor,
+        x_zero: Tensor | None,
+        y_scale: Tensor,
+        y_zero: Tensor | None = None,
+        **attributes: Any,
+    ) -> Tensor:
+        return _codes(function(_real(x, x_scale, x_zero), **attributes), y_scale, y_zero, x)
 
 
-@op("QLinearLeakyRelu", domain=DOMAIN)
-def qlinear_leaky_relu(
-    x: Tensor,
-    x_scale: Tensor,
-    x_zero: Tensor | None,
-    y_scale: Tensor,
-    y_zero: Tensor | None = None,
-    *,
-    alpha: float = 0.01,
-) -> Tensor:
-    return _codes(leaky_relu(_real(x, x_scale, x_zero), alpha=alpha), y_scale, y_zero, x)
+def _softmax_at_opset(x: Tensor, *, opset: int, axis: int | None = None) -> Tensor:
+    function = softmax if opset >= 13 else softmax_of_rows
+    return function(x) if axis is None else function(x, axis=axis)
 
 
-@op("QLinearSoftmax", domain=DOMAIN)
-def qlinear_softmax(
-    x: Tensor,
-    x_scale: Tensor,
-    x_zero: Tensor | None,
-    y_scale: Tensor,
-    y_zero: Tensor,
-    *,
-    opset: int,
-    axis: int | None = None,
-) -> Tensor:
-    function, usual_axis = (softmax, -1) if opset >= 13 else (softmax_of_rows, 1)
-    return _codes(function(_real(x, x_scale, x_zero), axis=usual_axis if axis is None else axis), y_scale, y_zero, x)
+_unary("QLinearSigmoid", sigmoid)
+_unary("QLinearLeakyRelu", leaky_relu)
+_unary("QLinearSoftmax", _softmax_at_opset)
 
 
 @op("QLinearConcat", domain=DOMAIN)
@@ -91,6 +81,7 @@ def qlinear_concat(y_scale: Tensor, y_zero: Tensor, *parts: Tensor, axis: int) -
 
 
 @op("QLinearAveragePool", domain=DOMAIN)
+@forwards(average_pool)
 def qlinear_average_pool(
     x: Tensor,
     x_scale: Tensor,
@@ -98,24 +89,11 @@ def qlinear_average_pool(
     y_scale: Tensor,
     y_zero: Tensor | None = None,
     *,
-    kernel_shape: Sequence[int],
-    auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
     channels_last: int = 0,
-    count_include_pad: int = 0,
-    pads: Sequence[int] | None = None,
-    strides: Sequence[int] | None = None,
+    **attributes: Any,
 ) -> Tensor:
     channels = -1 if channels_last else 1
-    y = average_pool(
-        move_axis(_real(x, x_scale, x_zero), channels, 1),
-        kernel_shape=kernel_shape,
-        auto_pad=auto_pad,
-        ceil_mode=ceil_mode,
-        count_include_pad=count_include_pad,
-        pads=pads,
-        strides=strides,
-    )
+    y = average_pool(move_axis(_real(x, x_scale, x_zero), channels, 1), **attributes)
     return move_axis(_codes(y, y_scale, y_zero, x), 1, channels)
 
 

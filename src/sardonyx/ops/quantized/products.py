@@ -2,17 +2,18 @@
 
 from typing import Any
 
-from ...errors import Unsupported
 from ...symbolic import guards
 from ...symbolic.dtypes import F32, I32
 from ...symbolic.expr import require
 from ...tensors.codes import BYTES, centred_weights, convolve_codes, matmul_codes
 from ...tensors.contraction import matmul
 from ...tensors.tensor import Constant, Tensor, broadcastable
-from ...tensors.views import reshape, transpose
+from ...tensors.views import reshape
+from ..math.linear import transposed
 from ..math.quantization import centred, dynamic_quantize, per_tensor, requantized, spread
 from ..nn.convolution import conv, window_of
-from ..registry import op
+from ..operands import plus
+from ..registry import forwards, op
 
 
 def _by_row(parameter: Tensor, a: Tensor) -> Tensor:
@@ -72,9 +73,6 @@ def _convolved(
     x: Tensor, weights: Tensor, x_zero: Tensor | None, w_zero: Tensor | None, bias: Tensor | None, **attributes: Any
 ) -> Tensor:
     """Whole numbers, as int32 or float32."""
-    unknown = set(attributes) - {"auto_pad", "dilations", "group", "kernel_shape", "pads", "strides"}
-    if unknown:
-        raise Unsupported(f"the attribute {min(unknown)!r} is not supported")
     x_zero = None if x_zero is None else per_tensor(x_zero)
     w_zero = None if w_zero is None else spread(w_zero, weights, 0)
     require(bias is None or bias.dtype == I32, "its bias must be int32")
@@ -87,13 +85,15 @@ def _convolved(
 
 
 @op("ConvInteger")
+@forwards(conv)
 def conv_integer(
-    x: Tensor, weights: Tensor, x_zero: Tensor | None = None, w_zero: Tensor | None = None, **window: Any
+    x: Tensor, weights: Tensor, x_zero: Tensor | None = None, w_zero: Tensor | None = None, **attributes: Any
 ) -> Tensor:
-    return _convolved(x, weights, x_zero, w_zero, None, **window).cast(I32)
+    return _convolved(x, weights, x_zero, w_zero, None, **attributes).cast(I32)
 
 
 @op("QLinearConv")
+@forwards(conv)
 def qlinear_conv(
     x: Tensor,
     x_scale: Tensor,
@@ -104,9 +104,9 @@ def qlinear_conv(
     y_scale: Tensor,
     y_zero: Tensor,
     bias: Tensor | None = None,
-    **window: Any,
+    **attributes: Any,
 ) -> Tensor:
-    sums = _convolved(x, weights, x_zero, w_zero, bias, **window)
+    sums = _convolved(x, weights, x_zero, w_zero, bias, **attributes)
     return requantized(sums, per_tensor(x_scale) * spread(w_scale, sums, 1), y_scale, y_zero)
 
 
@@ -122,8 +122,7 @@ def matmul_integer_to_float(
 ) -> Tensor:
     sums = matmul_integer(a, b, a_zero, b_zero).cast(F32)
     # The fusion that makes this node may take any factor of the product for a's scale, which then broadcasts as in Mul.
-    y = sums * (a_scale * _product_scale(a, Constant(1, F32), b, b_scale))
-    return y if bias is None else y + broadcastable(bias, y.shape)
+    return plus(sums * (a_scale * _product_scale(a, Constant(1, F32), b, b_scale)), bias)
 
 
 @op("DynamicQuantizeMatMul", domain="com.microsoft")
@@ -151,9 +150,8 @@ def qgemm(
     transB: int = 0,
 ) -> Tensor:
     require(a.rank == b.rank == 2, f"its operands must be matrices, not of ranks {a.rank} and {b.rank}")
-    a, b = transpose(a, (1, 0)) if transA else a, transpose(b, (1, 0)) if transB else b
-    sums = matmul_integer(a, b, a_zero, b_zero)
-    sums = sums if c is None else sums + broadcastable(c, sums.shape)
+    a, b = transposed(a, transA), transposed(b, transB)
+    sums = plus(matmul_integer(a, b, a_zero, b_zero), c)
     scale = _product_scale(a, a_scale * alpha, b, b_scale)
     if y_scale is None:
         return sums.cast(F32) * scale

@@ -61,9 +61,6 @@ class _Stretch:
                 return select(new > 1, start * last + x * (end - start) * last / (new - 1), (start + end) * 0.5 * last)
         raise Unsupported(f"coordinate_transformation_mode {self.transformation!r} is not supported")
 
-    def read(self, x: Tensor, indices: Sequence[Index], place: Expr) -> Expr:
-        return x[replaced(indices, self.axis, as_index(clamped(place, self.old), self.old))]
-
     def shape(self, x: Tensor) -> tuple[Index, ...]:
         return replaced(x.shape, self.axis, self.new)
 
@@ -86,14 +83,14 @@ _ROUNDINGS: dict[str, Callable[[Expr, Expr], Expr]] = {
 def _nearest(x: Tensor, stretch: _Stretch, rounding: str) -> Tensor:
     if rounding not in _ROUNDINGS:
         raise Unsupported(f"nearest_mode {rounding!r} is not supported")
-    axis, factor = stretch.axis, _known(stretch.scale)
+    axis, old, factor = stretch.axis, stretch.old, _known(stretch.scale)
     repeats = (stretch.transformation == "asymmetric" and rounding in ("floor", "simple")) or (
         stretch.transformation == "half_pixel" and rounding.startswith("round")
     )
-    if repeats and factor and factor.is_integer() and stretch.new == stretch.old * int(factor):
+    if repeats and factor and factor.is_integer() and stretch.new == old * int(factor):
         return tabulate(stretch.shape(x), lambda *i: x[replaced(i, axis, i[axis] // int(factor))])
     places = tabulate([stretch.new], lambda i: _ROUNDINGS[rounding](stretch.source(i), stretch.scale).cast(I64))
-    return tabulate(stretch.shape(x), lambda *i: stretch.read(x, i, places[i[axis]]))
+    return tabulate(stretch.shape(x), lambda *i: x[replaced(i, axis, as_index(clamped(places[i[axis]], old), old))])
 
 
 def _linear(x: Tensor, stretch: _Stretch) -> Tensor:

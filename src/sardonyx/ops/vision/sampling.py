@@ -1,6 +1,7 @@
 """Reading an image at coordinates that are data: GridSample and deformable convolution."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from ...errors import Unsupported
 from ...symbolic import guards
@@ -12,8 +13,9 @@ from ...tensors.pixels import as_pixels
 from ...tensors.tensor import Tensor, tabulate
 from ...tensors.views import move_axis, reshape, transpose
 from ..nn.normalization import per_channel
-from ..nn.windows import kernel_of, sliding_window
-from ..registry import op
+from ..nn.windows import kernel_of, sides_of, sliding_window
+from ..operands import require_shape
+from ..registry import forwards, op
 from .interpolation import Taps, as_real, blend, cubic, from_real, tabulate_taps, triangle
 
 _KERNELS: dict[str, tuple[int, Callable[[Expr], Expr]]] = {
@@ -120,6 +122,7 @@ def affine_grid(theta: Tensor, size: Tensor, *, align_corners: int = 0) -> Tenso
 
 
 @op("DeformConv", since=19, widen=True)
+@forwards(sides_of)
 def deform_conv(
     x: Tensor,
     weights: Tensor,
@@ -127,14 +130,12 @@ def deform_conv(
     bias: Tensor | None = None,
     mask: Tensor | None = None,
     *,
-    dilations: Sequence[int] | None = None,
     group: int = 1,
     kernel_shape: Sequence[int] | None = None,
     offset_group: int = 1,
-    pads: Sequence[int] | None = None,
-    strides: Sequence[int] | None = None,
+    **attributes: Any,
 ) -> Tensor:
-    window, _ = sliding_window(x.shape[2:], kernel_of(weights, kernel_shape), "NOTSET", pads, strides, dilations)
+    window, _ = sliding_window(x.shape[2:], kernel_of(weights, kernel_shape), **attributes)
     filters, depth = map(guards.fixed, weights.shape[:2])
     batch, rank, channels = x.shape[0], x.rank - 2, depth * group
     require(
@@ -144,9 +145,8 @@ def deform_conv(
         f"weights of shape {guards.show(weights.shape)}, group {group} and offset_group {offset_group} "
         f"do not fit an input of shape {guards.show(x.shape)}",
     )
-    for name, given, each in ("offset", offset, rank), ("mask", mask, 1):
-        shape = [batch, offset_group * window.taps * each, *window.output]
-        require(given is None or guards.same_shape(given.shape, shape), f"{name} must have shape {guards.show(shape)}")
+    require_shape(offset, [batch, offset_group * window.taps * rank, *window.output], "offset")
+    require_shape(mask, [batch, offset_group * window.taps, *window.output], "mask")
     _require_pixels(x)
     x = as_pixels(x)
     points = (batch, offset_group, *window.kernel, *window.output)
