@@ -31,7 +31,7 @@ def check(operator, x=TEXTS):
 @pytest.fixture(params=["library", "automaton"])
 def engine(request, monkeypatch):
     if request.param == "automaton":
-        monkeypatch.setattr(patterns, "_patience", lambda _: 0)
+        monkeypatch.setattr(patterns, "_timeout", lambda _: 0)
 
 
 @pytest.mark.usefixtures("engine")

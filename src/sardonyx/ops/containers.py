@@ -20,7 +20,7 @@ def _length(sequence: Arrays) -> int:
 
 
 def _place(sequence: Arrays, position: np.ndarray | None, inserting: bool = False) -> int:
-    """A position counted from the front. It defaults to the last one possible."""
+    """Returns the position counted from the front. It defaults to the last valid one."""
     length = _length(sequence)
     last = length if inserting else length - 1
     require(position is None or position.size == 1, "a position must be one integer")

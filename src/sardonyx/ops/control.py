@@ -1,4 +1,4 @@
-"""If, Loop, Scan and SequenceMap. Each body is compiled once, and Python goes round the loop."""
+"""If, Loop, Scan and SequenceMap. Each body is compiled once, and Python runs the loop around it."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -16,7 +16,7 @@ from .tracer import Tracer
 
 
 def shapes_of(values: Sequence[Any]) -> list[Sequence[Any] | None]:
-    """In the form that a `Tracer` takes for a subprogram's arguments."""
+    """Returns the shapes in the form that `Tracer.subgraph` takes."""
     return [value.shape if isinstance(value, Tensor) else None for value in values]
 
 
@@ -36,7 +36,7 @@ def if_(
 
 
 def _empty_stacks(values: Sequence[ir.Value]) -> list[np.ndarray]:
-    """The scan outputs of a loop that never runs, for which only the declared types can speak."""
+    """Returns the scan outputs of a loop with no iterations, which only the declared types can describe."""
     shapes = ([max(size, 0) if isinstance(size, int) else 0 for size in value.shape or ()] for value in values)
     dtypes = (value.dtype.numpy() if value.dtype else F32 for value in values)
     return [np.empty((0, *shape), dtype) for shape, dtype in zip(shapes, dtypes, strict=True)]

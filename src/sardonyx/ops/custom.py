@@ -46,7 +46,7 @@ class _Custom:
 
 
 def _returning(function: Callable[..., Any], *kinds: type) -> Callable[..., Any]:
-    """`function`, with its signature, checked to give values of these kinds."""
+    """Wrap `function`, keeping its signature, to check that its results are of these kinds."""
 
     @functools.wraps(function)
     def checked(*inputs: Any, **keywords: Any) -> Any:

@@ -16,7 +16,7 @@ _DOMAIN = "sardonyx.expansion"
 
 
 def expansion(node: ir.Node, opset: int) -> Callable[..., Any] | None:
-    """A definition for this one node, if its schema has a body."""
+    """Returns a definition for this one node, if its schema has a function body."""
     if not onnx.defs.has(node.op_type, opset, node.domain):
         return None
     schema: Any = onnx.defs.get_schema(node.op_type, opset, node.domain)
@@ -68,7 +68,7 @@ def _body(schema: Any, opset: int, call: onnx.NodeProto, inputs: Sequence[Any]) 
 
 
 def _inlined(body: onnx.FunctionProto, call: onnx.NodeProto) -> ir.Model:
-    """A model of `call` alone, without its omitted inputs and outputs."""
+    """Returns a model of `call` alone with `body` inlined. Omitted inputs and outputs are left out."""
     call.output[:] = [name and f"output{n}" for n, name in enumerate(call.output)]
     body.domain = call.domain = _DOMAIN
     inputs, outputs = ([onnx.ValueInfoProto(name=name) for name in side if name] for side in (call.input, call.output))

@@ -13,24 +13,24 @@ from ..tensors.tensor import Tensor, broadcastable
 
 
 def integers(x: Tensor | None) -> list[int] | None:
-    """An input that an earlier opset had as an attribute."""
+    """Read an input as compile-time integers, such as the axes that an earlier opset had as an attribute."""
     return None if x is None else [guards.fixed(size) for size in x.sizes()]
 
 
 def scalar(x: Tensor, name: str) -> Expr:
-    """The element of an input that must have just one, whatever its rank."""
+    """Returns the only element of an input, whatever its rank."""
     require(guards.equal(x.size, 1), f"{name} must be a single value, not of shape {guards.show(x.shape)}")
     return x[[0] * x.rank]
 
 
 def single_size(x: Tensor, name: str) -> Index:
-    """Like `scalar`, as a size."""
+    """Returns the only element of an input as a size."""
     scalar(x, name)
     return (x if is_integer(x.dtype) else x.cast(I64)).sizes()[0]
 
 
 def item(x: np.ndarray, name: str) -> Any:
-    """Like `scalar`, for a host function."""
+    """Returns the only element of an array, for a host function."""
     require(x.size == 1, f"{name} must be a single value, not of shape {list(x.shape)}")
     return x.item()
 

@@ -54,7 +54,7 @@ class Operator:
 
     @property
     def traces(self) -> bool:
-        """Whether it needs a `Tracer`. Then it is given every kind of value as it is, and is never folded."""
+        """Whether it takes a `Tracer`. Such an operator receives every kind of value as it is, and is never folded."""
         return "tracer" in self.signature.parameters
 
 
@@ -62,7 +62,7 @@ class CustomOperator(Protocol):
     """A user's operator, which only the sessions that are given it know."""
 
     def bind(self, node: ir.Node, opset: int) -> Call | None:
-        """None unless it is this node's operator at this version of its domain."""
+        """Returns None unless this is the node's operator at this version of its domain."""
 
 
 OPERATORS: dict[tuple[str, str], dict[int, Operator]] = defaultdict(dict)
@@ -109,7 +109,7 @@ def forwards[Definition: Callable[..., Any]](target: Callable[..., Any]) -> Call
 
 @contextmanager
 def _explained() -> Iterator[None]:
-    """What a definition did not foresee is still an error about its node."""
+    """Turn an exception that a definition did not foresee into one of our errors, so that its node is named."""
     try:
         yield
     except (Error, NeedsValue, NeedsData):
@@ -140,14 +140,14 @@ class Call:
         return results if half is None else [y.narrowed(half) if isinstance(y, Tensor) else y for y in results]
 
     def evaluate(self, inputs: Sequence[Any]) -> list[Any]:
-        """The outputs for NumPy inputs, computed in NumPy."""
+        """Compute the outputs for NumPy inputs, in NumPy."""
         if self.operator.host:
             return call_host(self.operator.function, inputs, self.attributes)
         results = self.lower([Constant(x) if isinstance(x, np.ndarray) else x for x in inputs])
         return [y.value() if isinstance(y, Tensor) else y for y in results]
 
     def on_host(self) -> tuple[Callable[..., Any], Mapping[str, Any]]:
-        """A module-level function that evaluates this call, and its keywords: plain data, for a built-in operator."""
+        """Returns a module-level function that evaluates this call, and its keywords. A built-in's can be cached."""
         operator = self.operator
         if OPERATORS.get((operator.domain, operator.name), {}).get(operator.since) is not operator:
             return evaluate_call, {"call": self}
@@ -157,7 +157,7 @@ class Call:
         return evaluate_by_name, {"operator": name, "attributes": self.attributes}
 
     def packed(self, node: ir.Node, inputs: Sequence[Any]) -> Call:
-        """With what the operator's `pack` makes of the constant inputs. The node keeps that for later compilations."""
+        """Add the result of the operator's `pack` to the attributes. The node keeps it for later compilations."""
         if self.operator.pack is None:
             return self
         constants = [x.value() if isinstance(x, Tensor) and x.is_constant else None for x in inputs]
@@ -180,7 +180,7 @@ def _contents(array: np.ndarray | None) -> Hashable:
 
 
 def read_only(value: Any) -> Any:
-    """A view for users' code, which must change neither a feed nor a weight."""
+    """Returns a view for users' code, which must change neither a feed nor a weight."""
     if not isinstance(value, np.ndarray):
         return list(map(read_only, value)) if isinstance(value, list) else value
     view = value.view()
@@ -193,13 +193,13 @@ def evaluate_call(*inputs: Any, call: Call) -> tuple[Any, ...]:
 
 
 def evaluate_by_name(*inputs: Any, operator: tuple[str, str, int], attributes: Mapping[str, Any]) -> tuple[Any, ...]:
-    """`Call.evaluate` as a host function, for values that generated code cannot hold, such as strings."""
+    """Run `Call.evaluate` as a host function, for values that generated code cannot hold, such as strings."""
     domain, name, since = operator
     return tuple(Call(OPERATORS[domain, name][since], attributes).evaluate(inputs))
 
 
 def bind(node: ir.Node, opsets: Mapping[str, int], custom: Sequence[CustomOperator] = ()) -> Call:
-    """A node's operator, with its attributes checked. Of the `custom` ones, the last that fits wins."""
+    """Find a node's operator and check its attributes. Of the `custom` ones, the last that fits wins."""
     opset = opset_of(node, opsets)
     try:
         for candidate in reversed(custom):
@@ -235,7 +235,7 @@ def _operator(node: ir.Node, opset: int) -> Operator:
 
 @functools.lru_cache(maxsize=1024)
 def _schema_attributes(domain: str, name: str, opset: int) -> Mapping[str, tuple[bool, ir.AttributeType]] | None:
-    """Whether each is required, and its type."""
+    """Returns whether each attribute of the schema is required, and its type."""
     if not onnx.defs.has(name, opset, domain):
         return None
     declared: Mapping[str, Any] = onnx.defs.get_schema(name, opset, domain).attributes
@@ -243,7 +243,7 @@ def _schema_attributes(domain: str, name: str, opset: int) -> Mapping[str, tuple
 
 
 def _check_attributes(node: ir.Node, opset: int) -> None:
-    """Against the schema. An attribute that it lacks is let through if the definition knows it."""
+    """Check a node against its schema. An attribute that the schema lacks passes if the definition takes it."""
     declared = _schema_attributes(node.domain, node.op_type, opset)
     if declared is None:
         return
@@ -285,7 +285,7 @@ def fit(node: ir.Node, operator: Operator) -> Call:
 
 
 def _check_arguments(signature: inspect.Signature, inputs: tuple[object, ...], keywords: tuple[str, ...]) -> None:
-    """An input is None if it is omitted."""
+    """`inputs` holds None for each omitted input, and a placeholder for the others."""
     parameters = signature.parameters
     try:
         bound = signature.bind(*inputs, **dict.fromkeys(keywords, ()))
@@ -301,7 +301,7 @@ def _check_arguments(signature: inspect.Signature, inputs: tuple[object, ...], k
 
 
 def given_inputs(node: ir.Node) -> list[ir.Value | None]:
-    """Without the omitted ones at the end."""
+    """Returns a node's inputs without the omitted ones at the end."""
     inputs = list(node.inputs)
     while inputs and inputs[-1] is None:
         inputs.pop()

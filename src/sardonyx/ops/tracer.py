@@ -22,10 +22,10 @@ class Tracer(Protocol):
         """Have each run call a module-level function with the NumPy values of `inputs`."""
 
     def inline(self, graph: ir.Graph, inputs: Sequence[Any], opsets: Mapping[str, int] | None = None) -> list[Any]:
-        """A graph's outputs, computed as part of this program."""
+        """Returns a graph's outputs, computed as part of this program."""
 
     def subgraph(self, graph: ir.Graph, shapes: Sequence[Sequence[Any] | None]) -> tuple[Subprogram, list[Any]]:
-        """A graph for a host function to call many times, and the outer values that it takes after its inputs.
+        """Returns a graph that a host function can call, and the outer values that it takes after its inputs.
 
         `shapes` has an entry for each input: the integers in it are sizes worth specialising on.
         """

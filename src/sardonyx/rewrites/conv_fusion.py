@@ -26,7 +26,7 @@ class _Conv:
             raise Declined("the convolution is malformed")
 
     def per_channel(self, array: np.ndarray) -> np.ndarray:
-        """What `array` broadcasts onto each channel."""
+        """Returns the value that `array` broadcasts onto each output channel."""
         shape = (1,) * (self.weights.ndim - array.ndim) + array.shape
         if (
             len(shape) > self.weights.ndim

@@ -1,4 +1,4 @@
-"""Some processors multiply a denormal number tens of times more slowly than any other."""
+"""Remove denormal weights, which some processors multiply tens of times more slowly than other numbers."""
 
 from typing import override
 
@@ -9,8 +9,8 @@ from .rules import Rule
 from .site import Declined, Site
 
 _SMALLEST_NORMAL = np.finfo(np.float32).smallest_normal
-_DOMINANT = 2.0**-26  # 2**100 times the smallest normal number
-_CHUNK = 1 << 16  # elements that are looked at together, in the cache
+_DOMINANT = 2.0**-26  # Beside a weight of 2**100 times the smallest normal number, denormals cannot matter.
+_CHUNK = 1 << 16  # Scanning this many elements at a time keeps the temporaries in the cache.
 
 
 def _has_denormals(array: np.ndarray) -> bool:

@@ -14,7 +14,7 @@ from ..tensors.tensor import Constant, NeedsValue, Tensor
 
 
 class NotEvaluated(Exception):
-    """Why a valid node is better left to a compiled program."""
+    """A valid node is better left to a compiled program. The message says why."""
 
 
 def evaluate_node(
@@ -24,7 +24,7 @@ def evaluate_node(
     custom: Sequence[CustomOperator] = (),
     max_bytes: int | None = None,
 ) -> list[Any]:
-    """The node's outputs, which may share memory with `inputs`. Together they take at most `max_bytes`."""
+    """Returns the node's outputs, which may share memory with `inputs`. Together they take at most `max_bytes`."""
     call = bind(node, opsets, custom)
     if call.operator.random or call.operator.traces:
         raise NotEvaluated("it is random" if call.operator.random else "it has a program of its own")

@@ -10,7 +10,7 @@ from .site import Declined, Site
 
 
 class ConstantFolding(Rule):
-    """A result may exceed what it is made from by `max_growth` bytes."""
+    """Replaces a node with its results, if they are at most `max_growth` bytes larger than its inputs."""
 
     op_types: tuple[str, ...] = (ANY_OPERATOR,)
 

@@ -45,7 +45,7 @@ class Rule:
 
 
 class RuleBasedTransformer:
-    """Offers each node once, from the top down and in subgraphs too, to the rules for its type and then for any."""
+    """Offers each node once, in order and in subgraphs too, to the rules for its type, then those for any type."""
 
     def __init__(self, rules: Iterable[Rule] = ()) -> None:
         self._rules: dict[tuple[str, str], list[Rule]] = defaultdict(list)
@@ -53,7 +53,7 @@ class RuleBasedTransformer:
             self.register(rule)
 
     def register(self, rule: Rule, *op_types: str) -> None:
-        """For `op_types`, or else for those that the rule names."""
+        """Register a rule for `op_types`, or else for the types that the rule names."""
         if not (op_types or rule.op_types):
             raise ValueError(f"{type(rule).__name__} names no operator type")
         for op_type in op_types or rule.op_types:

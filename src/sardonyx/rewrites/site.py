@@ -16,7 +16,7 @@ _CUSTOM = "sardonyx.custom_operators"
 
 
 class Declined(Exception):
-    """Why a rule left a node alone."""
+    """A rule left a node alone. The message says why."""
 
 
 def attach_operators(model: ir.Model, custom: Sequence[CustomOperator]) -> None:
@@ -31,7 +31,7 @@ def producer_of(value: ir.Value | None, op_type: str) -> ir.Node | None:
 
 
 def _is_constant(value: ir.Value) -> bool:
-    """Whether no run can change it. An initialiser that is also a graph input can be overridden."""
+    """Returns whether no run can change the value. An initialiser that is also a graph input can be overridden."""
     return producer_of(value, "Constant") is not None or (value.is_initializer() and not value.is_graph_input())
 
 
@@ -42,7 +42,7 @@ class Site:
         self._names = {value.name for graph in model.graphs() for value in defined_values(graph)}
 
     def constant(self, value: ir.Value | None) -> np.ndarray:
-        """Declines unless no run can change the value. The array may be shared, so it is read-only."""
+        """Returns a constant's array, and declines any other value. The array may be shared, so it is read-only."""
         if value is None or not _is_constant(value):
             raise Declined(f"{'an omitted input' if value is None else repr(value.name)} is not a constant")
         node = value.producer()
@@ -52,7 +52,7 @@ class Site:
         return read_only(array_of(value.const_value))
 
     def evaluate(self, node: ir.Node, max_growth: int | None = None) -> list[Any]:
-        """The outputs of a node whose inputs are constants. They may exceed those by `max_growth` bytes."""
+        """Compute a node whose inputs are constants. The outputs may be `max_growth` bytes larger than the inputs."""
         inputs = [None if value is None else self.constant(value) for value in given_inputs(node)]
         given = sum(x.nbytes for x in inputs if x is not None)
         limit = None if max_growth is None or node.op_type == "Constant" else given + max_growth
@@ -69,7 +69,7 @@ class Site:
         return name
 
     def add_constant(self, node: ir.Node, array: np.ndarray, stem: str | None = None) -> ir.Value:
-        """A new initialiser in the node's graph."""
+        """Add an initialiser to the node's graph."""
         name = self._new_name(stem or "constant")
         value = ir.Value(name=name, const_value=tensor_of(np.asarray(array), name))
         assert node.graph is not None
@@ -79,7 +79,7 @@ class Site:
     def add_node(
         self, before: ir.Node, op_type: str, inputs: Sequence[ir.Value | None], domain: str = "", **attributes: Any
     ) -> ir.Value:
-        """The one output of a new node."""
+        """Insert a node with one output, and return that output."""
         node = ir.node(op_type, inputs, attributes, domain=domain, name=self._new_name(op_type))
         node.outputs[0].name = self._new_name(f"{node.name}_output")
         self.opsets.setdefault(domain, 1)

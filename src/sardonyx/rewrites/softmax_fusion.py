@@ -30,7 +30,7 @@ def _kept_axes(reduction: ir.Node, site: Site) -> list[int]:
 
 
 class LogSoftmaxFusion(Rule):
-    """`s - log(sum(exp(s)))` with `s = x - max(x)`. Written out, it rounds a near certainty's logarithm to 0."""
+    """Fuses `s - log(sum(exp(s)))` with `s = x - max(x)`, which rounds the logarithm of a near certainty to 0."""
 
     op_types = ("Sub",)
 

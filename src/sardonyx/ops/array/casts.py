@@ -13,20 +13,20 @@ from ..registry import op
 
 
 def convert(x: Tensor, dtype: np.dtype, saturate: int = 1, round_mode: str = "up") -> Tensor:
-    """`x.cast`, for every pair of types."""
+    """Cast between any two types, including strings and the small floats that `Tensor.cast` does not handle."""
     require(round_mode in ROUND_MODES, f"round_mode must be 'up', 'down' or 'nearest', not {round_mode!r}")
     if x.dtype == dtype:
         return x
     require("c" not in (x.dtype.kind, dtype.kind), f"there is no cast from {x.dtype} to {dtype}")
     if x.dtype == STRING:
         x = Constant(_parsed(x.value(), dtype))
-    if dtype == STRING:  # a result that generated code cannot hold brings the node back here with constants
+    if dtype == STRING:  # Generated code cannot hold strings, so the node is evaluated again on the host.
         return Constant(_printed(elementwise(widened, x).value())) if x.is_constant else x.cast(STRING)
     return tabulate(x.shape, lambda *i: converted(x[i], dtype, bool(saturate), round_mode))
 
 
 def _parsed(texts: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    """Numbers in the widest type of `dtype`'s kind."""
+    """Parse strings into the widest type of `dtype`'s kind."""
     try:
         if not is_integer(dtype) and dtype not in SMALL_INTEGERS:
             return texts.astype(F64)
@@ -41,7 +41,7 @@ def _parsed(texts: np.ndarray, dtype: np.dtype) -> np.ndarray:
 
 
 def _printed(numbers: np.ndarray) -> np.ndarray:
-    """As ONNX Runtime prints them."""
+    """Format numbers as ONNX Runtime does."""
     if numbers.dtype.kind in "biu":
         return (numbers.view(U8) if numbers.dtype == BOOL else numbers).astype(str).astype(STRING)
     texts = np.asarray(np.char.mod("%.8g", numbers.astype(F64)), STRING).reshape(numbers.shape)

@@ -54,7 +54,7 @@ def range_(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1, 
     bounds = start, limit, delta
     if all(isinstance(x, Tensor) and (is_integer(x.dtype) or x.is_constant or isinstance(x, Table)) for x in bounds):
         return _range(*bounds, stash_type)
-    # A compiled program would serve only one value of each float.
+    # Compiling would specialise the program on the value of each float, so NumPy computes the range.
     return tracer.call(range_of_arrays, bounds, 1, stash_type=stash_type)[0]
 
 

@@ -29,7 +29,7 @@ def non_zero(x: np.ndarray) -> np.ndarray:
 
 @op("Unique", since=11, host=True)
 def unique(x: np.ndarray, *, axis: int | None = None, sorted: int = 1) -> tuple[np.ndarray, ...]:  # noqa: A002
-    """The distinct elements or slices, where each first occurs, which of them each one is, and how many each has."""
+    """Returns the distinct elements or slices, their first indices, the inverse mapping and their counts."""
     x, axis = (x.ravel(), 0) if axis is None else (x, axis_of(axis, x.ndim))
     keys = x.astype(F32) if x.dtype == BF16 else x
     if x.ndim > 1:  # slices are compared through the ranks of their elements, which serves strings and NaN too
@@ -77,7 +77,7 @@ def non_max_suppression(
 
 
 def _survivors(groups: np.ndarray, boxes: np.ndarray, corners: np.ndarray, limit: int, overlap: float) -> np.ndarray:
-    """A mask over candidates that are sorted by group and then best first. `boxes` are their columns in `corners`."""
+    """Returns a mask of the candidates to keep. They come sorted by group, then best first; `boxes` index `corners`."""
     starts = np.searchsorted(groups, groups)
     ranks = np.arange(groups.size) - starts
     chosen, unsettled = np.zeros(groups.size, bool), np.ones(groups.size, bool)

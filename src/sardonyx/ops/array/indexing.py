@@ -15,9 +15,9 @@ type Position = Sequence[Index | Expr]  # each `Expr` is an index that came from
 
 
 def locate(position: Position, shape: Sequence[Index]) -> tuple[list[Index], Expr]:
-    """Indices that lie inside a `shape` with no empty axis, and whether they are the ones that `position` asked for.
+    """Returns indices that are safe to use in `shape`, and whether `position` was in range. No axis may be empty.
 
-    The caller checks that on the value it reads or writes: a check inside an index is lost if nothing uses the index.
+    The caller attaches the check to the value that it reads or writes, since a check inside an unused index is lost.
     """
     indices: list[Index] = []
     valid = const(True, BOOL)
@@ -25,7 +25,7 @@ def locate(position: Position, shape: Sequence[Index]) -> tuple[list[Index], Exp
         if isinstance(place, Expr) and place.op == "const" and is_integer(place.dtype):
             known = int(place.detail) + (extent if place.detail < 0 else 0)
             if guards.less(-1, known) and guards.less(known, extent):
-                place = known  # a plain view, even of a free axis
+                place = known  # A constant index gives a plain view, even of a free axis.
         if not isinstance(place, Expr):
             indices.append(place)
             continue
@@ -39,14 +39,14 @@ def locate(position: Position, shape: Sequence[Index]) -> tuple[list[Index], Exp
     return indices, valid
 
 
-def has_empty_choice(position: Position, shape: Sequence[Index]) -> bool:
-    """Whether data indexes an empty axis, which has no safe element to stand in for a bad one."""
+def indexes_empty_axis(position: Position, shape: Sequence[Index]) -> bool:
+    """Returns whether data indexes an empty axis, which has no safe element to stand in for a bad index."""
     return any(isinstance(place, Expr) and guards.equal(size, 0) for place, size in zip(position, shape, strict=True))
 
 
 def read_at(x: Tensor, position: Position, message: str) -> Expr:
     indices, valid = locate(position, x.shape)
-    return check(const(0, x.dtype) if has_empty_choice(position, x.shape) else x[indices], valid, message)
+    return check(const(0, x.dtype) if indexes_empty_axis(position, x.shape) else x[indices], valid, message)
 
 
 @op("Gather")

@@ -15,7 +15,7 @@ from ...tensors.views import axes_of, axis_of
 from ..operands import integers
 from ..registry import op
 
-_LONGEST_SUM = 8  # free sizes; LLVM's time grows steeply with the terms of an address
+_MAX_TERMS = 8  # LLVM's time grows steeply with the number of free sizes that an address sums.
 
 
 @op("Identity")
@@ -27,7 +27,7 @@ def identity(x: Any) -> Any:
 def reshape(x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tensor:
     sizes = shape.sizes()
     for axis, size in enumerate(sizes):
-        # Where a free size is the one that a zero would copy, there is nothing to ask.
+        # A free size that already equals what a zero would copy needs no guard.
         if not allowzero and x.shape[axis : axis + 1] != (size,) and guards.equal(size, 0):
             require(axis < x.rank, f"the shape {guards.show(sizes)} copies a size that {guards.show(x.shape)} lacks")
             sizes[axis] = x.shape[axis]
@@ -144,15 +144,15 @@ def space_to_depth(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
 def concat(first: Tensor, *rest: Tensor, axis: int = 1) -> Tensor:
     axis, parts = axis_of(axis, first.rank), [first, *rest]
     if len({tuple(map(hint, views.replaced(part.shape, axis))) for part in parts}) > 1:
-        # As in ONNX Runtime, a part that adds nothing need not match the others: models start a list with one.
+        # As in ONNX Runtime, an empty part need not match the others, since models use one to start a list.
         parts = [part for part in parts if part.rank != first.rank or not guards.equal(part.shape[axis], 0)] or parts
-    while len(terms_of(sum(part.shape[axis] for part in parts))) > _LONGEST_SUM and len(parts) > _LONGEST_SUM:
-        parts = [_joined(parts[start : start + _LONGEST_SUM], axis) for start in range(0, len(parts), _LONGEST_SUM)]
+    while len(terms_of(sum(part.shape[axis] for part in parts))) > _MAX_TERMS and len(parts) > _MAX_TERMS:
+        parts = [_joined(parts[start : start + _MAX_TERMS], axis) for start in range(0, len(parts), _MAX_TERMS)]
     return views.concat(parts, axis)
 
 
 def _joined(parts: Sequence[Tensor], axis: int) -> Tensor:
-    """With one name for the joined size, so that no address holds a sum over all the parts."""
+    """Concatenate, and give the joined size a symbol of its own, so that no address sums over all the parts."""
     whole = views.concat(parts, axis)
     return tabulate(views.replaced(whole.shape, axis, opaque(whole.shape[axis])), lambda *i: whole[i])
 

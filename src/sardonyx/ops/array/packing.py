@@ -15,7 +15,7 @@ from ..registry import forwards, op
 def _encoding(
     *, bits: int | None = None, radix: int | None = None, group_size: int | None = None
 ) -> tuple[np.ndarray, int, int]:
-    """The worth of each digit in a group, the radix, and the bits that a group takes."""
+    """Returns the place value of each digit in a group, the radix, and the number of bits that a group takes."""
     if bits is not None:
         require(radix is None and group_size is None, "bits excludes radix and group_size")
         require(1 <= bits <= 8, f"bits must lie in [1, 8], not {bits}")
@@ -29,7 +29,7 @@ def _encoding(
 
 
 def _split(x: np.ndarray, size: int) -> np.ndarray:
-    """The last axis in runs of `size`, the last of them filled up with zeros."""
+    """Cut the last axis into runs of `size`, padding the last run with zeros."""
     runs = -(-x.shape[-1] // size)
     padded = np.zeros((*x.shape[:-1], runs * size), x.dtype)
     padded[..., : x.shape[-1]] = x
@@ -41,7 +41,7 @@ def _joined(x: np.ndarray) -> np.ndarray:
 
 
 def _regrouped(words: np.ndarray, width: int, new_width: int, dtype: np.dtype) -> np.ndarray:
-    """The low `width` bits of each word in a row, cut again into words of `new_width`."""
+    """Concatenate the low `width` bits of the words in each row, and cut them into words of `new_width` bits."""
     octets = np.ascontiguousarray(words, words.dtype.newbyteorder("<"))[..., None].view(U8)
     runs = _split(_joined(np.unpackbits(octets, -1, width, bitorder="little")), new_width)
     octets = _joined(_split(np.packbits(runs, -1, bitorder="little"), dtype.itemsize))

@@ -17,7 +17,7 @@ from ..operands import integers, scalar, single_size
 from ..registry import op
 
 
-def zero(dtype: np.dtype) -> Expr:
+def _zero(dtype: np.dtype) -> Expr:
     return const("" if dtype == STRING else 0, dtype)
 
 
@@ -38,7 +38,7 @@ def _pad(x: Tensor, pads: Sequence[Index], axes: Sequence[int] | None, mode: str
 
 
 def _extend(x: Tensor, axis: int, before: Index, after: Index, mode: str) -> Tensor:
-    """Continue one axis with its own elements: those that remain once negative amounts have cropped it."""
+    """Pad one axis with its own elements. Negative amounts crop it first."""
     front, back = (-amount if guards.less(amount, 0) else 0 for amount in (before, after))
     size, before, after = x.shape[axis] - front - back, before + front, after + back
     require(not guards.less(size, 0), f"cannot crop more than all of axis {axis} of {guards.show(x.shape)}")
@@ -79,7 +79,7 @@ def pad_by_attributes(x: Tensor, *, pads: Sequence[int], mode: str = "constant",
 def pad(
     x: Tensor, pads: Tensor, value: Tensor | None = None, axes: Tensor | None = None, *, mode: str = "constant"
 ) -> Tensor:
-    fill = zero(x.dtype) if value is None or mode != "constant" else scalar(value, "the constant value")
+    fill = _zero(x.dtype) if value is None or mode != "constant" else scalar(value, "the constant value")
     return _pad(x, pads.sizes(), integers(axes), mode, fill)
 
 
@@ -90,7 +90,7 @@ def center_crop_pad(x: Tensor, shape: Tensor, *, axes: Sequence[int] | None = No
     gaps = [size - x.shape[axis] for axis, size in zip(axes, sizes, strict=True)]
     before = [-(-gap // 2) if guards.less(gap, 0) else gap // 2 for gap in gaps]
     after = [gap - amount for gap, amount in zip(gaps, before, strict=True)]
-    return _pad(x, before + after, axes, "constant", zero(x.dtype))
+    return _pad(x, before + after, axes, "constant", _zero(x.dtype))
 
 
 @op("Trilu", since=14)
@@ -100,7 +100,7 @@ def trilu(x: Tensor, k: Tensor | None = None, *, upper: int = 1) -> Tensor:
 
     def element(*i: Index) -> Expr:
         diagonal = from_index(i[-1] - i[-2])
-        return select(diagonal >= limit if upper else diagonal <= limit, x[i], zero(x.dtype))
+        return select(diagonal >= limit if upper else diagonal <= limit, x[i], _zero(x.dtype))
 
     return tabulate(x.shape, element)
 

@@ -21,7 +21,7 @@ from .casts import convert
 
 
 def _noise(kind: str, shape: Sequence[Index], seed: float | None, tracer: Tracer) -> Tensor:
-    """float64 numbers from the standard distribution of a kind."""
+    """Draw float64 numbers with the method of NumPy's generator that `kind` names."""
     require_memory(8 * hint(full(shape, 0, F64).size))  # `full` refuses a shape that is negative
     return reshape(tracer.call(draw, [from_sizes(shape)], 1, kind=kind, stream=Stream(seed))[0], shape)
 

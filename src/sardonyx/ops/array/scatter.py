@@ -17,14 +17,14 @@ from ...tensors.updates import update
 from ...tensors.views import axis_of, full, replaced
 from ..operands import require_shape
 from ..registry import op
-from .indexing import Position, check_element_indices, has_empty_choice, locate, read_at
+from .indexing import Position, check_element_indices, indexes_empty_axis, locate, read_at
 
 _OUT_OF_RANGE = "an index is out of range"
 
 
 @dataclass(frozen=True)
 class _Targets:
-    """Where the update at `i` goes. Only updates that differ along the `ordered` axes can go to the same element."""
+    """Maps an update's index to its destination. Only updates that differ along the `ordered` axes can collide."""
 
     position: Callable[[Sequence[Index]], Position]
     ordered: Collection[int]
@@ -37,7 +37,7 @@ def _scatter(x: Tensor, updates: Tensor, targets: _Targets, reduction: str = "no
         raise InvalidGraph(f"cannot write {updates.dtype} into {x.dtype}")
     if reduction == "mean":
         return _scatter_mean(x, updates, targets)
-    if has_empty_choice(targets.position([0] * updates.rank), x.shape):
+    if indexes_empty_axis(targets.position([0] * updates.rank), x.shape):
         require(guards.equal(updates.size, 0), _OUT_OF_RANGE)
         return x
     if x.dtype == BOOL:
@@ -59,7 +59,7 @@ def _scatter(x: Tensor, updates: Tensor, targets: _Targets, reduction: str = "no
 
 
 def _scatter_arrays(x: np.ndarray, updates: np.ndarray, offsets: np.ndarray, reduction: str) -> np.ndarray:
-    """The same in NumPy, for constants. Strings and complex numbers always come this way."""
+    """Scatter constants in NumPy. Strings and complex numbers always take this path."""
     result = x.flatten()
     if reduction == "none":
         result[offsets.ravel()] = updates.ravel()

@@ -9,7 +9,7 @@ from ...tensors.tensor import Constant, Tensor, elementwise, tabulate
 from ...tensors.views import full, padded_at, replaced, reshape, section
 from ..array.indexing import gather
 from .microsoft import microsoft, refuse, split_into
-from .standard import attend, merge_heads, one_for_each, rotary_embedding, split_heads, up_to, window
+from .standard import attend, integer_vector, merge_heads, rotary_embedding, split_heads, up_to, window
 
 
 def _counting_from(starts: Tensor, length: Index) -> Tensor:
@@ -17,7 +17,7 @@ def _counting_from(starts: Tensor, length: Index) -> Tensor:
 
 
 def _cached(new: Tensor, past: Tensor | None, starts: Tensor, capacity: Index) -> Tensor:
-    """For each item of the batch: the past up to its start, then what is new, then zeros."""
+    """Returns the new cache: for each item of the batch, the past up to its start, the new entries, then zeros."""
     fits = past is None or (past.rank == 4 and guards.same_shape(replaced(past.shape, 2), replaced(new.shape, 2)))
     require(fits, f"its cache does not fit keys and values of shape {guards.show(new.shape)}")
 
@@ -75,7 +75,7 @@ def group_query_attention(
     capacity = stored if guards.less(total, stored) else total
     is_prompt = guards.equal(length, total)
     require(not guards.less(total, length), "total_sequence_length cannot be less than the queries' length")
-    ends = one_for_each(last_positions, batch, "seqlens_k") + 1
+    ends = integer_vector(last_positions, batch, "seqlens_k") + 1
 
     def start(end: Expr) -> Expr:
         first = const(0, I64) if is_prompt else end - length
@@ -114,12 +114,12 @@ def rotary(
     rotary_embedding_dim: int = 0,
     scale: float = 1,
 ) -> Tensor:
-    """The caches say how much of a head turns. One position alone is that of the first token."""
+    """The caches' width decides how many features are rotated. A single position is that of the first token."""
     require(x.rank in (3, 4) and cos.rank == 2, "it needs an input of rank 3 or 4 and caches of rank 2")
     refuse(scale=scale != 1)
     width = rotary_embedding_dim or 2 * guards.fixed(cos.shape[1])
     if positions.rank < 2:
-        positions = _counting_from(one_for_each(positions, 1, "position_ids of rank 1"), x.shape[-2])
+        positions = _counting_from(integer_vector(positions, 1, "position_ids of rank 1"), x.shape[-2])
     if guards.less(width // 2, cos.shape[1]) and guards.same_shape(cos.shape, sin.shape):
         cos, sin = (section(cache, 1, 0, width // 2) for cache in (cos, sin))
     heads = num_heads or guards.fixed(x.shape[-1]) // max(width, 1)

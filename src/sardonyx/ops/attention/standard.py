@@ -23,11 +23,11 @@ from ..nn.normalization import softmax
 from ..registry import op
 from ..tracer import Tracer
 
-type Rule = Callable[[Index, Index, Index], Expr]  # whether, in an item of the batch, a query may attend to a key
+type MaskRule = Callable[[Index, Index, Index], Expr]  # whether, in an item of the batch, a query may attend to a key
 
 
 class Stages(NamedTuple):
-    """The steps from scores to output. Those that nothing reads are never stored."""
+    """The intermediate results of attention. Those that nothing reads are never stored."""
 
     scores: Tensor
     capped: Tensor
@@ -37,7 +37,7 @@ class Stages(NamedTuple):
 
 
 def split_heads(x: Tensor, heads: Index) -> Tensor:
-    """From (batch, sequence, heads * size)."""
+    """Turn (batch, sequence, heads * size) into (batch, heads, sequence, size)."""
     fits = x.rank == 3 and guards.less(0, heads) and guards.equal(x.shape[2] % heads, 0)
     require(fits, f"cannot split {guards.show(x.shape)} into {heads} heads")
     return transpose(reshape(x, (*x.shape[:2], heads, guards.fixed(x.shape[2]) // heads)), (0, 2, 1, 3))
@@ -53,16 +53,16 @@ def with_past(k: Tensor, v: Tensor, past_k: Tensor | None, past_v: Tensor | None
     return (k, v) if past_k is None or past_v is None else (concat([past_k, k], 2), concat([past_v, v], 2))
 
 
-def one_for_each(x: Tensor, count: Index, name: str) -> Tensor:
-    """`x` as an int64 vector with an element for each item of the batch."""
+def integer_vector(x: Tensor, count: Index, name: str) -> Tensor:
+    """Returns `x` as an int64 vector of `count` elements."""
     require(guards.equal(x.size, count), f"{name} must have shape {guards.show([count])}, not {guards.show(x.shape)}")
     return reshape(x, [count]).cast(I64)
 
 
-def window(start: Index | Tensor, left: int = -1, right: int = -1) -> list[Rule]:
-    """Query `i` stands at `start + i`, and sees so many keys on each side. A negative number means all."""
+def window(start: Index | Tensor, left: int = -1, right: int = -1) -> list[MaskRule]:
+    """Let query `i`, at position `start + i`, see `left` and `right` keys around it. A negative count means all."""
 
-    def at_most(limit: int, sign: int) -> Rule:
+    def at_most(limit: int, sign: int) -> MaskRule:
         if isinstance(start, Tensor):
             return lambda n, i, j: (from_index(j - i) - start[n]) * sign <= limit
         return lambda _, i, j: below((j - i - start) * sign, limit + 1)
@@ -70,7 +70,7 @@ def window(start: Index | Tensor, left: int = -1, right: int = -1) -> list[Rule]
     return [at_most(limit, sign) for limit, sign in ((left, -1), (right, 1)) if limit >= 0]
 
 
-def up_to(lengths: Tensor) -> Rule:
+def up_to(lengths: Tensor) -> MaskRule:
     return lambda n, _, j: from_index(j) < lengths[n]
 
 
@@ -88,7 +88,7 @@ def _check_operands(q: Tensor, k: Tensor, v: Tensor) -> None:
 
 
 def _grouped_product(a: Tensor, b: Tensor) -> Tensor:
-    """Each head of `b` serves a run of heads of `a`."""
+    """Multiply head by head, where each head of `b` serves a group of consecutive heads of `a`."""
     heads, groups = guards.fixed(a.shape[1]), guards.fixed(b.shape[1])
     if heads == groups:
         return matmul(a, b)
@@ -102,7 +102,7 @@ def _scores(q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Tensor:
     return _grouped_product(q.cast(wide), transpose(k.cast(wide), (0, 1, 3, 2))) * factor
 
 
-def _masked(scores: Tensor, masks: Sequence[Tensor], rules: Sequence[Rule]) -> Tensor:
+def _masked(scores: Tensor, masks: Sequence[Tensor], rules: Sequence[MaskRule]) -> Tensor:
     fitted = [broadcastable(mask, scores.shape) for mask in masks]
 
     def element(n: Index, head: Index, i: Index, j: Index) -> Expr:
@@ -116,7 +116,7 @@ def _masked(scores: Tensor, masks: Sequence[Tensor], rules: Sequence[Rule]) -> T
 
 
 def _weights(scores: Tensor, sinks: Tensor | None) -> Tensor:
-    """Softmax, but a row with nothing to attend to is zero. A sink is one more score, which has no value."""
+    """Softmax in which a fully masked row gives zeros. A sink is an extra score that only adds to the denominator."""
     top = reduce_axes(scores, "max", [3])
     top = elementwise(lambda x: select(x.equals(-np.inf), 0, x), top if sinks is None else top.max(sinks))
     powers = (scores - top).apply("decay")
@@ -131,12 +131,12 @@ def attend(
     v: Tensor,
     scale: float | None,
     masks: Sequence[Tensor | None] = (),
-    rules: Sequence[Rule] = (),
+    rules: Sequence[MaskRule] = (),
     softcap: float = 0,
     sinks: Tensor | None = None,
     precision: np.dtype = F32,
 ) -> Stages:
-    """Masks of bool say which scores count, and others are added to them. Nothing is computed in less than float32."""
+    """Boolean masks select scores, and other masks are added to them. Nothing is computed in less than float32."""
     scores = _scores(q, k, v, scale)
     capped = (scores / softcap).apply("tanh") * softcap if softcap > 0 else scores
     masked = _masked(capped, [mask for mask in masks if mask is not None], rules)
@@ -179,7 +179,7 @@ def attention(
     start: Index | Tensor = 0 if past_key is None else past_key.shape[2]
     rules = []
     if lengths is not None:
-        lengths = one_for_each(lengths, q.shape[0], "nonpad_kv_seqlen")
+        lengths = integer_vector(lengths, q.shape[0], "nonpad_kv_seqlen")
         start, rules = lengths - q.shape[2], [up_to(lengths)]
     rules += window(start, left_window_size, 0 if is_causal else right_window_size)
     if mask is not None and mask.dtype != BOOL:
@@ -218,7 +218,7 @@ def flex_attention(
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: int) -> Tensor:
-    """Turn pairs of the leading features of each head. `cos` and `sin` are (batch, sequence, pairs)."""
+    """Rotate pairs of the leading features of each head. `cos` and `sin` are (batch, sequence, pairs)."""
     require(x.rank == 4 and cos.rank == sin.rank == 3, "its input or its caches have the wrong rank")
     pairs, size = guards.fixed(cos.shape[2]), guards.fixed(x.shape[3])
     require(0 < 2 * pairs <= size, f"caches for {pairs} pairs do not fit heads of size {size}")
@@ -229,11 +229,11 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: int) -> Tensor:
     def element(n: Index, head: Index, t: Index, outer: Index, inner: Index) -> Expr:
         pair, side = (outer, inner) if interleaved else (inner, outer)
         own, other = (x[n, head, t, pair * 2 + s if interleaved else s * pairs + pair] for s in (side, 1 - side))
-        turn = other.cast(wide) * sin[n, t, pair]
-        return (own.cast(wide) * cos[n, t, pair] + select(below(side, 1), -turn, turn)).cast(x.dtype)
+        cross_term = other.cast(wide) * sin[n, t, pair]
+        return (own.cast(wide) * cos[n, t, pair] + select(below(side, 1), -cross_term, cross_term)).cast(x.dtype)
 
-    turned = tabulate((*x.shape[:3], *((pairs, 2) if interleaved else (2, pairs))), element)
-    return concat([reshape(turned, (*x.shape[:3], 2 * pairs)), section(x, 3, 2 * pairs, size - 2 * pairs)], 3)
+    rotated = tabulate((*x.shape[:3], *((pairs, 2) if interleaved else (2, pairs))), element)
+    return concat([reshape(rotated, (*x.shape[:3], 2 * pairs)), section(x, 3, 2 * pairs, size - 2 * pairs)], 3)
 
 
 @op("RotaryEmbedding", since=23)

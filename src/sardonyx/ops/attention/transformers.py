@@ -16,7 +16,7 @@ from ..operands import plus
 from ..quantized.products import matmul_integer_to_float
 from ..registry import forwards
 from .microsoft import microsoft, refuse, split_into
-from .standard import Stages, attend, merge_heads, one_for_each, split_heads, window, with_past
+from .standard import Stages, attend, integer_vector, merge_heads, split_heads, window, with_past
 
 
 def _unstacked(x: Tensor, count: int, axis: int) -> list[Tensor]:
@@ -24,10 +24,10 @@ def _unstacked(x: Tensor, count: int, axis: int) -> list[Tensor]:
 
 
 def _padding_bias(mask: Tensor, batch: Index, total: Index, penalty: float) -> Tensor:
-    """From lengths, from ends followed by starts, or from ones and zeros for each key or each query and key."""
+    """Returns a bias for the scores. `mask` holds lengths, ends then starts, or a flag for each key or each score."""
     if mask.rank == 1:
         has_starts = not guards.equal(mask.shape[0], batch)
-        limits = one_for_each(mask, batch * (1 + has_starts), "a mask of lengths")
+        limits = integer_vector(mask, batch * (1 + has_starts), "a mask of lengths")
 
         def kept(n: Index, j: Index) -> Expr:
             before_end = from_index(j) < limits[n]
@@ -76,7 +76,7 @@ def _attend_to_self(
     past_present_share_buffer: int = 0,
     **attributes: Any,
 ) -> tuple[Tensor, ...]:
-    """`past`, and the present that follows the output, hold keys and values along their first axis."""
+    """`past` and the returned present stack the keys and the values along their first axis."""
     refuse(do_rotary=do_rotary, past_present_share_buffer=past_present_share_buffer)
     require(projected.rank == 3 and len(sizes) in (0, 3), "it needs an input of rank 3, and sizes for Q, K and V")
     sizes = sizes or [guards.fixed(projected.shape[2]) // 3] * 3

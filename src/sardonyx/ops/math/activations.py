@@ -3,6 +3,7 @@
 import inspect
 import math
 from collections.abc import Callable
+from functools import partial
 
 import ml_dtypes
 
@@ -47,14 +48,12 @@ def elu(x: Tensor, *, alpha: float = 1) -> Tensor:
     return elementwise(lambda v: select(v < 0, v.apply("expm1") * alpha, v), x)
 
 
-@op("Selu", widen=True)
-def selu_with_short_defaults(x: Tensor, *, alpha: float = 1.6732, gamma: float = 1.0507) -> Tensor:
-    return selu(x, alpha=alpha, gamma=gamma)
-
-
 @op("Selu", since=6, widen=True)
 def selu(x: Tensor, *, alpha: float = 1.67326319217681884765625, gamma: float = 1.05070102214813232421875) -> Tensor:
     return elu(x, alpha=alpha) * gamma
+
+
+op("Selu", widen=True)(partial(selu, alpha=1.6732, gamma=1.0507))  # Before opset 6 the defaults have fewer digits.
 
 
 @op("Celu")

@@ -9,7 +9,7 @@ from ...symbolic.expr import Expr, check, const, require, select
 from ...tensors.conversions import widened
 from ...tensors.tensor import Tensor, elementwise
 from ...tensors.views import reshape
-from ..nn.centring import centred
+from ..nn.centring import subtract_own_mean
 from ..registry import op
 
 
@@ -31,7 +31,7 @@ def _binary(
     stepwise: bool = False,
     special: Callable[[Tensor, Tensor], Tensor | None] = lambda a, b: None,
 ) -> None:
-    """`special` gives the result for operands that have a better way to it than `function`."""
+    """Register a broadcasting operator. `special` may return a more accurate result for operands that it knows."""
 
     @op(name, since=7, stepwise=stepwise)
     def broadcasting(a: Tensor, b: Tensor) -> Tensor:
@@ -49,7 +49,7 @@ def nonzero(divisor: Expr) -> Expr:
 
 
 def _integer_power(base: Expr, exponent: Expr) -> Expr:
-    """Exact, by squaring. A negative exponent divides, which leaves nothing unless the base is 1 or -1."""
+    """Exponentiate exactly, by squaring. A negative exponent gives 0 unless the base is 1 or -1."""
     inverse = exponent < 0
     base = check(base, ~inverse | ~base.equals(0), "integer division by zero")
     # Past 63 only the parity matters, since all bases but 0, 1 and -1 overflow.
@@ -90,7 +90,7 @@ def _power(base: Expr, exponent: Expr) -> Expr:
 
 
 _binary("Add", lambda a, b: a + b)
-_binary("Sub", lambda a, b: a - b, special=centred)
+_binary("Sub", lambda a, b: a - b, special=subtract_own_mean)
 _binary("Mul", lambda a, b: a * b)
 _binary("Div", lambda a, b: a / nonzero(b))
 _binary("Pow", _power)
@@ -115,7 +115,7 @@ def bit_shift(x: Tensor, amount: Tensor, *, direction: str) -> Tensor:
 
 
 def _floored_remainder(a: Expr, b: Expr) -> Expr:
-    """The remainder with the divisor's sign."""
+    """Returns the remainder that has the divisor's sign."""
     rest = a.apply("rem", nonzero(b))
     zero = rest if is_integer(a.dtype) else select(b < 0, -abs(rest), abs(rest))
     return select(rest.equals(0), zero, select((rest < 0) ^ (b < 0), rest + b, rest))

@@ -75,7 +75,7 @@ def _sizes(operands: Sequence[Operand]) -> Sizes:
 
 
 def _arranged(operand: Operand, order: Sequence[Label], sizes: Sizes) -> Tensor:
-    """A view with one axis for each label of `order`. The operand is read at 0 along any label that is left out."""
+    """Returns a view with one axis for each label of `order`. Any other label is read at index 0."""
 
     def element(*indices: Index) -> Expr:
         at = dict(zip(order, indices, strict=True))
@@ -85,7 +85,7 @@ def _arranged(operand: Operand, order: Sequence[Label], sizes: Sizes) -> Tensor:
 
 
 def _distinct(operand: Operand, sizes: Sizes) -> Operand:
-    """With diagonals taken, and without the axes that broadcast."""
+    """Take the diagonals of repeated labels, and drop the axes that broadcast."""
     own = dict(zip(operand.labels, operand.tensor.shape, strict=True))
     labels = [label for label, size in own.items() if guards.equal(size, sizes[label])]
     return Operand(_arranged(operand, labels, sizes), labels)

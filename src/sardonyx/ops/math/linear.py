@@ -17,7 +17,7 @@ from ..operands import require_shape
 from ..registry import forwards, op
 from .activations import fused_activation
 
-_DENSE_ADVANTAGE = 8  # how much more arithmetic a tiled product does in the time that a plain reduction takes
+_DENSE_ADVANTAGE = 8  # A tiled product does about this many times more arithmetic a second than a plain reduction.
 
 
 @op("MatMul")
@@ -31,7 +31,7 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
 
 
 def transposed(x: Tensor, wanted: int) -> Tensor:
-    """With its last two axes swapped, if it has two."""
+    """Swap the last two axes if that is `wanted` and `x` has two."""
     return move_axis(x, -1, -2) if wanted and x.rank > 1 else x
 
 

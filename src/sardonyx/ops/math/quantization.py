@@ -1,4 +1,4 @@
-"""Between real numbers and their quantised codes."""
+"""Conversion between real numbers and their quantised codes."""
 
 from dataclasses import replace
 
@@ -19,18 +19,18 @@ from ..array.casts import convert
 from ..operands import scalar
 from ..registry import op
 
-_FAR = 2**20  # from any code of 16 bits or fewer
-_NIBBLES = {np.dtype("int4"): I8, np.dtype("uint4"): U8}  # each with the bytes that hold it
-_WORTH_KEEPING_SMALL = 1 << 16  # elements; fewer stay in the cache as floats
+_FAR = 2**20  # This is beyond every code of 16 bits or fewer, and well within int32.
+_NIBBLES = {np.dtype("int4"): I8, np.dtype("uint4"): U8}  # Each maps to the byte type that holds it.
+_WORTH_KEEPING_SMALL = 1 << 16  # Weights with fewer elements stay in the cache even as floats.
 
 
 def per_tensor(parameter: Tensor) -> Tensor:
-    """A scale or zero point that serves a whole tensor."""
+    """Returns a scale or zero point that serves a whole tensor as a scalar."""
     return tabulate((), lambda: scalar(parameter, "this scale or zero point"))
 
 
 def spread(parameter: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor:
-    """Scales or zero points, for all of `x`, each slice along `axis` or each block along it, ready to broadcast."""
+    """Shape per-tensor, per-axis or per-block scales or zero points so that they broadcast against `x`."""
     require(block_size >= 0, f"block_size must not be negative, but is {block_size}")
     if guards.equal(parameter.size, 1):
         return per_tensor(parameter)
@@ -46,14 +46,14 @@ def spread(parameter: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tens
     return reshape(parameter, wanted + (1,) * (x.rank - axis - 1))
 
 
-def centred(codes: Tensor, zero_point: Tensor | None) -> Tensor:
-    """The codes less their zero point, exactly: as int32, or as float32 if they are floats."""
+def minus_zero_point(codes: Tensor, zero_point: Tensor | None) -> Tensor:
+    """Subtract the zero point exactly: in int32, or in float32 if the codes are floats."""
     wide = F32 if codes.dtype in SMALL_FLOATS or is_float(codes.dtype) else I32
     return convert(codes, wide) if zero_point is None else convert(codes, wide) - convert(zero_point, wide)
 
 
 def encoded(steps: Tensor, zero_point: Tensor, saturate: int = 1, near: bool = False) -> Tensor:
-    """The codes, of the zero point's type, nearest to `steps` past it. `near` says that those are well within int32."""
+    """Round `steps`, add the zero point and saturate to its type. `near` promises that they fit well in int32."""
     dtype = zero_point.dtype
     require(
         dtype in SMALL_FLOATS or dtype in SMALL_INTEGERS or (is_integer(dtype) and dtype.itemsize <= 4),
@@ -66,7 +66,7 @@ def encoded(steps: Tensor, zero_point: Tensor, saturate: int = 1, near: bool = F
         if dtype in SMALL_FLOATS:
             return converted(select(zero.equals(0), step, step + zero), dtype, bool(saturate))
         low, high = integer_range(dtype)
-        if wide == F32:  # in this order it is a few instructions
+        if wide == F32:  # Clamping the integers takes the fewest instructions.
             bounded = step if near else select(step > -_FAR, step, -_FAR).min(_FAR)  # NaN becomes the lowest code
             return converted((bounded.apply("round").cast(I32) + zero.cast(I32)).max(low).min(high), dtype)
         level = step.apply("round") + zero
@@ -76,19 +76,19 @@ def encoded(steps: Tensor, zero_point: Tensor, saturate: int = 1, near: bool = F
 
 
 def requantized(sums: Tensor, scale: Tensor, y_scale: Tensor, y_zero: Tensor) -> Tensor:
-    """One float32 multiplication, as in ONNX Runtime, so that ties fall the same way."""
+    """Rescale sums to codes with one float32 multiplication, as ONNX Runtime does, so that ties round alike."""
     factor = scale / per_tensor(y_scale).cast(F32)
     near = factor.is_constant and bool((abs(factor.value()) <= 0.5).all())
     return encoded(sums.cast(F32) * factor, per_tensor(y_zero), near=near)
 
 
 def keeps_order(x: Coded) -> bool:
-    """Whether distinct codes stand for distinct numbers, in the same order."""
+    """Returns whether distinct codes stand for distinct numbers, in the same order."""
     return x.is_uniform_bytes and x.scale.is_constant and bool(1e-30 < x.scale.value() < 1e30)
 
 
-def _is_coded_so(x: Coded, scale: Tensor, zero: Tensor) -> bool:
-    """Whether quantising it with these gives its codes back."""
+def _round_trips(x: Coded, scale: Tensor, zero: Tensor) -> bool:
+    """Returns whether quantising `x` with this scale and zero point gives its own codes back."""
 
     def same(own: Tensor | None, given: Tensor) -> bool:
         if own is None or not (own.is_constant and given.is_constant):
@@ -120,7 +120,7 @@ def quantize(
     known = coded(x) if working == scale.dtype == F32 and guards.equal(scale.size, 1) else None
     if known is not None and known.zero is None and is_integer(dtype) and guards.equal(zero_point.size, 1):
         return requantized(known.codes, known.scale, scale, zero_point)
-    if known is not None and _is_coded_so(known, scale, zero_point):
+    if known is not None and _round_trips(known, scale, zero_point):
         return known.codes
     steps = convert(x, working) / spread(convert(scale, working), x, axis, block_size)
     return encoded(steps, spread(zero_point, x, axis, block_size), saturate)
@@ -142,7 +142,7 @@ def dequantize(
     scale, mixed = convert(scale, F32), zero_point is not None and zero_point.dtype != x.dtype
     if x.dtype not in (*BYTES, *_NIBBLES, I32) or dtype != F32 or mixed:
         zero = None if zero_point is None else spread(zero_point, x, axis, block_size)
-        return (centred(x, zero).cast(F32) * spread(scale, x, axis, block_size)).cast(dtype)
+        return (minus_zero_point(x, zero).cast(F32) * spread(scale, x, axis, block_size)).cast(dtype)
     bits, held = (4, _NIBBLES[x.dtype]) if x.dtype in _NIBBLES else (8, x.dtype)
     x, zero = convert(x, held), Constant(0, held) if zero_point is None else convert(zero_point, held)
     known = Coded(x, spread(scale, x, axis, block_size), spread(zero, x, axis, block_size))
@@ -155,7 +155,7 @@ def dequantize(
 
 
 def _as_weights(x: Coded, scale: Tensor, zero: Tensor, bits: int, block: int) -> Coded:
-    """A constant matrix that a float product can read as codes. `scale` and `zero` have a row for each block."""
+    """Let a float product read a large constant matrix as codes. `scale` and `zero` have a row for each block."""
     if not BlockCodes.suits(block) or hint(x.codes.size) < _WORTH_KEEPING_SMALL:
         return x
     return replace(x, blocks=lambda: in_blocks(x.codes.value(), scale.value(), zero.value(), bits, block))

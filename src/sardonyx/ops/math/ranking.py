@@ -1,4 +1,4 @@
-"""Where along an axis the largest or smallest elements are."""
+"""Operators that find the largest or smallest elements along an axis."""
 
 from ...symbolic import guards
 from ...symbolic.dtypes import I32, I64
@@ -13,10 +13,10 @@ from ..operands import single_size
 from ..registry import op
 
 
-def best_place(x: Tensor, axis: int, combine: str, last: bool = False) -> Tensor:
-    """The index of the min or max along `axis`, which stays with size 1. NaN beats every number."""
+def arg_extreme(x: Tensor, axis: int, combine: str, last: bool = False) -> Tensor:
+    """Returns the index of the min or max along `axis`, which is kept with size 1. NaN beats every number."""
     size, best = x.shape[axis], reduce_axes(x, combine, [axis])
-    dtype = I32 if guards.less(size, 2**31) else I64  # twice the lanes
+    dtype = I32 if guards.less(size, 2**31) else I64  # A vector holds twice as many int32 indices.
 
     def candidate(*i: Index) -> Expr:
         wins = x[i].equals(best[i]) | x[i].is_nan()
@@ -29,7 +29,7 @@ def _arg(name: str, combine: str) -> None:
     @op(name)
     def arg(x: Tensor, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Tensor:
         axis = axis_of(axis, x.rank)
-        places = best_place(x, axis, combine, bool(select_last_index))
+        places = arg_extreme(x, axis, combine, bool(select_last_index))
         require(
             guards.less(0, x.shape[axis]) or guards.equal(places.size, 0),
             f"axis {axis} of {guards.show(x.shape)} has no element to choose",
@@ -44,7 +44,7 @@ _arg("ArgMin", "min")
 @op("Hardmax", since=13)
 def hardmax(x: Tensor, *, axis: int = -1) -> Tensor:
     axis = axis_of(axis, x.rank)
-    places = best_place(x, axis, "max")
+    places = arg_extreme(x, axis, "max")
     return tabulate(x.shape, lambda *i: places[i].equals(from_index(i[axis])).cast(x.dtype))
 
 

@@ -16,7 +16,7 @@ type Reducer = Callable[[Tensor, Sequence[int], bool], Tensor]
 
 
 def _reduction(name: str, axes_as_input_since: int = 18) -> Callable[[Reducer], Reducer]:
-    """Register `reducer(x, axes, keep)` in both of ONNX's forms."""
+    """Register `reducer(x, axes, keep)` with the axes as an attribute and, from a later opset, as an input."""
 
     def register(reducer: Reducer) -> Reducer:
         @op(name, widen=True)
@@ -82,7 +82,7 @@ def reduce_log_sum(x: Tensor, axes: Sequence[int], keep: bool) -> Tensor:
 @_reduction("ReduceLogSumExp")
 def reduce_log_sum_exp(x: Tensor, axes: Sequence[int], keep: bool) -> Tensor:
     real = _real(x)
-    # Subtracting the peak prevents overflow, but an infinite one would make NaN of itself.
+    # Subtracting the peak prevents overflow, but subtracting an infinite peak from itself would give NaN.
     shift = elementwise(lambda peak: select(abs(peak) < math.inf, peak, 0), reduce_max(real, axes, True))
     y = reduce_log_sum((real - shift).apply("exp"), axes, True) + shift
     return reshape(y, [size for axis, size in enumerate(y.shape) if keep or axis not in axes]).cast(x.dtype)

@@ -14,7 +14,7 @@ _SHORT_FRAME = 32
 
 
 def _numbers(x: np.ndarray) -> np.ndarray:
-    """Real or complex numbers, from a last axis that holds their one or two parts."""
+    """Returns real or complex numbers from a last axis that holds their one or two parts."""
     require(x.shape[-1:] in ((1,), (2,)), f"the last axis of the shape {list(x.shape)} must have size 1 or 2")
     wide = np.ascontiguousarray(x, F64 if x.dtype == F64 else F32)
     return (wide.view(f"c{2 * wide.itemsize}") if x.shape[-1] == 2 else wide)[..., 0]
@@ -79,7 +79,7 @@ def stft(
 
 
 def _cosine_window(size: np.ndarray, periodic: int, output_datatype: int, *weights: float) -> np.ndarray:
-    """The sum of a constant and harmonics of one cosine."""
+    """Returns a generalised cosine window, whose `weights` multiply the harmonics from 0 up."""
     count = item(size, "the size")
     require(count >= 0, f"the size cannot be negative, but is {count}")
     require_memory(8 * count * (1 + 2 * len(weights)))

@@ -21,7 +21,7 @@ from .scores import as_rows, class_labels, ml, real
 
 
 def _per_feature(values: Sequence[float], x: Tensor) -> Tensor:
-    """One value for each feature of `x`, or one for all."""
+    """Returns a constant that broadcasts against `x`, from one value for each feature or one for all."""
     return broadcastable(Constant(np.squeeze(values), x.dtype), x.shape)
 
 
@@ -111,7 +111,7 @@ def label_encoder_1(x: Any, *, classes_strings: Sequence[str], **attributes: Any
 
 
 def _given(name: str, tensor: np.ndarray | None, *lists: Sequence[Any] | None) -> np.ndarray:
-    """The one form in which an attribute is given: a tensor, or a list of floats, integers or strings."""
+    """Returns an attribute that may be given as a tensor, or as a list of floats, integers or strings."""
     forms = [
         np.array(items, dtype) for items, dtype in zip(lists, (F32, I64, STRING), strict=True) if items is not None
     ]

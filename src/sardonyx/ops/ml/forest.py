@@ -32,7 +32,7 @@ MEMBER, LEAF = 6, 7
 
 
 class Branches(NamedTuple):
-    """As `TreeWalk` takes them. `is_leaf` is in the model's own order of nodes."""
+    """The node tables that `TreeWalk` takes. Only `is_leaf` is in the model's own order of nodes."""
 
     roots: np.ndarray
     features: np.ndarray
@@ -42,7 +42,7 @@ class Branches(NamedTuple):
 
 
 class Leaves(NamedTuple):
-    """What each leaf gives to which target. Rows are filled up with a target one past the last."""
+    """The weight that each leaf adds to each of its targets. Rows are padded with the target `target_count`."""
 
     targets: np.ndarray
     weights: np.ndarray
@@ -62,9 +62,9 @@ def branches(
     missing_is_true: np.ndarray,
     members: np.ndarray | None = None,
 ) -> Branches:
-    """Where a row goes. `children` are the false ones, then the true ones.
+    """Check the nodes and build their tables. `children` has a row of false children, then one of true children.
 
-    `members` are the values of each set in turn, with NaN after each.
+    `members` holds the values of each set in turn, with NaN after each set.
     """
     count = len(tests)
     sizes = {len(features), len(thresholds), children.shape[1], len(missing_is_true)}
@@ -94,7 +94,7 @@ def branches(
 def _without_sets(
     features: np.ndarray, thresholds: np.ndarray, successors: np.ndarray, nodes: np.ndarray, members: np.ndarray | None
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Each of `nodes` tests for a member of a set. It becomes a chain of new nodes, each of which tests for one."""
+    """Replace each of `nodes`, which tests for membership of a set, with a chain of tests for equality."""
     members = np.zeros(0) if members is None else members.astype(F64).ravel()
     is_member = ~np.isnan(members)
     sets = np.cumsum(~is_member)[is_member]
@@ -112,55 +112,54 @@ def _without_sets(
     )
 
 
-def leaves(paths: Branches, nodes: np.ndarray, targets: np.ndarray, weights: np.ndarray, count: int) -> Leaves:
-    """From the weights that `nodes` give to `count` targets."""
+def leaves(node_table: Branches, nodes: np.ndarray, targets: np.ndarray, weights: np.ndarray, count: int) -> Leaves:
+    """Build the leaf tables from parallel lists of nodes, targets and weights. There are `count` targets."""
     require(len(nodes) == len(targets) == len(weights), "its attributes for leaves differ in length")
-    require(_within(nodes, len(paths.is_leaf)), "a weight belongs to a node that does not exist")
+    require(_within(nodes, len(node_table.is_leaf)), "a weight belongs to a node that does not exist")
     require(count > 0 and _within(targets, count), f"a leaf has a weight for none of its {count} targets")
-    reachable = paths.is_leaf[nodes]
-    owners = (np.cumsum(paths.is_leaf) - 1)[nodes[reachable]]
+    reachable = node_table.is_leaf[nodes]
+    owners = (np.cumsum(node_table.is_leaf) - 1)[nodes[reachable]]
     order = np.argsort(owners, kind="stable")
     places = owners[order], np.arange(len(owners)) - np.searchsorted(owners[order], owners[order])
-    shape = paths.is_leaf.sum(), places[1].max(initial=0) + 1
+    shape = node_table.is_leaf.sum(), places[1].max(initial=0) + 1
     table = Leaves(np.full(shape, count, I32), np.zeros(shape, F64), count)
     table.targets[places], table.weights[places] = targets[reachable][order], weights[reachable][order]
     return table
 
 
-def score(x: Tensor, paths: Branches, gifts: Leaves, aggregate: str) -> Tensor:
-    """Each row's total for each target, in float64. A target that no leaf mentions gets 0."""
+def score(x: Tensor, node_table: Branches, leaf_table: Leaves, aggregate: str) -> Tensor:
+    """Returns each row's total for each target, in float64. A target that no leaf mentions gets 0."""
     require(aggregate in AGGREGATES, f"{aggregate!r} is not an aggregate_function")
-    width, (leaf_count, slots), count = int(paths.features.max(initial=0)) + 1, gifts.targets.shape, gifts.target_count
+    roots, features, thresholds, successors, _ = node_table
+    width, (leaf_count, slots) = int(features.max(initial=0)) + 1, leaf_table.targets.shape
+    count = leaf_table.target_count
     require(
         guards.less(width - 1, x.shape[1]), f"its trees read {width} features, but its input has {hint(x.shape[1])}"
     )
     x = x.cast(F32 if x.dtype in (F32, *HALVES) else F64)
-    reached = TreeWalk(
-        x, paths.roots, paths.features, paths.thresholds, paths.successors, len(paths.features) - leaf_count
-    )
+    reached = TreeWalk(x, roots, features, thresholds, successors, len(features) - leaf_count)
     (rows, trees), combine = reached.shape, {"MIN": "min", "MAX": "max"}.get(aggregate, "add")
     nothing = identity(combine, F64)
 
     def leaf(row: Index, tree: Index) -> Index:
         return as_index(reached[row, tree], leaf_count)
 
-    if 4 * slots >= count:  # most leaves speak of most targets
+    if 4 * slots >= count:  # The leaves mention enough of the targets for a dense table to pay.
         require_memory(8 * leaf_count * count)
         table = np.full((leaf_count, count + 1), nothing.detail)
-        FUNCTIONS[combine].at(table, (np.arange(leaf_count)[:, None], gifts.targets), gifts.weights)  # type: ignore[attr-defined]
+        FUNCTIONS[combine].at(table, (np.arange(leaf_count)[:, None], leaf_table.targets), leaf_table.weights)  # type: ignore[attr-defined]
         dense = Constant(table[:, :count].copy())
         totals = reduce((rows, count), [trees], combine, lambda i, r: dense[leaf(i[0], r[0]), i[1]])
     else:
-        targets, weights = Constant(gifts.targets), Constant(gifts.weights)
+        targets, weights = Constant(leaf_table.targets), Constant(leaf_table.weights)
 
-        def give(current: Tensor, i: list[Index]) -> tuple[tuple[Index, Index], Expr]:
-            gift = leaf(i[0], i[1]), i[2]
-            place = i[0], as_index(targets[gift], count + 1)
-            return place, current[place].apply(combine, weights[gift])
+        def accumulate(current: Tensor, i: list[Index]) -> tuple[tuple[Index, Index], Expr]:
+            entry = leaf(i[0], i[1]), i[2]
+            place = i[0], as_index(targets[entry], count + 1)
+            return place, current[place].apply(combine, weights[entry])
 
-        totals = section(
-            update(full((rows, count + 1), nothing.detail, F64), (rows, trees, slots), (1, 2), give), 1, 0, count
-        )
+        start = full((rows, count + 1), nothing.detail, F64)
+        totals = section(update(start, (rows, trees, slots), (1, 2), accumulate), 1, 0, count)
     if combine != "add":
         return elementwise(lambda total: select(total.equals(nothing), 0, total), totals)
     return totals / trees if aggregate == "AVERAGE" else totals

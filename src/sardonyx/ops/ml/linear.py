@@ -19,7 +19,7 @@ from .scores import as_rows, best_labels, class_labels, ml, real, transformed, t
 
 
 def _vectors(values: Sequence[float], count: int, x: Tensor) -> np.ndarray:
-    """`count` vectors, each as long as a row of `x`."""
+    """Cut `values` into `count` vectors, each as long as a row of `x`."""
     fits = count > 0 and len(values) % count == 0 and guards.equal(x.shape[1], len(values) // count)
     require(fits, f"{len(values)} values are not {count} vectors for an input of shape {guards.show(x.shape)}")
     return np.array(values, x.dtype).reshape(count, -1)
@@ -62,13 +62,13 @@ def linear_classifier(
     if count == 1 and len(labels) == 2:
         ranked = two_sided(scores)
         scores = two_sided(scores, total=1) if post_transform in ("NONE", "PROBIT") else ranked
-    elif count == 1:  # with no name for a second class, the label is the side
+    elif count == 1:  # No second class is named, so the label is 0 or 1 by the score's sign.
         ranked, labels = two_sided(scores), np.array(["0", "1"] if classlabels_strings else [0, 1], labels.dtype)
     return best_labels(ranked, labels, tracer), transformed(scores, post_transform)
 
 
-def _similarities(x: Tensor, vectors: np.ndarray, kernel: str, parameters: Sequence[float]) -> Tensor:
-    """The kernel of each row and each support vector."""
+def _kernel_matrix(x: Tensor, vectors: np.ndarray, kernel: str, parameters: Sequence[float]) -> Tensor:
+    """Evaluate the SVM's kernel function between each row and each support vector."""
     require(kernel in ("LINEAR", "POLY", "RBF", "SIGMOID"), f"{kernel!r} is not a kernel_type")
     require(len(parameters) in (0, 3), "kernel_params must be gamma, coef0 and degree")
     gamma, shift, degree = parameters or (0, 0, 0)
@@ -102,15 +102,15 @@ def svm_regressor(
 ) -> Tensor:
     x = real(as_rows(x))
     if n_supports:
-        x = _similarities(x, _vectors(support_vectors, n_supports, x), kernel_type, kernel_params)
+        x = _kernel_matrix(x, _vectors(support_vectors, n_supports, x), kernel_type, kernel_params)
     scores = _affine(x, _vectors(coefficients, 1, x), rho[:1])
     if one_class:
         return elementwise(lambda score: select(score > 0, const(1, F32), -1), scores)
     return transformed(scores, post_transform)
 
 
-def _contests(coefficients: np.ndarray, vectors_per_class: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
-    """For each pair of classes: the weight of each support vector, and 1 and -1 for the first and the second class."""
+def _one_vs_one(coefficients: np.ndarray, vectors_per_class: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
+    """Returns for each pair of classes the support vectors' weights, and a row with 1 and -1 at the two classes."""
     owner = np.repeat(np.arange(len(vectors_per_class)), vectors_per_class)
     pairs = list(itertools.combinations(range(len(vectors_per_class)), 2))
     weights = [coefficients[b - 1] * (owner == a) + coefficients[a] * (owner == b) for a, b in pairs]
@@ -142,34 +142,34 @@ def svm_classifier(
         return best_labels(scores, labels, tracer), transformed(scores, post_transform)
     fits = len(vectors_per_class) == classes > 1 and min(vectors_per_class) >= 0
     require(fits, "vectors_per_class must have a count for each of two or more classes")
-    near = _similarities(x, _vectors(support_vectors, sum(vectors_per_class), x), kernel_type, kernel_params)
-    weights, sides = _contests(_vectors(coefficients, classes - 1, near), vectors_per_class)
-    scores = _affine(near, weights, rho)
+    similarities = _kernel_matrix(x, _vectors(support_vectors, sum(vectors_per_class), x), kernel_type, kernel_params)
+    weights, sides = _one_vs_one(_vectors(coefficients, classes - 1, similarities), vectors_per_class)
+    scores = _affine(similarities, weights, rho)
     # A class has the votes of the contests that it wins as the first, and of those that it does not lose as the second.
     votes = _affine((scores > 0).cast(F32), sides.T, list(range(classes)))
     best = best_labels(votes, labels, tracer)
     if prob_a:
         require(len(prob_a) == len(prob_b) == len(weights), "prob_a and prob_b need a value for each pair of classes")
-        chances = sigmoid(-(scores * Constant(prob_a, x.dtype) + Constant(prob_b, x.dtype)))
-        [coupled] = tracer.call(couple, [chances], 1, classes=classes)
+        probabilities = sigmoid(-(scores * Constant(prob_a, x.dtype) + Constant(prob_b, x.dtype)))
+        [coupled] = tracer.call(couple, [probabilities], 1, classes=classes)
         scores = reshape(coupled, (coupled.shape[0], classes))
     elif classes == 2:
         scores = two_sided(scores)
     return best, transformed(scores, post_transform)
 
 
-def couple(chances: np.ndarray, *, classes: int) -> np.ndarray:
-    """Class probabilities from those of each pair, by the second method of Wu, Lin and Weng (2004).
+def couple(probabilities: np.ndarray, *, classes: int) -> np.ndarray:
+    """Derive class probabilities from pairwise ones, by the second method of Wu, Lin and Weng (2004).
 
     It stops as early as LIBSVM does, so that the results are those that the trained model gave.
     """
-    wins = np.zeros((len(chances), classes, classes))
+    wins = np.zeros((len(probabilities), classes, classes))
     first, second = np.triu_indices(classes, 1)
-    wins[:, first, second] = chances.astype(F64).clip(1e-7, 1 - 1e-7)
+    wins[:, first, second] = probabilities.astype(F64).clip(1e-7, 1 - 1e-7)
     wins[:, second, first] = 1 - wins[:, first, second]
     form = -wins * wins.transpose(0, 2, 1)
     form[:, range(classes), range(classes)] = (wins * wins).sum(1)
-    p = np.full((len(chances), classes), 1 / classes)
+    p = np.full((len(probabilities), classes), 1 / classes)
 
     def gradient() -> np.ndarray:
         product = np.einsum("nij,nj->ni", form, p)
@@ -182,4 +182,4 @@ def couple(chances: np.ndarray, *, classes: int) -> np.ndarray:
         for c in range(classes):
             p[:, c] -= unsettled * gradient()[:, c] / form[:, c, c]
             p /= p.sum(1, keepdims=True)
-    return p.astype(chances.dtype)
+    return p.astype(probabilities.dtype)

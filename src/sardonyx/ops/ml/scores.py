@@ -14,7 +14,7 @@ from ...tensors.tensor import Constant, Tensor, elementwise
 from ...tensors.views import concat, reshape
 from ..array.indexing import gather
 from ..math.activations import sigmoid
-from ..math.ranking import best_place
+from ..math.ranking import arg_extreme
 from ..nn.normalization import softmax
 from ..registry import op
 from ..tracer import Tracer
@@ -23,7 +23,7 @@ ml = partial(op, domain="ai.onnx.ml")
 
 
 def real(x: Tensor) -> Tensor:
-    """Doubles are computed on as they are, and all else as float32."""
+    """Keep float64, and cast every other type to float32."""
     return x if x.dtype == F64 else x.cast(F32)
 
 
@@ -40,7 +40,7 @@ def _softmax_of_nonzero(scores: Tensor) -> Tensor:
 
 
 def _probit(p: Expr) -> Expr:
-    """By Winitzki's approximation of the inverse error function, which other runtimes' results also come from."""
+    """Use Winitzki's approximation of the inverse error function, because other runtimes' results come from it."""
     x = p * 2 - 1
     log = ((1 - x) * (1 + x)).apply("log")
     middle = log / 2 + 2 / (np.pi * 0.147)
@@ -63,7 +63,7 @@ def transformed(scores: Tensor, post_transform: str, dtype: np.dtype = F32) -> T
 
 
 def two_sided(score: Tensor, total: int = 0) -> Tensor:
-    """Both classes' scores from that of the second. They add up to `total`: 0 for margins and 1 for probabilities."""
+    """Derive both classes' scores from the second's. They add up to `total`: 0 for margins, 1 for probabilities."""
     return concat([total - score, score], 1)
 
 
@@ -73,9 +73,9 @@ def class_labels(integers: Sequence[int], strings: Sequence[str]) -> np.ndarray:
 
 
 def best_labels(scores: Tensor, labels: np.ndarray, tracer: Tracer) -> Any:
-    """The label of each row's highest score. The first wins a tie."""
+    """Returns the label of each row's highest score. The first wins a tie."""
     require(guards.equal(scores.shape[1], len(labels)), f"its scores do not fit its {len(labels)} class labels")
-    places = reshape(best_place(scores, 1, "max"), scores.shape[:1])
+    places = reshape(arg_extreme(scores, 1, "max"), scores.shape[:1])
     if labels.dtype == STRING:
         return tracer.call(pick_labels, [places], 1, labels=labels)[0]
     return gather(Constant(labels), places)

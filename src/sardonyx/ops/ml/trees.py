@@ -14,15 +14,12 @@ from . import forest
 from .lookup import look_up, positions_table
 from .scores import TRANSFORMS, as_rows, best_labels, class_labels, ml, transformed, two_sided
 
-_NODE_LISTS = "treeids nodeids featureids modes truenodeids falsenodeids missing_value_tracks_true"
+_NODE_LISTS = ("treeids", "nodeids", "featureids", "modes", "truenodeids", "falsenodeids", "missing_value_tracks_true")
 
 
 def _read(attributes: Mapping[str, Any], prefix: str) -> dict[str, np.ndarray]:
-    """The attributes of the older operators as arrays. Those of leaves, named with `prefix`, lose it."""
-    integers = [
-        *(f"nodes_{name}" for name in _NODE_LISTS.split()),
-        *(prefix + n for n in ("treeids", "nodeids", "ids")),
-    ]
+    """Returns the older operators' attributes as arrays. The leaves' attributes lose `prefix` from their names."""
+    integers = [f"nodes_{name}" for name in _NODE_LISTS] + [prefix + name for name in ("treeids", "nodeids", "ids")]
     reals = ["nodes_values", "nodes_hitrates", "base_values", f"{prefix}weights"]
     for name in attributes.keys() - {*integers, *reals, *(f"{name}_as_tensor" for name in reals)}:
         raise Unsupported(f"the attribute {name!r} is not supported")
@@ -32,7 +29,7 @@ def _read(attributes: Mapping[str, Any], prefix: str) -> dict[str, np.ndarray]:
 
 
 def _tables(given: Mapping[str, np.ndarray], count: int) -> tuple[forest.Branches, forest.Leaves]:
-    """Here a node is named by its tree and its number in that tree, and a tree's root comes first."""
+    """The older operators name a node by its tree and its number in that tree, and list each tree's root first."""
 
     def names(trees: np.ndarray, nodes: np.ndarray) -> np.ndarray:
         require(len(trees) == len(nodes), "its attributes differ in length")
@@ -41,7 +38,7 @@ def _tables(given: Mapping[str, np.ndarray], count: int) -> tuple[forest.Branche
     trees = given["nodes_treeids"]
     places = positions_table(names(trees, given["nodes_nodeids"]))
     children = [look_up(names(trees, given[f"nodes_{side}nodeids"]), **places) for side in ("false", "true")]
-    paths = forest.branches(
+    node_table = forest.branches(
         np.unique(trees, return_index=True)[1],
         look_up(given["nodes_modes"], **positions_table(np.array(list(forest.TESTS), STRING))),
         given["nodes_featureids"],
@@ -50,7 +47,7 @@ def _tables(given: Mapping[str, np.ndarray], count: int) -> tuple[forest.Branche
         given["nodes_missing_value_tracks_true"] if given["nodes_missing_value_tracks_true"].size else trees * 0,
     )
     owners = look_up(names(given["treeids"], given["nodeids"]), **places)
-    return paths, forest.leaves(paths, owners, given["ids"], given["weights"], count)
+    return node_table, forest.leaves(node_table, owners, given["ids"], given["weights"], count)
 
 
 def _from_base(scores: Tensor, base: np.ndarray) -> Tensor:
@@ -127,7 +124,7 @@ def tree_ensemble(
     def then_leaves(values: Any, dtype: np.dtype, filler: int = 0) -> np.ndarray:
         return np.append(np.array(values, dtype), np.full(outer, filler, dtype))
 
-    paths = forest.branches(
+    node_table = forest.branches(
         np.array(tree_roots, I64),
         then_leaves(nodes_modes, I64, forest.LEAF),
         then_leaves(nodes_featureids, I64),
@@ -137,6 +134,6 @@ def tree_ensemble(
         membership_values,
     )
     targets, weights = np.array(leaf_targetids, I64), leaf_weights.astype(F64).ravel()
-    gifts = forest.leaves(paths, inner + np.arange(outer), targets, weights, n_targets)
-    scores = forest.score(as_rows(x), paths, gifts, forest.AGGREGATES[aggregate_function])
+    leaf_table = forest.leaves(node_table, inner + np.arange(outer), targets, weights, n_targets)
+    scores = forest.score(as_rows(x), node_table, leaf_table, forest.AGGREGATES[aggregate_function])
     return transformed(scores, list(TRANSFORMS)[post_transform], x.dtype)

@@ -1,4 +1,4 @@
-"""Distances from a mean. Those of equal values are exactly 0, since a normalisation would magnify any rounding."""
+"""Subtracting a mean so that equal values give exactly 0, since a normalisation would magnify any rounding."""
 
 import functools
 import math
@@ -14,13 +14,13 @@ from ...tensors.views import full
 
 
 def mean_of(x: Tensor, axes: Sequence[int], keep: bool = True) -> Tensor:
-    """Of floats. The mean of nothing is 0, as in ONNX Runtime."""
+    """The mean of no elements is 0, as in ONNX Runtime."""
     count = from_index(product(x.shape[axis] for axis in axes)).max(1)
     return elementwise(lambda total: total / count.cast(total.dtype), reduce_axes(x, "add", axes, keep))
 
 
 def pivot_of(x: Tensor, axes: Sequence[int]) -> Tensor:
-    """The median of 0 and two samples along `axes`: any offset that all elements share, but never a lone outlier."""
+    """Estimate an offset that the elements along `axes` share. A median of 0 and two samples ignores one outlier."""
     shape = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
     if any(guards.equal(x.shape[axis], 0) for axis in axes):
         return full(shape, 0, x.dtype)
@@ -34,7 +34,7 @@ def pivot_of(x: Tensor, axes: Sequence[int]) -> Tensor:
 
 
 class Centre(NamedTuple):
-    """A mean in two parts, which keep the digits that their sum would round away."""
+    """A mean held as the sum of two parts, which keeps the digits that adding them would round away."""
 
     pivot: Tensor
     offset: Tensor
@@ -46,7 +46,7 @@ class Centre(NamedTuple):
         return elementwise(lambda value, pivot, offset: value - pivot - offset, x, *self)
 
     def variance(self, x: Tensor, average: Callable[[Tensor], Tensor]) -> Tensor:
-        """Taken about the rounded mean and then corrected, which spares a subtraction for each element."""
+        """Take the variance about the rounded mean and then correct it, which saves a subtraction for each element."""
 
         def square(value: Expr, pivot: Expr, offset: Expr) -> Expr:
             distance = value - (pivot + offset)
@@ -65,7 +65,7 @@ def centre_of(x: Tensor, axes: Sequence[int]) -> Centre:
 
 
 def remembered_mean(x: Tensor, axes: Sequence[int], keep: bool = True) -> Tensor:
-    """`mean_of`, such that `centred` knows it again in a normalisation that is spelled out."""
+    """Returns `mean_of`, marked so that `subtract_own_mean` recognises it in a normalisation that is spelled out."""
     mean = mean_of(x, axes, keep)
     shape = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
     distances = functools.cache(lambda: centre_of(x, axes).distances(x))
@@ -73,8 +73,8 @@ def remembered_mean(x: Tensor, axes: Sequence[int], keep: bool = True) -> Tensor
     return mean
 
 
-def centred(x: Tensor, mean: Tensor) -> Tensor | None:
-    """`x - mean`, if that is the `remembered_mean` of `x`."""
+def subtract_own_mean(x: Tensor, mean: Tensor) -> Tensor | None:
+    """Returns an accurate `x - mean` if `mean` is the `remembered_mean` of `x`, and otherwise None."""
     wide, source = (y if y.unrounded is None else y.unrounded for y in (x, mean))
     while source.centring is None and source.unreshaped is not None:
         source = source.unreshaped

@@ -34,13 +34,9 @@ def _stash(stash_type: int) -> np.dtype:
 
 
 def _moments(x: Tensor, axes: Sequence[int]) -> tuple[Centre, Tensor]:
-    """The mean and the variance."""
+    """Returns the mean and the variance."""
     centre = centre_of(x, axes)
     return centre, centre.variance(x, lambda squares: mean_of(squares, axes))
-
-
-def _inverse_deviation(variance: Tensor, epsilon: float) -> Tensor:
-    return 1 / (variance + epsilon).apply("sqrt")
 
 
 def _fitted(parameter: Tensor, x: Tensor) -> Tensor:
@@ -51,11 +47,11 @@ def _fitted(parameter: Tensor, x: Tensor) -> Tensor:
 def layer_normalization(
     x: Tensor, scale: Tensor, bias: Tensor | None = None, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The result, the mean and the inverse standard deviation."""
+    """Returns the result, the mean and the inverse standard deviation."""
     stash, axes = _stash(stash_type), range(axis_of(axis, x.rank), x.rank)
     wide = _widened(x, stash)
     centre, variance = _moments(wide, axes)
-    inverse = _inverse_deviation(variance, epsilon)
+    inverse = 1 / (variance + epsilon).apply("sqrt")
     y = centre.distances(wide) * inverse * _fitted(scale, wide)
     y = y if bias is None else y + _fitted(bias, wide)
     return y.cast(x.dtype), centre.mean().cast(stash), inverse.cast(stash)
@@ -65,7 +61,7 @@ def layer_normalization(
 def layer_normalization_1(
     x: Tensor, scale: Tensor, bias: Tensor | None = None, **attributes: Any
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """ONNX Runtime's own, older operator. It gives the type of `scale`, and ignores unknown attributes."""
+    """This is ONNX Runtime's own, older operator. Its result has `scale`'s type, and it ignores unknown attributes."""
     wide = x.cast(scale.dtype) if scale.dtype.itemsize > x.dtype.itemsize else x
     known = {name: attributes[name] for name in attributes.keys() & {"axis", "epsilon", "stash_type"}}
     y, mean, inverse = layer_normalization(wide, scale, bias, **known)
@@ -76,10 +72,10 @@ def layer_normalization_1(
 def simplified_layer_normalization(
     x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1, **_: object
 ) -> tuple[Tensor, Tensor]:
-    """The result, in the type of `scale`, and the inverse of the root mean square."""
+    """Returns the result, in the type of `scale`, and the inverse of the root mean square."""
     stash = _stash(stash_type)
     wide = _widened(x, stash)
-    inverse = _inverse_deviation(mean_of(wide * wide, range(axis_of(axis, x.rank), x.rank)), epsilon)
+    inverse = 1 / (mean_of(wide * wide, range(axis_of(axis, x.rank), x.rank)) + epsilon).apply("sqrt")
     return (wide * inverse * _fitted(scale, wide)).cast(scale.dtype), inverse.cast(stash)
 
 
@@ -90,7 +86,7 @@ def rms_normalization(x: Tensor, scale: Tensor, **attributes: Any) -> Tensor:
 
 
 def per_channel(parameter: Tensor, x: Tensor) -> Tensor:
-    """A vector of one value for each channel, ready to broadcast against `x`."""
+    """Shape a vector with one value for each channel so that it broadcasts against `x`."""
     channels = x.shape[1:2] or (1,)
     require(
         guards.same_shape(parameter.shape, channels),
@@ -116,7 +112,7 @@ def instance_normalization(x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: f
 
 
 def _grouped_from(x: Tensor) -> Tensor | None:
-    """The image whose groups of channels are the channels of `x`, which is how exporters spell GroupNormalization."""
+    """Returns the image that was reshaped into `x` to group its channels, as exporters spell GroupNormalization."""
     image = x.unreshaped
     if image is None or x.slot is not None or x.dtype != F32 or image.rank < 3 or image.shape[0] != x.shape[0]:
         return None
@@ -140,7 +136,7 @@ def group_normalization(
     size, space = _group_size(x, num_groups), range(2, x.rank)
 
     def over_group(parts: Tensor, combine: str) -> Tensor:
-        """As a reduction it is stored for each channel, so that the image is read without regard to groups."""
+        """Combine over each group, but store the result for each channel, so that the image's loop has no groups."""
         return reduce(parts.shape, [size], combine, lambda i, j: parts[i[0], i[1] // size * size + j[0], *i[2:]])
 
     def average(terms: Tensor) -> Tensor:
@@ -248,7 +244,7 @@ def local_response_normalization(
 
     def damped(value: Expr, squares: Expr) -> Expr:
         base = squares * (alpha / size) + bias
-        if beta == 0.75:  # nearly every model's choice, and two roots cost far less than a power
+        if beta == 0.75:  # Nearly every model uses this value, and two roots cost far less than a power.
             root = base.apply("sqrt")
             return value / (root * root.apply("sqrt"))
         return value / base.apply("pow", beta)

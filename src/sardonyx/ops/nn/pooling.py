@@ -21,7 +21,7 @@ from ..math.quantization import keeps_order
 from ..operands import require_shape
 from ..registry import forwards, op
 from .centring import remembered_mean
-from .windows import sides_of, sliding_window
+from .windows import sliding_window, window_axes
 
 
 @op("MaxPool")
@@ -44,7 +44,7 @@ def max_pool(
 
 
 def _finite_on_padding(largest: Tensor, x: Tensor, window: Window) -> Tensor:
-    """A dilated window may straddle the whole image. ONNX Runtime then gives the least finite number."""
+    """A dilated window may hit only padding. ONNX Runtime then gives the lowest finite number, not -inf."""
     space = x.shape[2:]
     straddles = any(d > 1 and guards.less(size, d) for size, d in zip(space, window.dilations, strict=True))
     if not straddles or not is_float(x.dtype):
@@ -54,7 +54,7 @@ def _finite_on_padding(largest: Tensor, x: Tensor, window: Window) -> Tensor:
 
 
 def _places_of(largest: Tensor, x: Tensor, window: Window, column_major: int) -> Tensor:
-    """The flat index in `x` of each window's first largest element, or -1 for a window of padding alone."""
+    """Returns the flat index in `x` of each window's first largest element, or -1 if it hits only padding."""
     space, last = x.shape[2:], window.taps - 1
 
     def candidate(i: list[Index], tap: list[Index]) -> Expr:
@@ -84,8 +84,8 @@ def max_unpool(
     pads: Sequence[int] | None = None,
     strides: Sequence[int] | None = None,
 ) -> Tensor:
-    sides = sides_of(x.rank - 2, kernel_shape, pads=pads, strides=strides)
-    space = [(size - 1) * s.stride + s.taps - s.before - s.after for size, s in zip(x.shape[2:], sides, strict=True)]
+    axes = window_axes(x.rank - 2, kernel_shape, pads=pads, strides=strides)
+    space = [(size - 1) * s.stride + s.taps - s.before - s.after for size, s in zip(x.shape[2:], axes, strict=True)]
     zeros = full([*x.shape[:2], *space] if output_shape is None else output_shape.sizes(), 0, x.dtype)
     message = "an index is out of range for the output"
     require(zeros.rank == x.rank, f"output_shape must have {x.rank} sizes")

@@ -40,7 +40,7 @@ class _Settings:
     output_sequence: int = 0
 
     def functions(self, defaults: Sequence[str], directions: int) -> list[list[Activation]]:
-        """Those of each direction. Each takes the next alpha and beta, if it has such a parameter."""
+        """Returns each direction's activations. Each consumes the next alpha and beta, if it has such a parameter."""
         names, each = self.activations or [*defaults] * directions, len(defaults)
         require(len(names) >= each * directions, f"it needs {each * directions} activations, not {len(names)}")
         unused = {"alpha": list(self.activation_alpha), "beta": list(self.activation_beta)}
@@ -71,7 +71,7 @@ class _Step(NamedTuple):
         return matmul(h, self.gates(self.recurrence, first, count)) + self.gates(self.bias, first, count)
 
     def sums(self, h: Tensor, first: int, count: int) -> list[Tensor]:
-        """For each of some gates, what the input and `h` contribute."""
+        """Returns the pre-activations of `count` gates, starting at gate `first`."""
         total = self.recurrent(h, first, count) + self.gates(self.projected, first, count)
         return [self.gates(total, n) for n in range(count)]
 
@@ -83,7 +83,7 @@ type Cell = Callable[..., Sequence[Tensor]]  # from a `_Step` and the states to 
 
 
 def _shaped(x: Tensor, shape: Sequence[Index], name: str) -> Tensor:
-    """`x`, checked to have this shape and then described by its sizes."""
+    """Check the shape of `x`, and return a view whose sizes are those very expressions."""
     require_shape(x, shape, name)
     return x if x.shape == tuple(shape) else tabulate(shape, lambda *i: x[i])
 
@@ -95,7 +95,7 @@ def _row(x: Tensor, n: Index) -> Tensor:
 def _run_direction(
     cell: Cell, whole: _Step, states: Sequence[Tensor], active: Tensor | None, backwards: int
 ) -> list[Tensor]:
-    """The last states, then every hidden state. `whole` has the projections of all steps.
+    """Returns the final states, then the hidden state of every step. `whole` has the projections of all steps.
 
     Where a step is not `active` the states stay as they are, so a backward pass starts at each sequence's own end.
     """
@@ -119,7 +119,7 @@ def _run_direction(
 
 
 def _activity(lengths: Tensor, steps: Index, batch: Index) -> Tensor:
-    """Whether each step is part of each sequence."""
+    """Returns a mask of shape (steps, batch, 1) that says which steps lie within each sequence."""
     lengths = _shaped(lengths, [batch], "sequence_lens")
     message = "sequence_lens must lie between 0 and the input's length"
     valid = elementwise(lambda n: check(n, (n >= 0) & (n <= steps), message), lengths)
@@ -228,7 +228,7 @@ def lstm(
     **attributes: Any,
 ) -> tuple[Tensor, ...]:
     def cell(step: _Step, h: Tensor, c: Tensor) -> list[Tensor]:
-        sums = step.sums(h, 0, 4)  # of the input, output and forget gates, and of the candidate
+        sums = step.sums(h, 0, 4)  # ONNX's order is the input, output and forget gates, then the candidate.
 
         def gate(n: int, seen: Tensor) -> Tensor:
             peep = step.peepholes

@@ -1,7 +1,7 @@
 """ConvTranspose and Col2Im, which spread each input position over a window of the output.
 
-Output positions that are a whole number of strides apart, a phase, receive the same taps. So each phase is an ordinary
-sum over neighbouring inputs, and the phases are interleaved afterwards.
+An output position is `period * stride + phase`. Positions of one phase receive the same taps, so each phase is an
+ordinary convolution over the periods. The phases are interleaved afterwards.
 """
 
 import math
@@ -17,50 +17,50 @@ from ...tensors.tensor import Tensor, reduce, tabulate
 from ...tensors.views import concat, full, reshape
 from ..operands import integers, require_shape
 from ..registry import forwards, op
-from .windows import Side, kernel_of, sides_of, sliding_window
+from .windows import WindowAxis, kernel_of, sliding_window, window_axes
 
-_FEW_PHASES = 16
+_FEW_PHASES = 16  # A depthwise layer with fewer phases than this gets a kernel for each.
 _MAX_STRIDE = 1 << 16
-_MAX_CONVOLUTIONS = 1024  # each is compiled
+_MAX_CONVOLUTIONS = 1024  # Each one is compiled separately, so this bounds compile time.
 
 
-def _rounds(side: Side, size: Index) -> Index:
-    """How many strides an output of `size` touches, counting from the one that its first position is in."""
-    return (side.before % side.stride + size - 1) // side.stride + 1
+def _periods(axis: WindowAxis, size: Index) -> Index:
+    """Returns how many periods an output of `size` touches, counting from the one that holds its first position."""
+    return (axis.before % axis.stride + size - 1) // axis.stride + 1
 
 
-def _interleaved(phases: Tensor, sides: Sequence[Side], space: Sequence[Index]) -> Tensor:
-    """From (batch, groups, *phases, filters, *rounds) to (batch, channels, *space)."""
-    batch, groups, filters = *phases.shape[:2], phases.shape[2 + len(sides)]
+def _interleaved(phases: Tensor, axes: Sequence[WindowAxis], space: Sequence[Index]) -> Tensor:
+    """Turn (batch, groups, *phases, filters, *periods) into (batch, channels, *space)."""
+    batch, groups, filters = *phases.shape[:2], phases.shape[2 + len(axes)]
 
     def element(n: Index, group: Index, column: Index, *position: Index) -> Expr:
         # Dividing the bare position lets the planner split its loop, which removes the division.
-        shifted = [i % side.stride + side.before % side.stride for i, side in zip(position, sides, strict=True)]
-        rows = list(zip(position, shifted, (side.stride for side in sides), strict=True))
+        shifted = [i % axis.stride + axis.before % axis.stride for i, axis in zip(position, axes, strict=True)]
+        rows = list(zip(position, shifted, (axis.stride for axis in axes), strict=True))
         return phases[n, group, *(j % s for _, j, s in rows), column, *(i // s + j // s for i, j, s in rows)]
 
     return reshape(tabulate((batch, groups, filters, *space), element), (batch, groups * filters, *space))
 
 
 class _Phases(NamedTuple):
-    """Consecutive phases along one axis that read the same inputs. The first one's taps are `taps`."""
+    """A run of consecutive phases along one axis that read the same inputs. `taps` belong to the first of them."""
 
     length: int
     taps: range
-    lag: int  # how many rounds back the first tap reads
+    lag: int  # The first tap reads this many periods back.
 
 
-def _phases(side: Side, apart: bool) -> list[_Phases]:
-    require(side.stride <= _MAX_STRIDE, f"a stride of {side.stride} is past the limit of {_MAX_STRIDE}")
-    spacing = side.stride // math.gcd(side.stride, side.dilation)
-    firsts = {tap * side.dilation % side.stride: tap for tap in range(min(spacing, side.taps))}
+def _phases(axis: WindowAxis, separate: bool) -> list[_Phases]:
+    require(axis.stride <= _MAX_STRIDE, f"a stride of {axis.stride} is past the limit of {_MAX_STRIDE}")
+    spacing = axis.stride // math.gcd(axis.stride, axis.dilation)
+    firsts = {tap * axis.dilation % axis.stride: tap for tap in range(min(spacing, axis.taps))}
     runs: list[_Phases] = []
-    for phase in range(side.stride):
-        taps = range(firsts.get(phase, side.taps), side.taps, spacing)
-        if runs and len(runs[-1].taps) == len(taps) and (not taps or (side.dilation == 1 and not apart)):
+    for phase in range(axis.stride):
+        taps = range(firsts.get(phase, axis.taps), axis.taps, spacing)
+        if runs and len(runs[-1].taps) == len(taps) and (not taps or (axis.dilation == 1 and not separate)):
             runs[-1] = runs[-1]._replace(length=runs[-1].length + 1)
         else:
-            runs.append(_Phases(1, taps, taps.start * side.dilation // side.stride))
+            runs.append(_Phases(1, taps, taps.start * axis.dilation // axis.stride))
     return runs
 
 
@@ -69,14 +69,14 @@ def _convolved(
     weights: Tensor,
     bias: Tensor | None,
     groups: int,
-    sides: Sequence[Side],
+    axes: Sequence[WindowAxis],
     runs: Sequence[_Phases],
-    rounds: Sequence[Index],
+    periods: Sequence[Index],
 ) -> Tensor:
-    """One run of phases along each axis, as one convolution: (batch, groups, *phases, filters, *rounds)."""
-    rank, depth, filters = len(sides), hint(weights.shape[0]) // groups, hint(weights.shape[1])
+    """Compute one run of phases along each axis as one convolution: (batch, groups, *phases, filters, *periods)."""
+    rank, depth, filters = len(axes), hint(weights.shape[0]) // groups, hint(weights.shape[1])
     columns, kernel = (groups, *(run.length for run in runs), filters), tuple(len(run.taps) for run in runs)
-    shape = (x.shape[0], *columns, *rounds)
+    shape = (x.shape[0], *columns, *periods)
     if 0 in kernel:
         if bias is None:
             return full(shape, 0, x.dtype)
@@ -89,33 +89,35 @@ def _convolved(
         )
         return weights[group * depth + channel, column, *flipped]
 
-    dilations = tuple(side.dilation // math.gcd(side.stride, side.dilation) for side in sides)
+    dilations = tuple(axis.dilation // math.gcd(axis.stride, axis.dilation) for axis in axes)
     before = tuple(
-        run.lag + (len(run.taps) - 1) * dilation - side.before // side.stride
-        for run, dilation, side in zip(runs, dilations, sides, strict=True)
+        run.lag + (len(run.taps) - 1) * dilation - axis.before // axis.stride
+        for run, dilation, axis in zip(runs, dilations, axes, strict=True)
     )
     stacked = reshape(tabulate((*columns, depth, *kernel), weight), (product(columns), depth, *kernel))
     shifts = None
     if bias is not None:
         shifts = reshape(tabulate(columns, lambda g, *i: bias[g * filters + i[-1]]), [product(columns)])
-    window = Window(kernel, (1,) * rank, dilations, before, tuple(rounds))
+    window = Window(kernel, (1,) * rank, dilations, before, tuple(periods))
     return reshape(convolve(x, stacked, shifts, window, groups), shape)
 
 
-def _cropped(side: Side, size: Index, extra: int, wanted: Index | None, auto_pad: str) -> tuple[Side, Index]:
-    """The side with the padding that gives the `wanted` size, if there is one, and the output's size."""
-    require(0 <= extra < max(side.stride, side.dilation), "output_padding must be less than the stride or the dilation")
-    whole = (size - 1) * side.stride + side.span + extra
+def _cropped(
+    axis: WindowAxis, size: Index, extra: int, wanted: Index | None, auto_pad: str
+) -> tuple[WindowAxis, Index]:
+    """Returns the axis with the padding that gives the `wanted` size, if there is one, and the output's size."""
+    require(0 <= extra < max(axis.stride, axis.dilation), "output_padding must be less than the stride or the dilation")
+    whole = (size - 1) * axis.stride + axis.span + extra
     if wanted is None and not auto_pad.startswith("SAME"):
-        return side, whole - side.before - side.after
-    wanted = size * side.stride if wanted is None else wanted
+        return axis, whole - axis.before - axis.after
+    wanted = size * axis.stride if wanted is None else wanted
     padding = guards.fixed(whole - wanted)
-    require(padding > -side.stride, f"an output size of {hint(wanted)} is too large for an input size of {hint(size)}")
-    return side._replace(before=(max(padding, 0) + (auto_pad != "SAME_UPPER")) // 2), wanted
+    require(padding > -axis.stride, f"an output size of {hint(wanted)} is too large for an input size of {hint(size)}")
+    return axis._replace(before=(max(padding, 0) + (auto_pad != "SAME_UPPER")) // 2), wanted
 
 
 @op("ConvTranspose", widen=True)
-@forwards(sides_of)
+@forwards(window_axes)
 def conv_transpose(
     x: Tensor,
     weights: Tensor,
@@ -129,7 +131,7 @@ def conv_transpose(
     **attributes: Any,
 ) -> Tensor:
     rank = x.rank - 2
-    sides = sides_of(rank, kernel_of(weights, kernel_shape), auto_pad, **attributes)
+    axes = window_axes(rank, kernel_of(weights, kernel_shape), auto_pad, **attributes)
     channels, filters = map(guards.fixed, weights.shape[:2])
     require(
         group > 0 and channels % group == 0 and guards.equal(x.shape[1], channels),
@@ -142,13 +144,13 @@ def conv_transpose(
     require(
         len(extras) == rank and len(wanted) in (rank, x.rank), f"output_padding and output_shape must have {rank} axes"
     )
-    cropped = list(map(_cropped, sides, x.shape[2:], extras, wanted[-rank:], [auto_pad] * rank))
-    sides, space = [side for side, _ in cropped], [size for _, size in cropped]
+    cropped = list(map(_cropped, axes, x.shape[2:], extras, wanted[-rank:], [auto_pad] * rank))
+    axes, space = [axis for axis, _ in cropped], [size for _, size in cropped]
     require(all(guards.less(0, size) for size in space), f"its padding leaves an output of {guards.show(space)}")
 
     # A depthwise phase has a kernel of its own, which beats a product with only a few columns.
-    apart = group > 1 and (channels, filters) == (group, 1) and math.prod(side.stride for side in sides) < _FEW_PHASES
-    rounds, phases = list(map(_rounds, sides, space)), [_phases(side, apart) for side in sides]
+    separate = group > 1 and (channels, filters) == (group, 1) and math.prod(axis.stride for axis in axes) < _FEW_PHASES
+    periods, phases = list(map(_periods, axes, space)), [_phases(axis, separate) for axis in axes]
     require(
         math.prod(map(len, phases)) <= _MAX_CONVOLUTIONS,
         f"its strides and dilations make a number of convolutions that is past the limit of {_MAX_CONVOLUTIONS}",
@@ -156,36 +158,36 @@ def conv_transpose(
 
     def joined(runs: list[_Phases]) -> Tensor:
         if len(runs) == rank:
-            return _convolved(x, weights, bias, group, sides, runs, rounds)
+            return _convolved(x, weights, bias, group, axes, runs, periods)
         return concat([joined([*runs, run]) for run in phases[len(runs)]], 2 + len(runs))
 
-    return _interleaved(joined([]), sides, space)
+    return _interleaved(joined([]), axes, space)
 
 
 @op("Col2Im", since=18, widen=True)
-@forwards(sides_of)
+@forwards(window_axes)
 def col2im(x: Tensor, image_shape: Tensor, block_shape: Tensor, **attributes: Any) -> Tensor:
     space, kernel = image_shape.sizes(), integers(block_shape) or []
-    sides = sides_of(len(space), kernel, **attributes)
+    axes = window_axes(len(space), kernel, **attributes)
     window, _ = sliding_window(space, kernel, **attributes)
     require(
         x.rank == 3 and guards.equal(x.shape[1] % window.taps, 0) and guards.equal(x.shape[2], product(window.output)),
         f"{guards.show(x.shape)} is not {hint(product(window.output))} blocks of shape {kernel} for each channel",
     )
-    rank, leaps = len(sides), [side.dilation if side.stride == 1 else 1 for side in sides]
+    rank, leaps = len(axes), [axis.dilation if axis.stride == 1 else 1 for axis in axes]
 
     def term(i: list[Index], steps: list[Index]) -> Expr:
         taps, blocks, hits = [], [], const(True, BOOL)
-        for side, phase, turn, step, leap in zip(sides, i[2 : 2 + rank], i[-rank:], steps, leaps, strict=True):
-            reach = phase + step * leap * side.stride
-            hits &= below(reach % side.dilation, 1) & below(reach, side.span)
-            taps.append(reach // side.dilation)
-            blocks.append(turn + side.before // side.stride - step * leap)
+        for axis, phase, period, step, leap in zip(axes, i[2 : 2 + rank], i[-rank:], steps, leaps, strict=True):
+            reach = phase + step * leap * axis.stride
+            hits &= below(reach % axis.dilation, 1) & below(reach, axis.span)
+            taps.append(reach // axis.dilation)
+            blocks.append(period + axis.before // axis.stride - step * leap)
         row = i[1] * window.taps + flatten(taps, dense_strides(kernel))
         return branch(
             hits & within(blocks, window.output), x[i[0], row, flatten(blocks, dense_strides(window.output))], 0
         )
 
-    shape = (x.shape[0], x.shape[1] // window.taps, *window.strides, 1, *map(_rounds, sides, space))
-    extents = [ceil_div(side.span, side.stride * leap) for side, leap in zip(sides, leaps, strict=True)]
-    return _interleaved(reduce(shape, extents, "max" if x.dtype == BOOL else "add", term), sides, space)
+    shape = (x.shape[0], x.shape[1] // window.taps, *window.strides, 1, *map(_periods, axes, space))
+    extents = [ceil_div(axis.span, axis.stride * leap) for axis, leap in zip(axes, leaps, strict=True)]
+    return _interleaved(reduce(shape, extents, "max" if x.dtype == BOOL else "add", term), axes, space)

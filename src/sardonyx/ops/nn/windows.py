@@ -12,10 +12,10 @@ from ...tensors.contraction import Window
 from ...tensors.tensor import Tensor
 from ..registry import forwards
 
-LARGEST_WINDOW = 2**31 - 1  # taps in all, and span, stride or padding along an axis
+LARGEST_WINDOW = 2**31 - 1  # This limits the number of taps, and the span, stride and padding along each axis.
 
 
-class Side(NamedTuple):
+class WindowAxis(NamedTuple):
     """A window's attributes along one axis."""
 
     taps: int
@@ -29,7 +29,7 @@ class Side(NamedTuple):
         return (self.taps - 1) * self.dilation + 1
 
 
-def sides_of(
+def window_axes(
     rank: int,
     kernel: Sequence[int],
     auto_pad: str = "NOTSET",
@@ -37,8 +37,8 @@ def sides_of(
     dilations: Sequence[int] | None = None,
     pads: Sequence[int] | None = None,
     strides: Sequence[int] | None = None,
-) -> list[Side]:
-    """The attributes checked, with their defaults filled in. With `auto_pad`, the padding is left at 0."""
+) -> list[WindowAxis]:
+    """Check a window's attributes and fill in their defaults. With `auto_pad`, the padding is left at 0."""
     if auto_pad not in ("NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER"):
         raise Unsupported(f"auto_pad {auto_pad!r} is not supported")
     require(rank > 0, "its input must have a batch, channels and at least one more axis")
@@ -51,12 +51,12 @@ def sides_of(
         min(*kernel, *strides, *dilations) > 0 and min(pads) >= 0,
         "its kernel, strides and dilations must be positive, and no pad negative",
     )
-    sides = list(map(Side, kernel, strides, dilations, pads[:rank], pads[rank:]))
+    axes = list(map(WindowAxis, kernel, strides, dilations, pads[:rank], pads[rank:]))
     require(
-        max(math.prod(kernel), *strides, *dilations, *pads, *(side.span for side in sides)) <= LARGEST_WINDOW,
+        max(math.prod(kernel), *strides, *dilations, *pads, *(axis.span for axis in axes)) <= LARGEST_WINDOW,
         f"its kernel, strides, dilations or pads are past the limit of {LARGEST_WINDOW}",
     )
-    return sides
+    return axes
 
 
 def kernel_of(weights: Tensor, kernel_shape: Sequence[int] | None) -> list[int]:
@@ -68,7 +68,7 @@ def kernel_of(weights: Tensor, kernel_shape: Sequence[int] | None) -> list[int]:
     return kernel
 
 
-@forwards(sides_of)
+@forwards(window_axes)
 def sliding_window(
     space: Sequence[Index],
     kernel: Sequence[int],
@@ -78,27 +78,27 @@ def sliding_window(
     auto_pad: str = "NOTSET",
     **attributes: Any,
 ) -> tuple[Window, list[Index]]:
-    """The window over an input of these spatial sizes, and the padding behind each axis.
+    """Returns the window over an input of these spatial sizes, and the padding at the end of each axis.
 
     A `pooling` window may be larger than its input, as in ONNX Runtime, whose division rounds towards zero: an excess
     of less than one stride gives one position, and of less than two gives none.
     """
-    sides = sides_of(len(space), kernel, auto_pad, **attributes)
+    axes = window_axes(len(space), kernel, auto_pad, **attributes)
     rows, after = [], []
-    for size, side in zip(space, sides, strict=True):
-        before: Index = side.before
-        padding: Index = side.before + side.after
+    for size, axis in zip(space, axes, strict=True):
+        before: Index = axis.before
+        padding: Index = axis.before + axis.after
         if auto_pad.startswith("SAME"):
-            count = ceil_div(size, side.stride)
-            padding = maximum((count - 1) * side.stride + side.span - size, 0)
+            count = ceil_div(size, axis.stride)
+            padding = maximum((count - 1) * axis.stride + axis.span - size, 0)
             before = (padding + (auto_pad == "SAME_LOWER")) // 2
         else:
-            room = size + padding - side.span
-            count = room // side.stride + 1
-            if ceil_mode or (pooling and guards.less(room, 0)):  # the last window must start before the padding behind
-                count = minimum(ceil_div(room, side.stride) + 1, ceil_div(size + before, side.stride))
+            room = size + padding - axis.span
+            count = room // axis.stride + 1
+            if ceil_mode or (pooling and guards.less(room, 0)):  # No window may start in the end padding.
+                count = minimum(ceil_div(room, axis.stride) + 1, ceil_div(size + before, axis.stride))
             if guards.less(count, 0 if pooling else 1) and not guards.equal(size, 0):
                 raise InvalidArgument(f"a window of {list(kernel)} does not fit in an input of {guards.show(space)}")
-        rows.append((side.taps, side.stride, side.dilation, before, 0 if guards.less(count, 0) else count))
+        rows.append((axis.taps, axis.stride, axis.dilation, before, 0 if guards.less(count, 0) else count))
         after.append(padding - before)
     return Window(*zip(*rows, strict=True)), after

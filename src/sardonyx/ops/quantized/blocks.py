@@ -14,11 +14,11 @@ from ..array.indexing import read_at
 from ..operands import plus
 from ..registry import op
 
-_INT8_ACTIVATIONS = 4  # the accuracy level that allows them
+_INT8_ACTIVATIONS = 4  # This accuracy_level allows the input to be rounded to int8.
 
 
 def _field(packed: Tensor, bits: int, row: Index, number: Index) -> Expr:
-    """Of a row of bytes, whose lowest bits come first."""
+    """Read one field of `bits` bits from a row of bytes, lowest bits first."""
     each = 8 // bits
     return (packed[row, number // each] >> from_index(number % each * bits, U8)) & ((1 << bits) - 1)
 
@@ -52,7 +52,7 @@ def matmul_n_bits(
         raise Unsupported("only weights of 2, 4 or 8 bits that are not prepacked are supported")
     require(block_size > 0 and block_size * bits % 8 == 0, f"a block of {block_size} weights does not fill whole bytes")
     require(packed.dtype == U8, f"its weights must be packed in uint8, not {packed.dtype}")
-    if guards.equal(packed.size, 0):  # an omitted projection
+    if guards.equal(packed.size, 0):  # Empty weights stand for an omitted projection.
         return plus(full((*a.shape[:-1], N), 0, a.dtype), bias)
 
     blocks = -(-K // block_size)

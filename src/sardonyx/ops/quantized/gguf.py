@@ -44,14 +44,14 @@ def _format(elements: int, **fields: Any) -> Callable[[Decoder], Decoder]:
 
 
 def _planes(octets: np.ndarray, bits: int, run: int) -> np.ndarray:
-    """Each `run` of bytes gives all of its lowest fields, then all of the next ones, and so on."""
+    """Unpack fields of `bits` bits. Each `run` of bytes gives all its lowest fields, then the next ones, and so on."""
     shifts = np.arange(0, 8, bits, dtype=U8)[:, None]
     fields = (octets.reshape(len(octets), -1, 1, run) >> shifts) & ((1 << bits) - 1)
     return fields.reshape(len(octets), -1).view(I8)
 
 
 def _scaled(codes: np.ndarray, scales: np.ndarray, offsets: np.ndarray | None = None) -> np.ndarray:
-    """A block's codes share its scales and offsets in equal runs."""
+    """Apply a block's scales and offsets, each to an equal run of its codes."""
     values = codes.reshape(*scales.shape, -1) * scales.astype(F32)[..., None]
     return values if offsets is None else values + offsets[..., None]
 
@@ -104,7 +104,7 @@ def q8_k(b: np.ndarray) -> np.ndarray:
 def _scaled_twice(
     b: np.ndarray, codes: np.ndarray, factors: np.ndarray, floors: np.ndarray | None = None
 ) -> np.ndarray:
-    """Each run of codes has small integers that multiply the block's scale, and its floor."""
+    """Decode a super-block, whose runs have small integers that multiply the block's scale and its minimum."""
     return _scaled(
         codes, b["scale"].astype(F32) * factors, None if floors is None else -b["floor"].astype(F32) * floors
     )
@@ -122,7 +122,7 @@ def q3_k(b: np.ndarray) -> np.ndarray:
 
 
 def _six_bit(first: np.ndarray, nibbles: np.ndarray) -> np.ndarray:
-    """Eight numbers: four in the low bits of `first`, whose top bits complete the four `nibbles`."""
+    """Unpack eight 6-bit numbers: four from the low bits of `first`, and four from its top bits and `nibbles`."""
     return np.hstack([first & 63, nibbles + 16 * (first >> 6)])
 
 

@@ -11,7 +11,7 @@ from ...tensors.reductions import reduce_axes
 from ...tensors.tensor import Constant, Tensor, tabulate
 from ...tensors.views import concat, move_axis
 from ..math.activations import leaky_relu, sigmoid
-from ..math.quantization import centred, dequantize, encoded, per_tensor, quantize
+from ..math.quantization import dequantize, encoded, minus_zero_point, per_tensor, quantize
 from ..nn.normalization import softmax, softmax_of_rows
 from ..nn.pooling import average_pool
 from ..registry import forwards, op
@@ -104,5 +104,5 @@ def qlinear_global_average_pool(
     require(x.rank >= 3, f"its input needs a batch, channels and space, not the shape {guards.show(x.shape)}")
     space = range(1, x.rank - 1) if channels_last else range(2, x.rank)
     count = tabulate((), lambda: from_index(product(x.shape[axis] for axis in space), F32))
-    sums = reduce_axes(centred(x, per_tensor(x_zero)), "add", space)
+    sums = reduce_axes(minus_zero_point(x, per_tensor(x_zero)), "add", space)
     return encoded(sums.cast(F32) * (per_tensor(x_scale) / (per_tensor(y_scale) * count)), per_tensor(y_zero))

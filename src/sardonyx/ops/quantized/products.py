@@ -10,14 +10,14 @@ from ...tensors.contraction import matmul
 from ...tensors.tensor import Constant, Tensor, broadcastable
 from ...tensors.views import reshape
 from ..math.linear import transposed
-from ..math.quantization import centred, dynamic_quantize, per_tensor, requantized, spread
+from ..math.quantization import dynamic_quantize, minus_zero_point, per_tensor, requantized, spread
 from ..nn.convolution import conv, window_of
 from ..operands import plus
 from ..registry import forwards, op
 
 
 def _by_row(parameter: Tensor, a: Tensor) -> Tensor:
-    """A scale or zero point of a product's left operand, ready to broadcast against it and against the product."""
+    """Shape a scale or zero point of the left operand so that it broadcasts against that and against the product."""
     if guards.equal(parameter.size, 1):
         return per_tensor(parameter)
     return broadcastable(
@@ -43,12 +43,12 @@ def matmul_integer(a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: T
     a_zero, b_zero = None if a_zero is None else _by_row(a_zero, a), None if b_zero is None else _by_column(b_zero, b)
     if _are_bytes(a, a_zero) and _are_bytes(b, b_zero):
         return matmul_codes(a, a_zero, centred_weights(b, b_zero))
-    a, b = centred(a, a_zero), centred(b, b_zero)
+    a, b = minus_zero_point(a, a_zero), minus_zero_point(b, b_zero)
     return matmul(a, b) if a.dtype == b.dtype else matmul(a.cast(F32), b.cast(F32))  # one may hold 8-bit floats
 
 
 def _product_scale(a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor) -> Tensor:
-    """What one step of the sums is worth."""
+    """Returns the scale that turns the integer sums into real numbers."""
     scale = _by_row(a_scale, a).cast(F32) * _by_column(b_scale, b).cast(F32)
     if b.rank == 1 and scale.rank:  # the product has no axis of columns
         return reshape(scale, scale.shape[:-1])
@@ -72,12 +72,12 @@ def qlinear_matmul(
 def _convolved(
     x: Tensor, weights: Tensor, x_zero: Tensor | None, w_zero: Tensor | None, bias: Tensor | None, **attributes: Any
 ) -> Tensor:
-    """Whole numbers, as int32 or float32."""
+    """Returns the integer sums, as int32 or float32."""
     x_zero = None if x_zero is None else per_tensor(x_zero)
     w_zero = None if w_zero is None else spread(w_zero, weights, 0)
     require(bias is None or bias.dtype == I32, "its bias must be int32")
     if not (_are_bytes(x, x_zero) and _are_bytes(weights, w_zero)):
-        return conv(centred(x, x_zero), centred(weights, w_zero), bias, **attributes)
+        return conv(minus_zero_point(x, x_zero), minus_zero_point(weights, w_zero), bias, **attributes)
     groups = attributes.pop("group", 1)
     return convolve_codes(
         x, x_zero, centred_weights(weights, w_zero), bias, window_of(x, weights, **attributes), groups

@@ -24,7 +24,7 @@ def _texts(x: np.ndarray) -> list[str]:
 
 
 def _padded(rows: Sequence[list[str]], shape: Sequence[int], filler: str) -> tuple[np.ndarray, np.ndarray]:
-    """Lists of strings along a new last axis, and their lengths."""
+    """Pad lists of strings into an array with a new last axis, and return it with their lengths."""
     lengths = np.fromiter(map(len, rows), I64).reshape(shape)
     table = np.full((*shape, lengths.max(initial=0)), filler, STRING)
     table[np.arange(table.shape[-1]) < lengths[..., None]] = np.fromiter(itertools.chain.from_iterable(rows), STRING)
@@ -71,7 +71,7 @@ def string_normalizer(
 def tokenizer(
     x: np.ndarray, *, mark: int, mincharnum: int, pad_value: str, separators: Sequence[str] = (), tokenexp: str = ""
 ) -> np.ndarray:
-    """Text pipelines from scikit-learn start with this."""
+    """Text pipelines that were converted from scikit-learn start with this operator."""
     require(bool(separators or tokenexp), "it needs either separators or tokenexp")
     shortest = max(mincharnum, 1)
 
@@ -135,7 +135,7 @@ def tf_idf_vectorizer(
 
 
 def _as_keys(grams: np.ndarray) -> np.ndarray:
-    """Each run of word numbers along the last axis as one sortable element."""
+    """View each run of word numbers along the last axis as one sortable element."""
     return np.ascontiguousarray(grams, I64).view(f"V{I64.itemsize * grams.shape[-1]}")[..., 0]
 
 

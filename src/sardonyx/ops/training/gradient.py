@@ -16,7 +16,7 @@ from ...tensors.views import full
 from ..registry import op
 from ..tracer import Tracer
 
-# From an expression, its operands and their derivatives.
+# Each rule takes an expression, its operands and their derivatives, and returns the expression's derivative.
 _RULES: dict[str, Callable[..., Expr]] = {
     "add": lambda y, a, b, da, db: da + db,
     "sub": lambda y, a, b, da, db: da - db,

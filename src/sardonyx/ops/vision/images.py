@@ -13,7 +13,7 @@ _FORMATS = ("BMP", "JPEG", "JPEG2000", "PNG", "PPM", "TIFF", "WEBP")  # Pillow's
 
 @op("ImageDecoder", host=True)
 def image_decoder(encoded: np.ndarray, *, pixel_format: str = "RGB") -> np.ndarray:
-    """What cannot be decoded gives an empty image."""
+    """Bytes that cannot be decoded give an empty image."""
     require(pixel_format in ("RGB", "BGR", "Grayscale"), f"{pixel_format!r} is not a pixel format")
     try:
         from PIL import Image

@@ -13,7 +13,7 @@ from ...tensors.tensor import Tensor, tabulate
 
 type Tap = tuple[Index, Expr]  # a place along one axis, and its weight
 
-_MAX_BLENDED = 1024  # the sum is written out, and grows exponentially with the rank
+_MAX_BLENDED = 1024  # The sum is unrolled, and its length grows exponentially with the rank.
 
 
 def triangle(distance: Expr) -> Expr:
@@ -21,13 +21,13 @@ def triangle(distance: Expr) -> Expr:
 
 
 def cubic(distance: Expr, a: float = -0.75) -> Expr:
-    """Keys's kernel, factored so that it is exactly 0 at whole distances."""
+    """Evaluate Keys's cubic kernel, factored so that it is exactly 0 at whole distances."""
     t = abs(distance)
     return select(t < 1, (t - 1) * ((t * (a + 2) - 1) * t - 1), select(t < 2, (t - 1) * (t - 2) * (t - 2) * a, 0))
 
 
 def clamped(place: Expr, size: Index) -> Expr:
-    """The nearest place on an axis that is not empty. Clamping after the cast holds even a NaN inside."""
+    """Clamp a position into an axis that is not empty. Clamping after the cast keeps even a NaN in bounds."""
     return place.cast(I64).min(from_index(size - 1)).max(0)
 
 
@@ -48,7 +48,7 @@ class Taps(NamedTuple):
 
 
 def tabulate_taps(shape: Sequence[Index], size: Index, tap: Callable[..., tuple[Expr, Expr]]) -> Taps:
-    """The tables of `place, weight = tap(number, *point)`, so that all channels share the work on coordinates."""
+    """Tabulate `place, weight = tap(number, *point)`, so that all channels share the work on coordinates."""
     return Taps(tabulate(shape, lambda *i: clamped(tap(*i)[0], size)), tabulate(shape, lambda *i: tap(*i)[1]), size)
 
 
@@ -58,7 +58,7 @@ def weighted(value: Expr, weight: Expr) -> Expr:
 
 
 def blend(x: Tensor, outer: Sequence[Index], taps: Sequence[Sequence[Tap]]) -> Expr:
-    """The weighted sum at `outer`, over the taps of each remaining axis."""
+    """Returns the weighted sum of `x[*outer, ...]` over the taps of each remaining axis."""
     if not taps:
         return x[outer]
     require(math.prod(map(len, taps)) <= _MAX_BLENDED, f"the points in each sum are past the limit of {_MAX_BLENDED}")
@@ -67,7 +67,7 @@ def blend(x: Tensor, outer: Sequence[Index], taps: Sequence[Sequence[Tap]]) -> E
 
 
 def as_real(x: Tensor) -> Tensor:
-    """`x` in a type that can be interpolated."""
+    """Cast `x` to a type that can be interpolated."""
     require(x.dtype != STRING, "strings cannot be interpolated")
     if x.dtype.itemsize < 4:
         return x.cast(F32)
@@ -75,7 +75,7 @@ def as_real(x: Tensor) -> Tensor:
 
 
 def from_real(y: Tensor, dtype: np.dtype) -> Tensor:
-    """The way back from `as_real`. Integers are cut towards zero, and saturate."""
+    """Undo `as_real`. Integers are truncated towards zero, and saturate."""
     if not is_integer(dtype):
         return y.cast(dtype)
     least, greatest = extremes(dtype)

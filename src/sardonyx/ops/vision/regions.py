@@ -26,7 +26,7 @@ def shaped_by_largest(*counts: np.ndarray) -> np.ndarray:
 
 
 def _largest(tracer: Tracer, counts: Sequence[Tensor]) -> Sequence[Index]:
-    """The largest of each tensor in this run, as a size that loops can run to."""
+    """Returns the largest element of each tensor in this run, as a size that can bound a loop."""
     [marker] = tracer.call(shaped_by_largest, counts, 1)
     return tuple(marker.shape[:-1])
 
@@ -71,20 +71,20 @@ class _Bins:
     parts: int
     starts: Tensor
     widths: Tensor
-    counts: Tensor  # of the samples in a bin
+    counts: Tensor  # the number of samples in each bin
     adaptive: bool
 
     def visited(self) -> Tensor:
-        """Adaptive samples lie over half a pixel apart, which bounds how many of them can fall inside the image."""
+        """Returns how many samples to visit. Adaptive ones lie over half a pixel apart, so few can be in the image."""
         return elementwise(lambda count: select(count > 0, count.min(2 * self.size + 8), 0).cast(I64), self.counts)
 
     def taps(self, samples: Index, averaging: bool) -> Taps:
-        """For each region, bin and sample. A region with fewer samples repeats its last, which an average ignores."""
+        """Tabulate taps by region, bin and sample. A region with fewer samples repeats its last, unless averaging."""
 
         def tap(upper: Index, region: Index, part: Index, sample: Index) -> tuple[Expr, Expr]:
             width, count = self.widths[region], self.counts[region]
             start, number = self.starts[region] + width * part, from_index(sample, width.dtype)
-            if self.adaptive:  # skip to just before the image
+            if self.adaptive:  # Samples that lie well before the image are skipped.
                 number += ((-1 - start) / width * count - 2).apply("floor").max(0).min(count - 1)
             source = start + (number.min(count - 1) + 0.5) * width / count
             counted = (count > 0) & (source >= -1) & (source <= self.size)
@@ -155,7 +155,7 @@ def max_roi_pool(
         return select(place < 0, (place - 0.5).apply("ceil"), (place + 0.5).apply("floor"))
 
     def edges(axis: int, side: int) -> Tensor:
-        """Where each bin of each region starts, or with `side` 1, ends."""
+        """Returns where each bin of each region starts or, if `side` is 1, ends."""
 
         def edge(region: Index, part: Index) -> Expr:
             start = pixel(region, 2 - axis)

@@ -24,8 +24,8 @@ def _known(x: Expr) -> float | None:
 
 
 @dataclass(frozen=True)
-class _Stretch:
-    """How one axis changes. `region` is the start and the end of a crop, as fractions of the axis."""
+class _Scaling:
+    """How one axis is resized. `region` is the start and the end of a crop, as fractions of the axis."""
 
     axis: int
     old: Index
@@ -39,13 +39,13 @@ class _Stretch:
         return [_known(x) for x in (self.scale, *self.region)] == [1, 0, 1]
 
     def source(self, position: Index) -> Expr:
-        """Where an output position falls in the input."""
+        """Returns the input coordinate of an output position."""
         x, old, new = (from_index(size, F32) for size in (position, self.old, self.new))
         centred = (x + 0.5) / self.scale - 0.5
         match self.transformation:
             case "half_pixel":
                 return centred
-            case "half_pixel_symmetric":  # the one that ONNX Runtime finishes in float64
+            case "half_pixel_symmetric":  # ONNX Runtime finishes this mode in float64.
                 offset = old / 2 * (1 - new / (self.scale * old))
                 return (offset.cast(F64) + (x.cast(F64) + 0.5) / self.scale.cast(F64) - 0.5).cast(F32)
             case "pytorch_half_pixel":
@@ -80,48 +80,48 @@ _ROUNDINGS: dict[str, Callable[[Expr, Expr], Expr]] = {
 }
 
 
-def _nearest(x: Tensor, stretch: _Stretch, rounding: str) -> Tensor:
+def _nearest(x: Tensor, scaling: _Scaling, rounding: str) -> Tensor:
     if rounding not in _ROUNDINGS:
         raise Unsupported(f"nearest_mode {rounding!r} is not supported")
-    axis, old, factor = stretch.axis, stretch.old, _known(stretch.scale)
-    repeats = (stretch.transformation == "asymmetric" and rounding in ("floor", "simple")) or (
-        stretch.transformation == "half_pixel" and rounding.startswith("round")
+    axis, old, factor = scaling.axis, scaling.old, _known(scaling.scale)
+    repeats = (scaling.transformation == "asymmetric" and rounding in ("floor", "simple")) or (
+        scaling.transformation == "half_pixel" and rounding.startswith("round")
     )
-    if repeats and factor and factor.is_integer() and stretch.new == old * int(factor):
-        return tabulate(stretch.shape(x), lambda *i: x[replaced(i, axis, i[axis] // int(factor))])
-    places = tabulate([stretch.new], lambda i: _ROUNDINGS[rounding](stretch.source(i), stretch.scale).cast(I64))
-    return tabulate(stretch.shape(x), lambda *i: x[replaced(i, axis, as_index(clamped(places[i[axis]], old), old))])
+    if repeats and factor and factor.is_integer() and scaling.new == old * int(factor):
+        return tabulate(scaling.shape(x), lambda *i: x[replaced(i, axis, i[axis] // int(factor))])
+    places = tabulate([scaling.new], lambda i: _ROUNDINGS[rounding](scaling.source(i), scaling.scale).cast(I64))
+    return tabulate(scaling.shape(x), lambda *i: x[replaced(i, axis, as_index(clamped(places[i[axis]], old), old))])
 
 
-def _linear(x: Tensor, stretch: _Stretch) -> Tensor:
+def _linear(x: Tensor, scaling: _Scaling) -> Tensor:
     def tap(number: Index, position: Index) -> tuple[Expr, Expr]:
-        source = stretch.source(position).min(from_index(stretch.old - 1, F32)).max(0)
+        source = scaling.source(position).min(from_index(scaling.old - 1, F32)).max(0)
         return source.apply("floor").cast(I64) + number, source - source.apply("floor")
 
-    taps = tabulate_taps([2, stretch.new], stretch.old, tap)
+    taps = tabulate_taps([2, scaling.new], scaling.old, tap)
 
     def element(*i: Index) -> Expr:
-        (lower, _), (upper, share) = taps.around([i[stretch.axis]])
-        first, second = (x[replaced(i, stretch.axis, place)] for place in (lower, upper))
+        (lower, _), (upper, share) = taps.around([i[scaling.axis]])
+        first, second = (x[replaced(i, scaling.axis, place)] for place in (lower, upper))
         return first * (1 - share.cast(x.dtype)) + weighted(second, share)
 
-    return tabulate(stretch.shape(x), element)
+    return tabulate(scaling.shape(x), element)
 
 
 def _filtered(
-    x: Tensor, stretch: _Stretch, kernel: Callable[[Expr], Expr], radius: int, antialias: int, exclude_outside: int
+    x: Tensor, scaling: _Scaling, kernel: Callable[[Expr], Expr], radius: int, antialias: int, exclude_outside: int
 ) -> Tensor:
     """Interpolate with a `kernel` that is 0 from `radius` on. Antialiasing widens it as the axis shrinks."""
-    axis, narrowing = stretch.axis, stretch.scale.min(1) if antialias else const(1, F32)
+    axis, narrowing = scaling.axis, scaling.scale.min(1) if antialias else const(1, F32)
     count = as_size((2 * radius / narrowing).apply("ceil").cast(I64))
 
     def tap(number: Index, position: Index) -> tuple[Expr, Expr]:
-        source = stretch.source(position)
+        source = scaling.source(position)
         place = (source - radius / narrowing).apply("floor") + (number + 1)
         weight = kernel(((place - source) * narrowing).cast(F64 if x.dtype == F64 else F32))
-        return place, select((place >= 0) & (place < stretch.old), weight, 0) if exclude_outside else weight
+        return place, select((place >= 0) & (place < scaling.old), weight, 0) if exclude_outside else weight
 
-    taps = tabulate_taps([count, stretch.new], stretch.old, tap)
+    taps = tabulate_taps([count, scaling.new], scaling.old, tap)
     if antialias or exclude_outside:
         totals = reduce_axes(taps.weights, "add", [0])
         taps = taps._replace(weights=elementwise(lambda w, t: select(t.equals(0), 0, w / t), taps.weights, totals))
@@ -131,18 +131,18 @@ def _filtered(
         return weighted(x[replaced(i, axis, place)], weight)
 
     if isinstance(count, int) and count <= 8:
-        return tabulate(stretch.shape(x), lambda *i: sum((term(i, [n]) for n in range(1, count)), term(i, [0])))
-    return reduce(stretch.shape(x), [count], "add", term)
+        return tabulate(scaling.shape(x), lambda *i: sum((term(i, [n]) for n in range(1, count)), term(i, [0])))
+    return reduce(scaling.shape(x), [count], "add", term)
 
 
-def _extrapolated(y: Tensor, stretches: Sequence[_Stretch], fill: float) -> Tensor:
-    """`y` with `fill` where a crop reaches outside its input."""
+def _extrapolated(y: Tensor, scalings: Sequence[_Scaling], fill: float) -> Tensor:
+    """Put `fill` wherever a crop reaches outside its input."""
 
     def element(*i: Index) -> Expr:
         outside = const(False, BOOL)
-        for stretch in stretches:
-            source = stretch.source(i[stretch.axis])
-            outside |= (source < 0) | (source > stretch.old - 1)
+        for scaling in scalings:
+            source = scaling.source(i[scaling.axis])
+            outside |= (source < 0) | (source > scaling.old - 1)
         return select(outside, "" if y.dtype == STRING else const(fill, F32).cast(y.dtype), y[i])
 
     return tabulate(y.shape, element)
@@ -181,7 +181,7 @@ def _by_sizes(olds: Sequence[Index], sizes: Sequence[Index], policy: str) -> lis
 def _targets(
     olds: Sequence[Index], scales: Tensor | None, sizes: Tensor | None, policy: str
 ) -> list[tuple[Index, Expr]]:
-    """The new size and the scale of each axis."""
+    """Returns the new size and the scale of each axis."""
     given = [x for x in (scales, sizes) if x is not None and not guards.equal(x.size, 0)]
     require(len(given) == 1, "it needs either scales or sizes")
     require(guards.same_shape(given[0].shape, [len(olds)]), f"it needs one scale or size for each of {len(olds)} axes")
@@ -217,36 +217,36 @@ def resize(
 ) -> Tensor:
     axes, crops = axes_of(axes or range(x.rank), x.rank), coordinate_transformation_mode == _CROP
     targets = _targets([x.shape[axis] for axis in axes], scales, sizes, keep_aspect_ratio_policy)
-    stretches = [
-        _Stretch(axis, x.shape[axis], *target, coordinate_transformation_mode, region)
+    scalings = [
+        _Scaling(axis, x.shape[axis], *target, coordinate_transformation_mode, region)
         for axis, target, region in zip(axes, targets, _regions(roi if crops else None, len(axes)), strict=True)
     ]
-    stretches = [stretch for stretch in stretches if not stretch.is_identity]
-    if not stretches:
+    scalings = [scaling for scaling in scalings if not scaling.is_identity]
+    if not scalings:
         return x
 
-    def step(y: Tensor, stretch: _Stretch) -> Tensor:
-        if guards.equal(stretch.new, 0):
-            return full(stretch.shape(y), 0, y.dtype)
+    def step(y: Tensor, scaling: _Scaling) -> Tensor:
+        if guards.equal(scaling.new, 0):
+            return full(scaling.shape(y), 0, y.dtype)
         match mode:
             case "nearest":
-                return _nearest(y, stretch, nearest_mode)
+                return _nearest(y, scaling, nearest_mode)
             case "linear" | "bilinear" if not antialias:
-                return _linear(y, stretch)
+                return _linear(y, scaling)
             case "linear":
-                return _filtered(y, stretch, triangle, 1, antialias, exclude_outside)
+                return _filtered(y, scaling, triangle, 1, antialias, exclude_outside)
             case "cubic":
-                return _filtered(y, stretch, lambda t: cubic(t, cubic_coeff_a), 2, antialias, exclude_outside)
+                return _filtered(y, scaling, lambda t: cubic(t, cubic_coeff_a), 2, antialias, exclude_outside)
         raise Unsupported(f"mode {mode!r} is not supported")
 
     # Reading along the last axis takes gathers, so that is done while the tensor is at its smallest.
-    stretches.sort(key=lambda s: (True, -s.axis) if hint(s.new) >= hint(s.old) else (False, s.axis))
-    y = functools.reduce(step, stretches, x if mode == "nearest" else as_real(x))
+    scalings.sort(key=lambda s: (True, -s.axis) if hint(s.new) >= hint(s.old) else (False, s.axis))
+    y = functools.reduce(step, scalings, x if mode == "nearest" else as_real(x))
     if mode != "nearest":
         # The spec leaves the rounding of integers open. These are ONNX Runtime's choices.
         rounds = is_integer(x.dtype) and (antialias or mode == "cubic")
         y = from_real(y.apply("round") if rounds else y, x.dtype)
-    return _extrapolated(y, stretches, extrapolation_value) if crops else y
+    return _extrapolated(y, scalings, extrapolation_value) if crops else y
 
 
 @op("Resize", since=10)

@@ -13,7 +13,7 @@ from ...tensors.pixels import as_pixels
 from ...tensors.tensor import Tensor, tabulate
 from ...tensors.views import move_axis, reshape, transpose
 from ..nn.normalization import per_channel
-from ..nn.windows import kernel_of, sides_of, sliding_window
+from ..nn.windows import kernel_of, sliding_window, window_axes
 from ..operands import require_shape
 from ..registry import forwards, op
 from .interpolation import Taps, as_real, blend, cubic, from_real, tabulate_taps, triangle
@@ -23,11 +23,11 @@ _KERNELS: dict[str, tuple[int, Callable[[Expr], Expr]]] = {
     "linear": (2, triangle),
     "cubic": (4, cubic),
 }
-_FAR = 2.0**40  # outside any image, and still inside int64
+_FAR = 2.0**40  # This is outside any image, and still inside int64.
 
 
 def _reflected(place: Expr, size: Index, align_corners: int) -> Expr:
-    """A whole place, mirrored into an axis at the centres of its end pixels, or else at their outer edges."""
+    """Mirror an integer position into an axis, at the centres of the end pixels if aligned, or else at their edges."""
     mirror = from_index(2 * size - 1 - bool(align_corners), place.dtype)
     period = from_index(2 * size - 2 * bool(align_corners), place.dtype).max(1)
     place = place - (place / period).apply("floor") * period
@@ -35,7 +35,7 @@ def _reflected(place: Expr, size: Index, align_corners: int) -> Expr:
 
 
 def _taps(coordinates: Tensor, size: Index, mode: str, padding: str = "zeros", align_corners: int = 0) -> Taps:
-    """The taps along an axis of `size` for each of `coordinates`, which count pixels."""
+    """Returns the taps along an axis of `size` for each of `coordinates`, which are in pixels."""
     count, kernel = _KERNELS[mode]
 
     def tap(number: Index, *point: Index) -> tuple[Expr, Expr]:
@@ -51,9 +51,7 @@ def _taps(coordinates: Tensor, size: Index, mode: str, padding: str = "zeros", a
 
 
 def _require_pixels(x: Tensor) -> None:
-    require(
-        all(guards.less(0, size) for size in x.shape[2:]), f"an image of shape {guards.show(x.shape)} has no pixels"
-    )
+    require(all(guards.less(0, n) for n in x.shape[2:]), f"an image of shape {guards.show(x.shape)} has no pixels")
 
 
 @op("GridSample", since=16)
@@ -106,7 +104,7 @@ def affine_grid(theta: Tensor, size: Tensor, *, align_corners: int = 0) -> Tenso
     )
 
     def line(count: Index) -> Tensor:
-        """Counted from the far end, where ONNX Runtime puts a single aligned point."""
+        """Count from the far end, which is where ONNX Runtime puts a single aligned point."""
         steps = from_index(count - bool(align_corners), theta.dtype).max(1)
         return tabulate(
             [count], lambda i: 1 - from_index(2 * (count - i) - 1 - bool(align_corners), theta.dtype) / steps
@@ -122,7 +120,7 @@ def affine_grid(theta: Tensor, size: Tensor, *, align_corners: int = 0) -> Tenso
 
 
 @op("DeformConv", since=19, widen=True)
-@forwards(sides_of)
+@forwards(window_axes)
 def deform_conv(
     x: Tensor,
     weights: Tensor,

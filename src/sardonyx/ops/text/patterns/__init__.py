@@ -9,7 +9,7 @@ from ....errors import InvalidGraph
 from .automaton import Automaton, Span
 from .syntax import parse
 
-_PATIENCE, _PATIENCE_PER_CHARACTER = 5e-3, 1e-6  # seconds
+_TIMEOUT, _TIMEOUT_PER_CHARACTER = 5e-3, 1e-6  # seconds
 
 
 class Pattern:
@@ -28,19 +28,19 @@ class Pattern:
         return Automaton(self._tree)
 
     def matches(self, text: str) -> bool:
-        """Whether it matches all of `text`."""
+        """Returns whether the pattern matches all of `text`."""
         try:
-            return self._any.fullmatch(text, timeout=_patience(text)) is not None
+            return self._any.fullmatch(text, timeout=_timeout(text)) is not None
         except TimeoutError:
             return self._automaton.search(text, 0) == (0, len(text))
 
     def spans(self, text: str, shortest: int) -> Iterator[Span]:
-        """Each leftmost longest match. After one of fewer than `shortest` characters, the search moves on by one."""
-        place, patience, backtracking = 0, _patience(text), True
+        """Yield each leftmost longest match. After one shorter than `shortest`, the search moves on by one."""
+        place, timeout, backtracking = 0, _timeout(text), True
         while place <= len(text):
             try:
                 if backtracking:
-                    match = self._longest.search(text, place, timeout=patience)
+                    match = self._longest.search(text, place, timeout=timeout)
                     span = match.span() if match else None
                 else:
                     span = self._automaton.search(text, place)
@@ -53,8 +53,8 @@ class Pattern:
             place = span[1] if span[1] - span[0] >= shortest else span[0] + 1
 
 
-def _patience(text: str) -> float:
-    return _PATIENCE + _PATIENCE_PER_CHARACTER * len(text)
+def _timeout(text: str) -> float:
+    return _TIMEOUT + _TIMEOUT_PER_CHARACTER * len(text)
 
 
 compiled = functools.lru_cache(maxsize=256)(Pattern)

@@ -16,7 +16,7 @@ class _State:
 
 
 def _entry(node: Node, after: _State) -> _State:
-    """The state from which `node` leads to `after`."""
+    """Build the states that match `node` and then continue at `after`, and return the first."""
     match node:
         case Atom():
             return _State([after], regex.compile(node.text, regex.V1))
@@ -28,7 +28,7 @@ def _entry(node: Node, after: _State) -> _State:
                     state = _entry(part, state)
                 entries.append(state)
             return _State(entries)
-        case Repetition(most=None):  # the last copy that is required is also the loop, lest nested loops double
+        case Repetition(most=None):  # The last required copy is also the loop, or nested loops would double in size.
             loop = _State([after])
             state = _entry(node.part, loop)
             loop.successors.append(state)
@@ -48,9 +48,9 @@ class Automaton:
         self._first = _entry(tree, self._accepting)
 
     def search(self, text: str, first: int) -> Span | None:
-        """The leftmost longest match from `first` on."""
+        """Returns the leftmost longest match from `first` on."""
         best: Span | None = None
-        threads: list[tuple[_State, int]] = []  # with where each began, earliest first
+        threads: list[tuple[_State, int]] = []  # Each has the start of its match, and the earliest comes first.
         for place in range(first, len(text) + 1):
             if best is None:
                 threads.append((self._first, place))

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import regex
 
-_MOST_REPEATS = 1000  # RE2's limit, which nested counts share
-_MOST_DEPTH = 50
+_MAX_REPEATS = 1000  # RE2's limit, which nested counts share
+_MAX_DEPTH = 50
 
 _POSIX_CLASSES = {
     "alnum": "0-9A-Za-z",
@@ -72,7 +72,7 @@ type Node = Atom | Choice | Repetition
 
 
 def parse(pattern: str) -> Node:
-    """`ValueError` if RE2 would refuse it."""
+    """Raises `ValueError` if RE2 would refuse the pattern."""
     return _Parser(pattern).group(frozenset(), 0)
 
 
@@ -88,9 +88,9 @@ class _Parser:
         return match
 
     def group(self, flags: frozenset[str], depth: int) -> Choice:
-        """Up to the closing parenthesis, or at depth 0 to the end."""
-        if depth > _MOST_DEPTH:
-            raise ValueError(f"its groups are nested more than {_MOST_DEPTH} deep")
+        """Parse up to the closing parenthesis, or at depth 0 to the end."""
+        if depth > _MAX_DEPTH:
+            raise ValueError(f"its groups are nested more than {_MAX_DEPTH} deep")
         alternatives: list[list[Node]] = [[]]
         while not self._take(r"\)" if depth else r"\Z"):
             parts = alternatives[-1]
@@ -102,8 +102,8 @@ class _Parser:
                 if not parts or self._counts():
                     raise ValueError("a repetition has nothing to repeat")
                 parts[-1] = Repetition(parts[-1], *counts)
-                if parts[-1].repeats > _MOST_REPEATS:
-                    raise ValueError(f"it repeats something more than {_MOST_REPEATS} times")
+                if parts[-1].repeats > _MAX_REPEATS:
+                    raise ValueError(f"it repeats something more than {_MAX_REPEATS} times")
             elif match := self._take(r"\(\?([imsU]*)(?:-([imsU]+))?([:)])"):
                 changed = (flags | set(match[1])) - set(match[2] or "")
                 if match[3] == ":":
@@ -189,7 +189,7 @@ def _span(first: str, last: str, flags: frozenset[str]) -> str:
 
 
 def _folded(members: str, flags: frozenset[str]) -> str:
-    """With the other cases of each member, if case is ignored. RE2 adds them before it negates a class."""
+    """Add the other cases of each member, if case is ignored. RE2 does this before it negates a class."""
     if "i" not in flags:
         return members
     folds = _simple_folds()
