@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from support import assert_close, make_model, node, normal, oracle, session
 
-from sardonyx.errors import InvalidArgument, Unsupported
+from sardonyx.errors import InvalidArgument, InvalidGraph
 
 GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
 HIDDEN, FEATURES = 7, 5
@@ -101,5 +101,5 @@ def test_bad_inputs_are_refused(rng):
         ours.run(None, feed(3, 2) | {"lens": np.array([1, 4], np.int32)})
     with pytest.raises(InvalidArgument, match=r"initial state must have shape \[1, 2, 7\]"):
         ours.run(None, feed(3, 2) | {"h": normal(rng, 1, 3, HIDDEN)})
-    with pytest.raises(Unsupported, match="input_forget"):
+    with pytest.raises(InvalidGraph, match="input_forget"):
         session(layer(rng, "GRU", input_forget=1)[0]).run(None, feed(3, 2))
