@@ -25,10 +25,7 @@ class Predictor:
     """
 
     def __init__(
-        self,
-        model: str | os.PathLike[str],
-        outputs: Sequence[str] | None = None,
-        options: SessionOptions | None = None,
+        self, model: str | os.PathLike[str], outputs: Sequence[str] | None = None, options: SessionOptions | None = None
     ) -> None:
         options = copy.copy(options or SessionOptions())
         if options.intra_op_num_threads <= 0:

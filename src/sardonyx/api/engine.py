@@ -1,7 +1,5 @@
 """A thin float32 interface over a session, whose one error class tells its kinds apart by a code."""
 
-from __future__ import annotations
-
 import math
 import os
 import time

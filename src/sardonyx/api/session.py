@@ -1,7 +1,5 @@
 """The session: ONNX Runtime's interface to a loaded model."""
 
-from __future__ import annotations
-
 import contextlib
 import copy
 import functools
@@ -115,11 +113,7 @@ class InferenceSession:
         return [self.__positions[name] for name in names]
 
     def __run(
-        self,
-        names: Sequence[str] | None,
-        feed: Mapping[str, Any],
-        into: Mapping[str, Any],
-        options: RunOptions | None,
+        self, names: Sequence[str] | None, feed: Mapping[str, Any], into: Mapping[str, Any], options: RunOptions | None
     ) -> list[Any]:
         if not isinstance(options, RunOptions | None):
             raise TypeError(f"run_options must be a RunOptions, not {type(options).__name__}")

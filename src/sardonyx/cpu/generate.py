@@ -1,7 +1,5 @@
 """Turns kernels into steps: it has each one scheduled, packs its weights, and emits it."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace

@@ -1,7 +1,5 @@
 """Dot products within each 32-bit lane. A word is an int32 that holds two int16 values or four bytes."""
 
-from __future__ import annotations
-
 from ..processors.target import Target
 from ..symbolic.dtypes import I8, I16, I32
 from .values import Value

@@ -1,7 +1,5 @@
 """A function that the executor calls once for each task, and the arguments that it turns out to need."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import override

@@ -4,8 +4,6 @@ Joins, splits and shuffles of channels leave runs of adjacent channels in older 
 those runs, with its weights permuted to match, so none of them is a copy.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """Recognise kernels that differ only in the memory they use, as a network's repeated layers do."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 

@@ -1,7 +1,5 @@
 """Which tensors get memory, and which are computed inside the kernels that read them."""
 
-from __future__ import annotations
-
 import math
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Sequence

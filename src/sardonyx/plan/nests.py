@@ -1,7 +1,5 @@
 """Reshape loop nests so that their inner loops have no conditions and no divisions, and are as long as they can be."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """Give contractions their operands in the form that their kernels read, copying only where addressing cannot serve."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Copy elision: the source of a plain copy is moved into the copy's target, so its producer writes there directly."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from ..symbolic.index import Axis, Index, product

@@ -1,7 +1,5 @@
 """Turn tensors into a list of kernels, giving each stored tensor its layout."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Mapping, Sequence

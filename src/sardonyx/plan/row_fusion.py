@@ -4,8 +4,6 @@ Softmax and the normalisations are such chains. So is attention in any spelling:
 another product. Its scores then exist only for the current rows.
 """
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """Rules, and the transformer that applies them."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import NamedTuple, override

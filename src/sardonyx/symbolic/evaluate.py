@@ -1,7 +1,5 @@
 """Evaluates expressions with NumPy, for whole tensors at once. Generated code must give the same results."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 from typing import Any

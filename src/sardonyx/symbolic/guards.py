@@ -4,8 +4,6 @@ Each is answered from the run being traced and recorded as a guard. The program 
 the same answers.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import NamedTuple
 

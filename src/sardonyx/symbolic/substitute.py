@@ -1,7 +1,5 @@
 """Rebuild expressions with atoms or nodes replaced, simplifying on the way."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 

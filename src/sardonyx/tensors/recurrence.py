@@ -1,7 +1,5 @@
 """A state that is advanced step by step inside one native call, as in a recurrent layer."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 
 from ..symbolic import guards

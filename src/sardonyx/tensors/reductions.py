@@ -1,7 +1,5 @@
 """Reductions along whole axes."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from ..symbolic.dtypes import HALVES

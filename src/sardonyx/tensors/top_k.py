@@ -1,7 +1,5 @@
 """The positions of the largest or smallest elements along an axis."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from ..symbolic.dtypes import I32, I64, computed_as, is_float

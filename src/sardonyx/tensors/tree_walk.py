@@ -1,7 +1,5 @@
 """The leaf that each row reaches in each of many decision trees."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from ..symbolic.dtypes import I32

@@ -1,7 +1,5 @@
 """Tensors that are changed in place, point by point: scatters and scans."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection, Iterable, Sequence
 
 from ..errors import InvalidGraph

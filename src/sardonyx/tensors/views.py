@@ -1,7 +1,5 @@
 """Tensors that only move elements. Fusion turns them into address arithmetic, so they cost no copy."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterable, Sequence
 from functools import partial

@@ -5,8 +5,6 @@ product and int16 codes err in proportion to the norms of a whole tile, row or f
 cannot be much smaller than the second: the weights are dense, and each window has several inputs that matter.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field

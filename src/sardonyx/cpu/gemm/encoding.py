@@ -1,7 +1,5 @@
 """Converts a product's rows to the format that its micro-kernel reads."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from ...llvm.task_function import TaskFunction

@@ -1,7 +1,5 @@
 """A float32 sum stops growing once its terms are small beside it, so a long one moves on to float64 block by block."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 from ...llvm.builder import Lanes, Pointer, Variable

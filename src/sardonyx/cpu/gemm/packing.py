@@ -1,7 +1,5 @@
 """Lays a product's right operand out in panels as wide as the tile: (*batch, panels, the elements of a panel)."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace

@@ -1,7 +1,5 @@
 """Finds what a window's taps read: a pixel's channels, or padding if the pixel lies outside its image."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Iterable, Sequence
 

@@ -1,7 +1,5 @@
 """Emits the tasks of a matrix product or a direct convolution, in each order that a schedule can name."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 

@@ -1,7 +1,5 @@
 """Code for plain loop nests: elementwise work, copies, transpositions and reductions."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 
 from ...llvm.builder import ONE, Lanes, Variable

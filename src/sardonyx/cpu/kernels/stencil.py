@@ -1,7 +1,5 @@
 """Code for depthwise convolution and pooling: vectors run along channels, and neighbouring pixels share loads."""
 
-from __future__ import annotations
-
 import math
 from contextlib import nullcontext
 

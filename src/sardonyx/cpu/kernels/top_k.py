@@ -1,7 +1,5 @@
 """Code that finds each row's largest keys with a heap, whose root is the worst of the best so far."""
 
-from __future__ import annotations
-
 from ...llvm.builder import Pointer, Variable
 from ...llvm.elements import Elements
 from ...llvm.task_function import TaskFunction

@@ -1,7 +1,5 @@
 """Code that walks decision trees, several at once and without branches, so that their loads overlap."""
 
-from __future__ import annotations
-
 import functools
 
 from ...llvm.builder import Pointer, Variable

@@ -56,12 +56,7 @@ def _from_base(scores: Tensor, base: np.ndarray) -> Tensor:
 
 @ml("TreeEnsembleRegressor")
 def tree_ensemble_regressor(
-    x: Tensor,
-    *,
-    aggregate_function: str = "SUM",
-    n_targets: int = 1,
-    post_transform: str = "NONE",
-    **attributes: Any,
+    x: Tensor, *, aggregate_function: str = "SUM", n_targets: int = 1, post_transform: str = "NONE", **attributes: Any
 ) -> Tensor:
     given = _read(attributes, "target_")
     scores = forest.score(as_rows(x), *_tables(given, n_targets), aggregate_function)

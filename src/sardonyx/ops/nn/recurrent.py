@@ -13,9 +13,7 @@ from ...tensors.contraction import matmul
 from ...tensors.recurrence import recur
 from ...tensors.tensor import Tensor, elementwise, tabulate
 from ...tensors.views import concat, full, move_axis, reshape, section, transpose
-from ..math.activations import (
-    RECURRENT_ACTIVATIONS,
-)
+from ..math.activations import RECURRENT_ACTIVATIONS
 from ..math.arithmetic import where
 from ..operands import require_shape
 from ..registry import forwards, op

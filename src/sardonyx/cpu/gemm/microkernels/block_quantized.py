@@ -4,8 +4,6 @@ A panel has, for each block, its words of codes, its scales, and its zero points
 byte `j` of a word is step `4 * f + j`, so that a shift and a mask leave four neighbouring steps.
 """
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace

@@ -9,8 +9,6 @@ column, and each row. That changes no digit, so a tile with a row that fails the
 same operands plainly.
 """
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -181,10 +179,8 @@ class FastInnerProduct(Microkernel):
             start = (given.weights + self.tap_depth * shape.columns).of(F32) + note * shape.columns
             return [(start + v * shape.lanes).load(Lanes(shape.lanes)) for v in range(tile.vectors)]
 
-        sums, plain = (
-            Tile(k, [[k.const(0, F32)] * tile.vectors] * len(ends), shape),
-            _TwoSteps(self.dtype, pairing=False),
-        )
+        sums = Tile(k, [[k.const(0, F32)] * tile.vectors] * len(ends), shape)
+        plain = _TwoSteps(self.dtype, pairing=False)
         if not self.pairing:
             plain.accumulate(sums, given)
         else:

@@ -1,7 +1,5 @@
 """Exact int32 sums of 8-bit codes, multiplied as int16."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import override

@@ -1,7 +1,5 @@
 """Exact int32 sums of 8-bit codes, with an instruction that multiplies four bytes in each lane."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import ClassVar, override

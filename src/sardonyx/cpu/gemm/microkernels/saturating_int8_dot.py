@@ -5,8 +5,6 @@ afterwards in words of their own. A tap of a panel is its words, the number of t
 each belongs, and the extra words. A panel is one vector wide, so that a large weight costs its few neighbours only.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import override

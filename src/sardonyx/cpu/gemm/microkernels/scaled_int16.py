@@ -1,7 +1,5 @@
 """Float32 products as integer ones: rows and weights are cut into chunks of depth, each with a scale of its own."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence

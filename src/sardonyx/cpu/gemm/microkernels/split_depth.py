@@ -1,7 +1,5 @@
 """Float32 products with too few columns to fill whole vectors. Each column takes several lanes, one for each step."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass

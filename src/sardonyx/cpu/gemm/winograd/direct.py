@@ -1,7 +1,5 @@
 """Tiles that fail the test of their data are summed directly, from the original weights."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 
 from ....llvm.task_function import TaskFunction

@@ -1,7 +1,5 @@
 """A tile's sums become outputs."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 

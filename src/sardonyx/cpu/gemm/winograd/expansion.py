@@ -1,7 +1,5 @@
 """Weights that are transformed as they are used. With many tiles that costs little, and spares most of their memory."""
 
-from __future__ import annotations
-
 import functools
 
 import numpy as np

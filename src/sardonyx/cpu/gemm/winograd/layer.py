@@ -4,8 +4,6 @@ Groups are taken in bundles, each like a layer of its own whose planes are block
 whole vectors.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace

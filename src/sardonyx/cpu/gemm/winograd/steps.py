@@ -4,8 +4,6 @@ With small weights one task takes a few tiles through all three inside the cache
 so that the weights are read once.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext

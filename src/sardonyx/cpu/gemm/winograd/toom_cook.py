@@ -3,8 +3,6 @@
 Both polynomials are evaluated at a few points and at infinity, multiplied there, and interpolated.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """The test of a tile's data: each output's window is summed from the columns that the input transform reads."""
 
-from __future__ import annotations
-
 import functools
 
 from ....llvm.builder import Lanes, Pointer, Variable
