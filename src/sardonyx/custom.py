@@ -1,9 +1,10 @@
 """What a custom operator is made of: its three kinds, and the primitives that a compiled one is built from."""
 
+from .errors import require
 from .ops.array.indexing import read_at
 from .ops.custom import CompiledOperator, ExtendedOperator, NumpyOperator
 from .symbolic import guards
-from .symbolic.expr import Expr, const, from_index, require, select
+from .symbolic.expr import Expr, const, from_index, select
 from .tensors import views
 from .tensors.contraction import matmul
 from .tensors.reductions import reduce_axes

@@ -44,10 +44,6 @@ class Weights:
         assert copy is not None
         return copy
 
-    def filled(self, count: int, value: float, dtype: np.dtype = F32) -> Buffer:
-        """Returns a run of one value, which a window reads where it falls on padding."""
-        return constant(self.plain(np.full(count, value, dtype)))
-
 
 def _digest(array: np.ndarray) -> Hashable:
     """Hash the elements in memory order, so that a transposed view need not be copied."""

@@ -11,8 +11,8 @@ from ..graph.load import describe
 from ..graph.scopes import needed_nodes, outer_values, reads
 from ..graph.tensors import array_of
 from ..ops.registry import Call, CustomOperator, bind, given_inputs
-from ..ops.tracer import Subprogram
 from ..ports import Port
+from ..runtime.control import Subprogram
 from ..symbolic.dtypes import is_native
 from ..tensors.tensor import Constant, NeedsValue, Tensor, ancestry
 from .recorder import HostValue, Recorder

@@ -10,8 +10,9 @@ from typing import Any
 from ..codegen.backend import Backend
 from ..llvm.toolchain import debug_level
 from ..ops.registry import CustomOperator
-from ..ops.tracer import NeedsData, Subprogram
+from ..ops.tracer import NeedsData
 from ..ports import Port
+from ..runtime.control import Subprogram
 from ..runtime.executable import Executable, Traced
 from ..runtime.interpreter import LoadedProgram
 from ..runtime.program import Program

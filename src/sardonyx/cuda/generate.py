@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from ..plan.kernels import Gemm, Kernel, LoopNest, RowFusion, Stencil
+from ..plan.kernels import Gemm, Kernel, LoopNest, RowFusion, Stencil, operations
 from ..symbolic.index import Index
 from . import scheduling
 from .kernels import attention, gemm, loops, row_fusion
@@ -55,18 +55,4 @@ def _kind(kernel: LoopNest | Stencil) -> str:
 
 def _step(kernel: Kernel, choices: Sequence[Generated]) -> Step:
     schedule = choices[0].schedule
-    return Step(choices, schedule.label, 0 if schedule.algorithm == "copy" else _operations(kernel), kernel.origins)
-
-
-def _operations(kernel: Kernel) -> Index:
-    terms: Index = 1
-    match kernel:
-        case RowFusion():
-            return sum(map(_operations, kernel.members))
-        case Gemm():
-            terms = 2 * kernel.depth
-        case Stencil():
-            terms = kernel.window.taps * (2 * kernel.weights.shape[0] if kernel.weights else 1)
-        case LoopNest():
-            terms = loops.count(kernel.over or kernel.in_order)
-    return loops.count(kernel.axes) * terms
+    return Step(choices, schedule.label, 0 if schedule.algorithm == "copy" else operations(kernel), kernel.origins)

@@ -4,10 +4,9 @@ from typing import Any
 
 import numpy as np
 
+from ..errors import axis_of, require
 from ..runtime.interpreter import for_native_code
-from ..symbolic.expr import require
 from ..tensors.tensor import Constant, Tensor
-from ..tensors.views import axis_of
 from .registry import op
 from .tracer import Tracer
 

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from ..errors import axis_of, require
 from ..runtime.control import Orientation, run_batches, run_if, run_loop, run_map, run_scan, truth
 from ..symbolic.dtypes import F32, I64
-from ..symbolic.expr import require
 from ..tensors.tensor import Table, Tensor
-from ..tensors.views import axis_of, replaced
+from ..tensors.views import replaced
 from .registry import op
 from .tracer import Tracer
 

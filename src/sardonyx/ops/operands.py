@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from ..errors import require
 from ..symbolic import guards
 from ..symbolic.dtypes import I64, is_integer
-from ..symbolic.expr import Expr, require
+from ..symbolic.expr import Expr
 from ..symbolic.index import Index
 from ..tensors.tensor import Tensor, broadcastable
 

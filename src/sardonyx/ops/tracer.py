@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 import onnx_ir as ir
 
-from ..runtime.control import Subprogram as Subprogram
+from ..runtime.control import Subprogram
 
 
 class NeedsData(Exception):

@@ -10,7 +10,6 @@ from typing import Any, Protocol, override
 import numpy as np
 
 from ..errors import InvalidGraph
-from ..errors import require as require
 from . import guards, index
 from .dtypes import BOOL, F32, HALVES, I32, I64, is_float, is_integer, is_native
 from .functions import BIT_FUNCTIONS, COMPARISONS, FLOAT_FUNCTIONS, FUNCTIONS, convert

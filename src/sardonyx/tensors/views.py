@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import InvalidArgument, InvalidGraph, require
-from ..errors import axis_of as axis_of
+from ..errors import InvalidArgument, InvalidGraph, axis_of, require
 from ..symbolic import guards
 from ..symbolic.expr import Expr, branch, const, within
 from ..symbolic.index import Index, bounds, dense_strides, flatten, hint, product, unflatten

@@ -3,10 +3,10 @@
 import numpy as np
 from onnx import TensorProto
 
-from ...errors import InvalidArgument
+from ...errors import InvalidArgument, require
 from ...graph.tensors import dtype_of
 from ...symbolic.dtypes import BOOL, F64, I64, SMALL_INTEGERS, STRING, U8, U64, bit_width, is_integer, is_native
-from ...symbolic.expr import Expr, require
+from ...symbolic.expr import Expr
 from ...tensors.conversions import ROUND_MODES, converted, widened
 from ...tensors.tensor import Constant, Tensor, elementwise, tabulate
 from ..registry import op

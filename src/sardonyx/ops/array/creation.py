@@ -4,10 +4,11 @@ from typing import Any
 
 import numpy as np
 
+from ...errors import require
 from ...graph.tensors import dtype_of
 from ...symbolic import guards
 from ...symbolic.dtypes import F32, F64, HALVES, I64, STRING, is_integer
-from ...symbolic.expr import below, from_index, require
+from ...symbolic.expr import below, from_index
 from ...symbolic.index import ceil_div
 from ...tensors.conversions import converted
 from ...tensors.tensor import MAX_BYTES, Constant, Table, Tensor, from_sizes, tabulate

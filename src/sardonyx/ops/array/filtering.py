@@ -4,9 +4,8 @@ import math
 
 import numpy as np
 
+from ...errors import axis_of, require
 from ...symbolic.dtypes import BF16, F32, I64, STRING
-from ...symbolic.expr import require
-from ...tensors.views import axis_of
 from ..operands import item
 from ..registry import op
 

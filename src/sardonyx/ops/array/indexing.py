@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 
-from ...errors import InvalidGraph
+from ...errors import InvalidGraph, axis_of, require
 from ...symbolic import guards
 from ...symbolic.dtypes import BOOL, I64, is_integer
-from ...symbolic.expr import Expr, as_index, check, const, from_index, require, select
+from ...symbolic.expr import Expr, as_index, check, const, from_index, select
 from ...symbolic.index import Index
 from ...tensors.tensor import Tensor, tabulate
-from ...tensors.views import axis_of, replaced
+from ...tensors.views import replaced
 from ..registry import op
 
 type Position = Sequence[Index | Expr]  # each `Expr` is an index that came from data

@@ -4,14 +4,14 @@ import itertools
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from ...errors import InvalidArgument, InvalidGraph
+from ...errors import InvalidArgument, InvalidGraph, axis_of, require
 from ...runtime.abi import LARGEST_SIZE
 from ...symbolic import guards
-from ...symbolic.expr import Expr, require
+from ...symbolic.expr import Expr
 from ...symbolic.index import Index, ceil_div, hint, opaque, product, terms_of
 from ...tensors import views
 from ...tensors.tensor import Tensor, from_sizes, tabulate
-from ...tensors.views import axes_of, axis_of
+from ...tensors.views import axes_of
 from ..operands import integers
 from ..registry import op
 

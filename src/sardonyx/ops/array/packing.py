@@ -4,10 +4,9 @@ from typing import Any
 
 import numpy as np
 
+from ...errors import axis_of, require
 from ...graph.tensors import dtype_of
 from ...symbolic.dtypes import U8, U32, U64
-from ...symbolic.expr import require
-from ...tensors.views import axis_of
 from ..operands import item
 from ..registry import forwards, op
 

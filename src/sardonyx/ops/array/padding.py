@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from ...errors import InvalidGraph
+from ...errors import InvalidGraph, axis_of, require
 from ...symbolic import guards
 from ...symbolic.dtypes import I64, STRING
-from ...symbolic.expr import Expr, below, branch, const, from_index, require, select
+from ...symbolic.expr import Expr, below, branch, const, from_index, select
 from ...symbolic.index import Index, minimum
 from ...tensors import views
 from ...tensors.tensor import Tensor, tabulate
-from ...tensors.views import axes_of, axis_of, replaced
+from ...tensors.views import axes_of, replaced
 from ..operands import integers, scalar, single_size
 from ..registry import op
 

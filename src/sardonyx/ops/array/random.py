@@ -5,12 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from ...errors import require
 from ...graph.tensors import dtype_of
 from ...runtime.randomness import Stream
 from ...runtime.streams import draw, draw_classes, shape_of
 from ...runtime.system.resources import require_memory
 from ...symbolic.dtypes import BOOL, F32, F64, I32, I64, is_float
-from ...symbolic.expr import Expr, check, require, select
+from ...symbolic.expr import Expr, check, select
 from ...symbolic.index import Index, hint
 from ...tensors.conversions import converted
 from ...tensors.tensor import Constant, Tensor, elementwise, from_sizes

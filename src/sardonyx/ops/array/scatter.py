@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from ...errors import InvalidGraph
+from ...errors import InvalidGraph, axis_of, require
 from ...symbolic import guards
 from ...symbolic.dtypes import BOOL, F64, I64, U64, is_float, is_integer
-from ...symbolic.expr import Expr, check, const, from_index, require, select
+from ...symbolic.expr import Expr, check, const, from_index, select
 from ...symbolic.functions import FUNCTIONS
 from ...symbolic.index import Index, dense_strides, flatten, maximum
 from ...tensors.tensor import Constant, Tensor, tabulate
 from ...tensors.updates import update
-from ...tensors.views import axis_of, full, replaced
+from ...tensors.views import full, replaced
 from ..operands import require_shape
 from ..registry import op
 from .indexing import Position, check_element_indices, indexes_empty_axis, locate, read_at

@@ -1,8 +1,9 @@
 """The layer normalisations of `com.microsoft` that first add embeddings or a skip connection."""
 
+from ...errors import require
 from ...symbolic import guards
 from ...symbolic.dtypes import I32
-from ...symbolic.expr import from_index, require
+from ...symbolic.expr import from_index
 from ...tensors.reductions import reduce_axes
 from ...tensors.tensor import Tensor, broadcastable, tabulate
 from ...tensors.views import full

@@ -1,9 +1,9 @@
 """The layers of `com.microsoft` that decoders are built from: GroupQueryAttention and its rotary embedding."""
 
-from ...errors import InvalidGraph, Unsupported
+from ...errors import InvalidGraph, Unsupported, require
 from ...symbolic import guards
 from ...symbolic.dtypes import I64
-from ...symbolic.expr import Expr, as_index, branch, check, const, from_index, require
+from ...symbolic.expr import Expr, as_index, branch, check, const, from_index
 from ...symbolic.index import Index
 from ...tensors.tensor import Constant, Tensor, elementwise, tabulate
 from ...tensors.views import full, padded_at, replaced, reshape, section

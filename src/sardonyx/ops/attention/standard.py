@@ -8,11 +8,11 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from ...errors import InvalidGraph
+from ...errors import InvalidGraph, require
 from ...graph.tensors import dtype_of
 from ...symbolic import guards
 from ...symbolic.dtypes import BOOL, F32, F64, I64, computed_as, is_float
-from ...symbolic.expr import Expr, below, from_index, require, select
+from ...symbolic.expr import Expr, below, from_index, select
 from ...symbolic.index import Index
 from ...tensors.contraction import matmul
 from ...tensors.reductions import reduce_axes

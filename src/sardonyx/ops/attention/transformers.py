@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-from ...errors import Unsupported
+from ...errors import Unsupported, require
 from ...symbolic import guards
 from ...symbolic.dtypes import F32, I32
-from ...symbolic.expr import Expr, below, const, from_index, require, select
+from ...symbolic.expr import Expr, below, const, from_index, select
 from ...symbolic.index import Index
 from ...tensors.contraction import matmul
 from ...tensors.tensor import Tensor, elementwise, tabulate

@@ -7,10 +7,10 @@ from functools import partial
 
 import ml_dtypes
 
-from ...errors import Unsupported
+from ...errors import Unsupported, require
 from ...symbolic import guards
 from ...symbolic.dtypes import F64, is_float
-from ...symbolic.expr import Expr, require, select
+from ...symbolic.expr import Expr, select
 from ...tensors.tensor import Tensor, elementwise
 from ...tensors.views import reshape
 from ..operands import require_shape

@@ -4,8 +4,9 @@ import functools
 import math
 from collections.abc import Callable
 
+from ...errors import require
 from ...symbolic.dtypes import F32, F64, I32, computed_as, is_integer
-from ...symbolic.expr import Expr, check, const, require, select
+from ...symbolic.expr import Expr, check, const, select
 from ...tensors.conversions import widened
 from ...tensors.tensor import Tensor, elementwise
 from ...tensors.views import reshape

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from ...errors import axis_of
 from ...symbolic import guards
 from ...symbolic.dtypes import F64
 from ...symbolic.expr import Expr, select
@@ -13,7 +14,7 @@ from ...symbolic.functions import FUNCTIONS
 from ...symbolic.index import Index, maximum
 from ...tensors.tensor import Constant, Tensor, identity
 from ...tensors.updates import update
-from ...tensors.views import axis_of, pad, replaced
+from ...tensors.views import pad, replaced
 from ..operands import single_size
 from ..registry import op
 

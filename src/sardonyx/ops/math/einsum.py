@@ -5,9 +5,9 @@ import re
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from ...errors import InvalidGraph
+from ...errors import InvalidGraph, require
 from ...symbolic import guards
-from ...symbolic.expr import Expr, require
+from ...symbolic.expr import Expr
 from ...symbolic.index import Index, hint, product
 from ...tensors.contraction import matmul
 from ...tensors.reductions import reduce_axes

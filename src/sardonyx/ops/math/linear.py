@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from ...errors import Unsupported
+from ...errors import Unsupported, require
 from ...symbolic.dtypes import F32, F64, I64, is_integer
-from ...symbolic.expr import Expr, from_index, require, select
+from ...symbolic.expr import Expr, from_index, select
 from ...symbolic.index import Index, hint
 from ...tensors import contraction
 from ...tensors.codes import coded, decoded_matmul

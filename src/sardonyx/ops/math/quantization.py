@@ -4,17 +4,18 @@ from dataclasses import replace
 
 import numpy as np
 
+from ...errors import axis_of, require
 from ...graph.tensors import dtype_of
 from ...symbolic import guards
 from ...symbolic.dtypes import F32, F64, I8, I32, SMALL_FLOATS, SMALL_INTEGERS, U8, integer_range, is_float, is_integer
-from ...symbolic.expr import Expr, require, select
+from ...symbolic.expr import Expr, select
 from ...symbolic.index import ceil_div, hint, round_up
 from ...tensors.codes import BYTES, Coded, coded, in_blocks
 from ...tensors.contraction import BlockCodes
 from ...tensors.conversions import converted, widened
 from ...tensors.reductions import reduce_axes
 from ...tensors.tensor import Constant, Tensor, elementwise, tabulate
-from ...tensors.views import axis_of, replaced, reshape
+from ...tensors.views import replaced, reshape
 from ..array.casts import convert
 from ..operands import scalar
 from ..registry import op

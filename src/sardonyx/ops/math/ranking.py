@@ -1,13 +1,14 @@
 """Operators that find the largest or smallest elements along an axis."""
 
+from ...errors import axis_of, require
 from ...symbolic import guards
 from ...symbolic.dtypes import I32, I64
-from ...symbolic.expr import Expr, as_index, from_index, require, select
+from ...symbolic.expr import Expr, as_index, from_index, select
 from ...symbolic.index import Index
 from ...tensors.reductions import reduce_axes
 from ...tensors.tensor import Tensor, from_sizes, tabulate
 from ...tensors.top_k import top_indices
-from ...tensors.views import axis_of, replaced, reshape
+from ...tensors.views import replaced, reshape
 from ..array.movement import flatten
 from ..operands import single_size
 from ..registry import op

@@ -3,11 +3,12 @@
 import math
 from collections.abc import Callable, Sequence
 
+from ...errors import axis_of
 from ...symbolic.dtypes import F64, I64, is_integer
 from ...symbolic.expr import select
 from ...tensors.reductions import reduce_axes
 from ...tensors.tensor import Tensor, elementwise
-from ...tensors.views import axis_of, reshape
+from ...tensors.views import reshape
 from ..nn.centring import mean_of, remembered_mean
 from ..operands import integers
 from ..registry import op

@@ -2,11 +2,10 @@
 
 import numpy as np
 
+from ...errors import axis_of, require
 from ...graph.tensors import dtype_of
 from ...runtime.system.resources import require_memory
 from ...symbolic.dtypes import F32, F64
-from ...symbolic.expr import require
-from ...tensors.views import axis_of
 from ..operands import item
 from ..registry import forwards, op
 

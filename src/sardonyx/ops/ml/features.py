@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from ...errors import require
 from ...maps import typed_map
 from ...runtime.system.resources import require_memory
 from ...symbolic.dtypes import F32, I64, STRING, is_float
-from ...symbolic.expr import Expr, require, select
+from ...symbolic.expr import Expr, select
 from ...symbolic.index import product
 from ...tensors.reductions import reduce_axes
 from ...tensors.tensor import Constant, Tensor, broadcastable, elementwise

@@ -4,10 +4,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ...errors import require
 from ...runtime.system.resources import require_memory
 from ...symbolic import guards
 from ...symbolic.dtypes import F32, F64, HALVES, I32
-from ...symbolic.expr import Expr, as_index, require, select
+from ...symbolic.expr import Expr, as_index, select
 from ...symbolic.functions import FUNCTIONS
 from ...symbolic.index import Index, hint
 from ...tensors.tensor import Constant, Tensor, elementwise, identity, reduce

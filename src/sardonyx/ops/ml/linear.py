@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from ...errors import require
 from ...symbolic import guards
 from ...symbolic.dtypes import F32, F64
-from ...symbolic.expr import Expr, const, require, select
+from ...symbolic.expr import Expr, const, select
 from ...symbolic.index import Index
 from ...tensors.contraction import matmul
 from ...tensors.tensor import Constant, Tensor, broadcastable, elementwise, reduce

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from ...symbolic.expr import require
+from ...errors import require
 
 
 def lookup_table(keys: np.ndarray, values: np.ndarray, default: Any) -> dict[str, np.ndarray]:

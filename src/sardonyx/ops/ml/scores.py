@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from ...errors import require
 from ...symbolic import guards
 from ...symbolic.dtypes import F32, F64, I64, STRING
-from ...symbolic.expr import Expr, require, select
+from ...symbolic.expr import Expr, select
 from ...tensors.reductions import reduce_axes
 from ...tensors.tensor import Constant, Tensor, elementwise
 from ...tensors.views import concat, reshape

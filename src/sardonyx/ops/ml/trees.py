@@ -5,9 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from ...errors import Unsupported
+from ...errors import Unsupported, require
 from ...symbolic.dtypes import F32, F64, I64, STRING
-from ...symbolic.expr import require
 from ...tensors.tensor import Constant, Tensor, broadcastable
 from ..tracer import Tracer
 from . import forest

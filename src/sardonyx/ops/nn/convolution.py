@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from ...symbolic.expr import require
+from ...errors import require
 from ...tensors.codes import coded, decoded_convolution
 from ...tensors.contraction import Window, convolve
 from ...tensors.tensor import Tensor

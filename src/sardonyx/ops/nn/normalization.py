@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from ...errors import InvalidGraph
+from ...errors import InvalidGraph, axis_of, require
 from ...symbolic import guards
 from ...symbolic.dtypes import F32, F64, is_float
-from ...symbolic.expr import Expr, require, select
+from ...symbolic.expr import Expr, select
 from ...symbolic.index import Index
 from ...tensors.reductions import reduce_axes
 from ...tensors.tensor import Tensor, broadcastable, elementwise, reduce, tabulate
-from ...tensors.views import axes_of, axis_of, padded_at, replaced, reshape
+from ...tensors.views import axes_of, padded_at, replaced, reshape
 from ..operands import require_shape
 from ..registry import forwards, op
 from .centring import Centre, centre_of, mean_of, pivot_of

@@ -6,9 +6,10 @@ from typing import Any
 
 import ml_dtypes
 
+from ...errors import require
 from ...symbolic import guards
 from ...symbolic.dtypes import I32, is_float
-from ...symbolic.expr import Expr, as_index, branch, check, from_index, require, select, within
+from ...symbolic.expr import Expr, as_index, branch, check, from_index, select, within
 from ...symbolic.index import Index, ceil_div, dense_strides, flatten, maximum, minimum, product, unflatten
 from ...tensors.codes import coded
 from ...tensors.contraction import Window, pool

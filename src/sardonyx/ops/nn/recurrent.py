@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
+from ...errors import require
 from ...symbolic import guards
-from ...symbolic.expr import check, from_index, require
+from ...symbolic.expr import check, from_index
 from ...symbolic.index import Index
 from ...tensors.contraction import matmul
 from ...tensors.recurrence import recur

@@ -8,9 +8,10 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from ...errors import require
 from ...symbolic import guards
 from ...symbolic.dtypes import BOOL
-from ...symbolic.expr import Expr, below, branch, const, require, within
+from ...symbolic.expr import Expr, below, branch, const, within
 from ...symbolic.index import Index, ceil_div, dense_strides, flatten, hint, product
 from ...tensors.contraction import Window, convolve
 from ...tensors.tensor import Tensor, reduce, tabulate

@@ -4,9 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from ...errors import InvalidArgument, Unsupported
+from ...errors import InvalidArgument, Unsupported, require
 from ...symbolic import guards
-from ...symbolic.expr import require
 from ...symbolic.index import Index, ceil_div, maximum, minimum
 from ...tensors.contraction import Window
 from ...tensors.tensor import Tensor

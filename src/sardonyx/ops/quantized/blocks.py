@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from ...errors import Unsupported
+from ...errors import Unsupported, require
 from ...symbolic import guards
 from ...symbolic.dtypes import F32, U8
-from ...symbolic.expr import Expr, from_index, require
+from ...symbolic.expr import Expr, from_index
 from ...symbolic.index import Axis, Index, ceil_div
 from ...tensors.contraction import BlockCodes, matmul, multiply_blocks
 from ...tensors.tensor import Map, Tensor, tabulate

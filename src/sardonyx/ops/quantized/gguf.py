@@ -10,10 +10,9 @@ from typing import Any, NamedTuple
 import ml_dtypes
 import numpy as np
 
-from ...errors import Unsupported
+from ...errors import Unsupported, require
 from ...graph.tensors import dtype_of
 from ...symbolic.dtypes import F32, I8, U8, is_float
-from ...symbolic.expr import require
 from ..registry import op
 
 type Decoder = Callable[[np.ndarray], np.ndarray]

@@ -3,9 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
+from ...errors import require
 from ...symbolic import guards
 from ...symbolic.dtypes import F32
-from ...symbolic.expr import from_index, require
+from ...symbolic.expr import from_index
 from ...symbolic.index import product
 from ...tensors.reductions import reduce_axes
 from ...tensors.tensor import Constant, Tensor, tabulate

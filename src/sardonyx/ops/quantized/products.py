@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from ...errors import require
 from ...symbolic import guards
 from ...symbolic.dtypes import F32, I32
-from ...symbolic.expr import require
 from ...tensors.codes import BYTES, centred_weights, convolve_codes, matmul_codes
 from ...tensors.contraction import matmul
 from ...tensors.tensor import Constant, Tensor, broadcastable

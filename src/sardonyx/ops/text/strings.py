@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from ...errors import require
 from ...runtime.system.resources import require_memory
 from ...symbolic.dtypes import BOOL, F32, I64, STRING
-from ...symbolic.expr import require
 from ..ml.lookup import look_up, lookup_table, positions_table
 from ..registry import op
 from ..tracer import Tracer

@@ -4,8 +4,7 @@ import io
 
 import numpy as np
 
-from ...errors import Unsupported
-from ...symbolic.expr import require
+from ...errors import Unsupported, require
 from ..registry import op
 
 _FORMATS = ("BMP", "JPEG", "JPEG2000", "PNG", "PPM", "TIFF", "WEBP")  # Pillow's other readers never see the bytes

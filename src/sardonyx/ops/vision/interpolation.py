@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ...errors import require
 from ...symbolic.dtypes import F32, F64, I64, STRING, extremes, is_integer
-from ...symbolic.expr import Expr, as_index, from_index, require, select
+from ...symbolic.expr import Expr, as_index, from_index, select
 from ...symbolic.index import Index
 from ...tensors.tensor import Tensor, tabulate
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ...errors import Unsupported
+from ...errors import Unsupported, require
 from ...symbolic import guards
 from ...symbolic.dtypes import I64
-from ...symbolic.expr import Expr, as_index, below, check, from_index, require, select
+from ...symbolic.expr import Expr, as_index, below, check, from_index, select
 from ...symbolic.index import Index
 from ...tensors.tensor import Tensor, elementwise, identity, reduce, tabulate
 from ...tensors.views import full, move_axis

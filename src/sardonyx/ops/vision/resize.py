@@ -4,10 +4,10 @@ import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from ...errors import Unsupported
+from ...errors import Unsupported, require
 from ...symbolic import guards
 from ...symbolic.dtypes import BOOL, F32, F64, I64, STRING, is_integer
-from ...symbolic.expr import Expr, as_index, const, from_index, require, select
+from ...symbolic.expr import Expr, as_index, const, from_index, select
 from ...symbolic.index import Index, hint
 from ...symbolic.substitute import as_size
 from ...tensors.reductions import reduce_axes

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ...errors import Unsupported
+from ...errors import Unsupported, require
 from ...symbolic import guards
 from ...symbolic.dtypes import F32, F64, STRING, is_float
-from ...symbolic.expr import Expr, const, from_index, require, select
+from ...symbolic.expr import Expr, const, from_index, select
 from ...symbolic.index import Index, dense_strides, flatten, product
 from ...tensors.contraction import matmul
 from ...tensors.pixels import as_pixels
