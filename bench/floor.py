@@ -6,6 +6,8 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from sardonyx.cli.report.ceilings import Ceilings, measure_ceilings
+
 from .cases import Case
 from .engines import in_a_fresh_process, runner
 
@@ -70,11 +72,12 @@ class Floors:
     """The larger of a model's arithmetic at the float32 ceiling, and its weights at the speed of memory."""
 
     def __init__(self, threads: int) -> None:
-        from sardonyx.cli.report.ceilings import measure_ceilings
-
-        self.ceilings = in_a_fresh_process(measure_ceilings, threads)
+        self._threads = threads
+        self.ceilings = Ceilings(0, 0)
 
     def seconds(self, case: Case) -> float | None:
         """None for a model without products, such as a forest."""
         flops, moved = in_a_fresh_process(_work, case)
+        # A shared machine's ceilings drift, and only the highest that it has reached gives a floor.
+        self.ceilings = Ceilings(*map(max, self.ceilings, in_a_fresh_process(measure_ceilings, self._threads)))
         return self.ceilings.least_seconds(flops, moved) if flops else None

@@ -25,13 +25,12 @@ def model_cases(names: Iterable[str]) -> list[Case]:
 
 def _compare(cases: list[Case], peers: list[str], threads: int, rounds: int, seconds: float) -> None:
     floors, results = Floors(threads), {}
-    print(f"Ceilings: {floors.ceilings}\n")
     times, ratios = zip(*(_PEERS[peer] for peer in peers), strict=True)
     table = Table("Model", "Floor ms", "Sardonyx ms", *times, *ratios, "Error", "Cold s", "ORT cold s")
     for case in cases:
-        floor = floors.seconds(case)
         with started(("sardonyx", *peers), threads) as engines:
             result = results[case] = race(case, engines, rounds, seconds)
+        floor = floors.seconds(case)
         table.row(
             case.name,
             milliseconds(floor) if floor else "",
@@ -42,6 +41,7 @@ def _compare(cases: list[Case], peers: list[str], threads: int, rounds: int, sec
         )
     counted = [result for case, result in results.items() if case.counted]
     table.means({_PEERS[peer][1]: statistics.geometric_mean(r.speedup(peer) for r in counted) for peer in peers})
+    print(f"\nCeilings: {floors.ceilings}")
     finish(result.error * TOLERANCE / case.tolerance for case, result in results.items())
 
 
