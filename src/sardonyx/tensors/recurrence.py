@@ -7,7 +7,11 @@ from .tensor import Tensor, ancestry
 
 
 class Recurrence(Tensor):
-    """The stack of all states from `initial` on. `body` computes `result` from the placeholders `state` and `rows`."""
+    """The stack of `initial` and each `step(state, *rows)` after it. `rows` run along the first axis of `scanned`.
+
+    The caller has checked that those axes are equal and not empty. A step may hold no recurrence of its own.
+    `body` computes `result` from the placeholders `state` and `rows`.
+    """
 
     def __init__(self, initial: Tensor, scanned: Sequence[Tensor], step: Callable[..., Tensor]) -> None:
         self.initial, self.scanned, self.steps = initial, tuple(scanned), scanned[0].shape[0]
@@ -23,11 +27,3 @@ class Recurrence(Tensor):
         fixed = [x for x in (self.result, *(x for tensor in self.body for x in tensor.sources)) if x not in changing]
         self.sources = tuple(dict.fromkeys([initial, *scanned, *fixed]))
         super().__init__((self.steps + 1, *initial.shape), initial.dtype)
-
-
-def recur(initial: Tensor, scanned: Sequence[Tensor], step: Callable[..., Tensor]) -> Tensor:
-    """Stack `initial` and each `step(state, *rows)` after it. `rows` run along the first axis of `scanned`.
-
-    The caller has checked that those axes are equal and not empty. A step may hold no recurrence of its own.
-    """
-    return Recurrence(initial, scanned, step)

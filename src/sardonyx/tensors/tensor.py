@@ -268,9 +268,7 @@ def from_sizes(sizes: Sequence[Index], shape: Sequence[int] | None = None) -> Te
 def _table(elements: Sequence[Expr], shape: Sequence[int], dtype: np.dtype) -> Tensor:
     if not any(element.guards for element in elements):
         return Constant(np.array([hinted_value(element) for element in elements], dtype).reshape(shape))
-    array = np.empty(len(elements), object)
-    array[:] = elements
-    return Table(array.reshape(shape))
+    return Table(np.fromiter(elements, object).reshape(shape))
 
 
 def _folded(tensor: Map) -> Tensor:

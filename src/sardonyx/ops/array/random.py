@@ -21,7 +21,7 @@ from ..tracer import Tracer
 from .casts import convert
 
 
-def _noise(kind: str, shape: Sequence[Index], seed: float | None, tracer: Tracer) -> Tensor:
+def _noise(kind: str, shape: Sequence[Index], *, tracer: Tracer, seed: float | None = None) -> Tensor:
     """Draw float64 numbers with the method of NumPy's generator that `kind` names."""
     require_memory(8 * hint(full(shape, 0, F64).size))  # `full` refuses a shape that is negative
     return reshape(tracer.call(draw, [from_sizes(shape)], 1, kind=kind, stream=Stream(seed))[0], shape)
@@ -51,28 +51,14 @@ def _distribution(name: str, sample: Callable[..., Tensor]) -> None:
         return sample(shaped.shape, wanted, tracer=tracer, **attributes)
 
 
-def _normal(
-    shape: Sequence[Index],
-    dtype: np.dtype,
-    *,
-    tracer: Tracer,
-    mean: float = 0,
-    scale: float = 1,
-    seed: float | None = None,
-) -> Tensor:
-    return convert(_noise("standard_normal", shape, seed, tracer) * scale + mean, dtype)
+@forwards(_noise)
+def _normal(shape: Sequence[Index], dtype: np.dtype, *, mean: float = 0, scale: float = 1, **source: Any) -> Tensor:
+    return convert(_noise("standard_normal", shape, **source) * scale + mean, dtype)
 
 
-def _uniform(
-    shape: Sequence[Index],
-    dtype: np.dtype,
-    *,
-    tracer: Tracer,
-    low: float = 0,
-    high: float = 1,
-    seed: float | None = None,
-) -> Tensor:
-    y = convert(_noise("random", shape, seed, tracer) * (high - low) + low, dtype)
+@forwards(_noise)
+def _uniform(shape: Sequence[Index], dtype: np.dtype, *, low: float = 0, high: float = 1, **source: Any) -> Tensor:
+    y = convert(_noise("random", shape, **source) * (high - low) + low, dtype)
     # Rounding must not reach the open end of the range.
     return y.min(np.nextafter(dtype.type(high), dtype.type(low))) if low < high else y
 
@@ -84,7 +70,7 @@ _distribution("RandomUniform", _uniform)
 @op("Bernoulli", random=True)
 def bernoulli(chances: Tensor, *, dtype: int | None = None, seed: float | None = None, tracer: Tracer) -> Tensor:
     wanted = chances.dtype if dtype is None else dtype_of(dtype)
-    return convert(_noise("random", chances.shape, seed, tracer) < chances.cast(F64), wanted)
+    return convert(_noise("random", chances.shape, tracer=tracer, seed=seed) < chances.cast(F64), wanted)
 
 
 @op("Multinomial", random=True)
@@ -107,7 +93,7 @@ def dropout(
         return x, full(x.shape, True, BOOL)
     ratio = Constant(0.5, F64) if ratio is None else convert(reshape(ratio, ()), F64)
     ratio = elementwise(lambda r: check(r, (r >= 0) & (r < 1), "the ratio must lie in [0, 1)"), ratio)
-    kept = _noise("random", x.shape, seed, tracer) >= ratio
+    kept = _noise("random", x.shape, tracer=tracer, seed=seed) >= ratio
     wide = F64 if x.dtype == F64 else F32
 
     def scaled(v: Expr, keep: Expr, scale: Expr) -> Expr:

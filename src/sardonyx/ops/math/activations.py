@@ -156,9 +156,7 @@ def fast_gelu(x: Tensor, bias: Tensor | None = None) -> Tensor:
     return gelu(x if bias is None else x + bias, approximate="tanh")
 
 
-@op("QuickGelu", domain="com.microsoft")
-def quick_gelu(x: Tensor, *, alpha: float = 1.702) -> Tensor:
-    return swish(x, alpha=alpha)
+op("QuickGelu", domain="com.microsoft")(partial(swish, alpha=1.702))
 
 
 def _affine(x: Tensor, *, alpha: float = 1, beta: float = 0) -> Tensor:

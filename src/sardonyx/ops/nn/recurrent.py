@@ -11,7 +11,7 @@ from ...symbolic import guards
 from ...symbolic.expr import check, from_index
 from ...symbolic.index import Index
 from ...tensors.contraction import matmul
-from ...tensors.recurrence import recur
+from ...tensors.recurrence import Recurrence
 from ...tensors.tensor import Tensor, elementwise, tabulate
 from ...tensors.views import concat, full, move_axis, reshape, section, transpose
 from ..math.activations import RECURRENT_ACTIVATIONS
@@ -112,7 +112,7 @@ def _run_direction(
             new if going is None else [where(going, *pair) for pair in zip(new, apart(state), strict=True)], 1
         )
 
-    history = recur(concat(states, 1), [in_order(x) for x in (whole.projected, active) if x is not None], advance)
+    history = Recurrence(concat(states, 1), [in_order(x) for x in (whole.projected, active) if x is not None], advance)
     outputs = in_order(apart(section(history, 0, 1, steps))[0])
     return [*apart(_row(history, steps)), outputs if active is None else where(active, outputs, 0)]
 

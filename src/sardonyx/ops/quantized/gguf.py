@@ -4,7 +4,7 @@ A format is a record type for one block, and a function from an array of blocks 
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import ml_dtypes
@@ -31,15 +31,15 @@ class Format(NamedTuple):
 FORMATS: dict[str, Format] = {}
 
 
-def _format(elements: int, **fields: Any) -> Callable[[Decoder], Decoder]:
-    """Register a decoder under its name. A field is a count of bytes, or a NumPy type with a shape."""
-    record = np.dtype([(name, (U8, (spec,)) if isinstance(spec, int) else spec) for name, spec in fields.items()])
+def _register(name: str, elements: int, decode: Decoder, fields: Mapping[str, Any]) -> None:
+    """A field is a count of bytes, or a NumPy type with a shape."""
+    record = np.dtype([(field, (U8, (spec,)) if isinstance(spec, int) else spec) for field, spec in fields.items()])
+    FORMATS[f"gguf:{name}"] = Format(elements, record, decode)
 
-    def register(decode: Decoder) -> Decoder:
-        FORMATS[f"gguf:{decode.__name__}"] = Format(elements, record, decode)
-        return decode
 
-    return register
+def _format(elements: int, **fields: Any) -> Callable[[Decoder], None]:
+    """Register a decoder under its name."""
+    return lambda decode: _register(decode.__name__, elements, decode, fields)
 
 
 def _planes(octets: np.ndarray, bits: int, run: int) -> np.ndarray:
@@ -55,49 +55,30 @@ def _scaled(codes: np.ndarray, scales: np.ndarray, offsets: np.ndarray | None = 
     return values if offsets is None else values + offsets[..., None]
 
 
-@_format(128, scale=_HALF, codes=16)
-def q1_0(b: np.ndarray) -> np.ndarray:
-    return _scaled(_planes(b["codes"], 1, 1) * 2 - 1, b["scale"])
+def _single_scale(name: str, elements: int, unpack: Decoder, **fields: Any) -> None:
+    """Register a format whose block has one scale, and perhaps one offset, for all the codes that `unpack` gives."""
+
+    def decode(b: np.ndarray) -> np.ndarray:
+        return _scaled(unpack(b), b["scale"], b["offset"] if "offset" in fields else None)
+
+    _register(name, elements, decode, fields)
 
 
-@_format(64, scale=_HALF, codes=16)
-def q2_0(b: np.ndarray) -> np.ndarray:
-    return _scaled(_planes(b["codes"], 2, 1) - 1, b["scale"])
+def _five_bit(b: np.ndarray) -> np.ndarray:
+    return _planes(b["low"], 4, 16) + 16 * _planes(b["high"], 1, 1)
 
 
-@_format(32, scale=_HALF, codes=16)
-def q4_0(b: np.ndarray) -> np.ndarray:
-    return _scaled(_planes(b["codes"], 4, 16) - 8, b["scale"])
-
-
-@_format(32, scale=_HALF, offset=_HALF, codes=16)
-def q4_1(b: np.ndarray) -> np.ndarray:
-    return _scaled(_planes(b["codes"], 4, 16), b["scale"], b["offset"])
-
-
-@_format(32, scale=_HALF, high=4, low=16)
-def q5_0(b: np.ndarray) -> np.ndarray:
-    return _scaled(_planes(b["low"], 4, 16) + 16 * _planes(b["high"], 1, 1) - 16, b["scale"])
-
-
-@_format(32, scale=_HALF, offset=_HALF, high=4, low=16)
-def q5_1(b: np.ndarray) -> np.ndarray:
-    return _scaled(_planes(b["low"], 4, 16) + 16 * _planes(b["high"], 1, 1), b["scale"], b["offset"])
-
-
-@_format(32, scale=_HALF, codes=(I8, 32))
-def q8_0(b: np.ndarray) -> np.ndarray:
-    return _scaled(b["codes"], b["scale"])
-
-
-@_format(32, scale=_HALF, total=_HALF, codes=(I8, 32))
-def q8_1(b: np.ndarray) -> np.ndarray:
-    return q8_0(b)
-
-
-@_format(256, scale=("<f4", (1,)), codes=(I8, 256), totals=32)
-def q8_k(b: np.ndarray) -> np.ndarray:
-    return q8_0(b)
+_single_scale("q1_0", 128, lambda b: _planes(b["codes"], 1, 1) * 2 - 1, scale=_HALF, codes=16)
+_single_scale("q2_0", 64, lambda b: _planes(b["codes"], 2, 1) - 1, scale=_HALF, codes=16)
+_single_scale("q4_0", 32, lambda b: _planes(b["codes"], 4, 16) - 8, scale=_HALF, codes=16)
+_single_scale("q4_1", 32, lambda b: _planes(b["codes"], 4, 16), scale=_HALF, offset=_HALF, codes=16)
+_single_scale("q5_0", 32, lambda b: _five_bit(b) - 16, scale=_HALF, high=4, low=16)
+_single_scale("q5_1", 32, _five_bit, scale=_HALF, offset=_HALF, high=4, low=16)
+_single_scale("q8_0", 32, lambda b: b["codes"], scale=_HALF, codes=(I8, 32))
+_single_scale("q8_1", 32, lambda b: b["codes"], scale=_HALF, total=_HALF, codes=(I8, 32))
+_single_scale("q8_k", 256, lambda b: b["codes"], scale=("<f4", (1,)), codes=(I8, 256), totals=32)
+_single_scale("iq4_nl", 32, lambda b: _NONLINEAR[_planes(b["codes"], 4, 16)], scale=_HALF, codes=16)
+_single_scale("tq2_0", 256, lambda b: _planes(b["codes"], 2, 32) - 1, codes=64, scale=_HALF)
 
 
 def _scaled_twice(
@@ -144,11 +125,6 @@ def q6_k(b: np.ndarray) -> np.ndarray:
     return _scaled_twice(b, _planes(b["low"], 4, 64) + 16 * _planes(b["high"], 2, 32) - 32, b["factors"])
 
 
-@_format(32, scale=_HALF, codes=16)
-def iq4_nl(b: np.ndarray) -> np.ndarray:
-    return _scaled(_NONLINEAR[_planes(b["codes"], 4, 16)], b["scale"])
-
-
 @_format(256, scale=_HALF, factors_high=2, factors_low=4, codes=128)
 def iq4_xs(b: np.ndarray) -> np.ndarray:
     factors = _planes(b["factors_low"], 4, 1) + 16 * _planes(b["factors_high"], 2, 1) - 32
@@ -164,11 +140,6 @@ def _trits(octets: np.ndarray, count: int) -> np.ndarray:
 @_format(256, first=32, second=16, third=4, scale=_HALF)
 def tq1_0(b: np.ndarray) -> np.ndarray:
     return _scaled(np.hstack([_trits(b["first"], 5), _trits(b["second"], 5), _trits(b["third"], 4)]) - 1, b["scale"])
-
-
-@_format(256, codes=64, scale=_HALF)
-def tq2_0(b: np.ndarray) -> np.ndarray:
-    return _scaled(_planes(b["codes"], 2, 32) - 1, b["scale"])
 
 
 @_format(32, exponent=1, codes=16)
