@@ -32,13 +32,9 @@ def compile_kernels(sources: Iterable[Source], capability: int) -> dict[Source, 
         with tempfile.TemporaryDirectory(prefix="sardonyx") as folder, triton.knobs.cache.scope():
             triton.knobs.cache.dir = folder
             with ThreadPoolExecutor(default_threads(), "sardonyx-triton") as pool:
-                jobs = [
-                    pool.submit(compile_kernel, x, capability, Path(folder, f"kernel{n}.py")) for n, x in enumerate(new)
-                ]
-                try:
-                    _recent.update(((source, capability), job.result()) for source, job in zip(new, jobs, strict=True))
-                finally:
-                    pool.shutdown(cancel_futures=True)
+                paths = [Path(folder, f"kernel{n}.py") for n in range(len(new))]
+                compiled = pool.map(compile_kernel, new, [capability] * len(new), paths)  # An error cancels the rest.
+                _recent.update(((source, capability), kernel) for source, kernel in zip(new, compiled, strict=True))
         kernels = {source: _recent[source, capability] for source in wanted}
         while len(_recent) > _REMEMBERED:
             _recent.popitem(last=False)

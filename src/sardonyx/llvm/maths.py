@@ -63,9 +63,8 @@ def apply(function: str, *operands: Value) -> Value:
 def _from_libm(function: str, *operands: Value) -> Value:
     first, width = operands[0], max(operand.width for operand in operands)
     name = function + "f" * (first.dtype == F32)
-    return gather_lanes(
-        [first.function.call(name, first.dtype, 1, *(x.lane(lane) for x in operands)) for lane in range(width)]
-    )
+    results = [first.function.call(name, first.dtype, 1, *(x.lane(lane) for x in operands)) for lane in range(width)]
+    return gather_lanes(results)
 
 
 def _fit(

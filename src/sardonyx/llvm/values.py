@@ -344,12 +344,12 @@ class Value(Operators):
     def lane(self, lane: int) -> Value:
         return self if self.width == 1 else self._make(f"extractelement {self}, i32 {lane}", width=1)
 
-    def fold(self, combine: str) -> Value:
-        """Reduce all lanes to a scalar, in a fixed order."""
-        if self.width == 1:
+    def fold(self, combine: str, width: int = 1) -> Value:
+        """Reduce all lanes to a scalar, in a fixed order. A power of two of them may stop at `width` lanes."""
+        if self.width <= width:
             return self
         half = self.width // 2
-        result = self.shuffle(range(half)).apply(combine, self.shuffle(range(half, 2 * half))).fold(combine)
+        result = self.shuffle(range(half)).apply(combine, self.shuffle(range(half, 2 * half))).fold(combine, width)
         return result.apply(combine, self.lane(2 * half)) if self.width % 2 else result
 
     def any(self) -> Value:

@@ -20,9 +20,7 @@ class Header(IntEnum):
     """The start of a table. A row for each step follows, then the kernels' arguments, then the derived numbers."""
 
     SHAPE_FUNCTION = 0  # The loader sets its address, if there is one.
-    PATCHES = (
-        1  # The loader sets the address of these pairs: a place in the table, and which derived number goes there.
-    )
+    PATCHES = 1  # The loader sets the address of these pairs: a place in the table, and its derived number's position.
     PATCH_COUNT = 2
     DERIVED = 3  # The derived numbers start at this place in the table.
     STEPS = 4

@@ -36,9 +36,8 @@ class LongSums:
 
     def _blocks(self, depth: Index) -> Iterator[tuple[Index, Index]]:
         k, microkernel = self._tile.k, self._tile.shape.microkernel
-        if (
-            not microkernel.reads(F32) or microkernel.is_expanded or bounds(depth)[1] <= _BLOCK
-        ):  # Micro-kernels that encode or expand have blocks of their own.
+        # Micro-kernels that encode or expand have blocks of their own.
+        if not microkernel.reads(F32) or microkernel.is_expanded or bounds(depth)[1] <= _BLOCK:
             yield 0, depth
             return
         for start in k.loop(0, depth, _BLOCK):

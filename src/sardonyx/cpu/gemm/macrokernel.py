@@ -161,17 +161,15 @@ class Macrokernel:
         return padding(static(length), kernel.fill, run.dtype)
 
     def encode(self, row: Row, tap: Index, target: Pointer) -> None:
-        self.tile.microkernel.encode(
-            self.k, [(self._pixel(run, row, tap), run.shape[-1]) for run in self.kernel.runs], target
-        )
+        runs = [(self._pixel(run, row, tap), run.shape[-1]) for run in self.kernel.runs]
+        self.tile.microkernel.encode(self.k, runs, target)
 
     def _sources(self, number: Index, rows: Sequence[Row]) -> list[_Source]:
         k, runs, microkernel = self.k, self.kernel.runs, self.tile.microkernel
         if not encoding.is_needed(self.kernel, microkernel):
             return [self._in_place(run, rows) for run in runs]
-        encoded = encoding.encoded_rows(
-            microkernel, (len(rows), self.kernel.taps), sum(run.shape[-1] for run in runs), scratch=True
-        )
+        depth = sum(run.shape[-1] for run in runs)
+        encoded = encoding.encoded_rows(microkernel, (len(rows), self.kernel.taps), depth, scratch=True)
         for r in k.loop(0, len(rows)):
             row = self._row(number, r)
             for tap in k.loop(0, self.kernel.taps):
@@ -232,23 +230,16 @@ class Macrokernel:
             done = tap * tap_depth
             for source, is_close in itertools.zip_longest(sources, self.prefetch.runs):
                 coming = self._coming_weights(number, panel, panel_size, kernel.taps * tap_depth)
-                ahead = [
-                    *(x.after(done) for x in coming),
-                    *([self._coming_rows(source, panel, tap)] if is_close else ()),
-                ]
+                ahead = [x.after(done) for x in coming]
+                ahead += [self._coming_rows(source, panel, tap)] if is_close else ()
                 ahead += self.prefetch.besides(number, panel) if self.prefetch.besides else ()
                 weights = self.panels + panel * panel_size + shape.microkernel.size(done, shape.columns)
                 place = [*self.batch, panel, done * shape.columns]
                 originals = k.pointer(kernel.originals, place) if kernel.originals else None
-                table = (
-                    source.table
-                    if kernel.skips_padding and static(source.depth) >= k.target.costs.skipped_depth
-                    else None
-                )
-                with k.when(table.reads_image(tap)) if table else nullcontext():
-                    sums.accumulate(
-                        Operands(source.pointers(tap), weights, source.depth, source.step, ahead, originals)
-                    )
+                may_skip = kernel.skips_padding and static(source.depth) >= k.target.costs.skipped_depth
+                with k.when(source.table.reads_image(tap)) if source.table and may_skip else nullcontext():
+                    rows = source.pointers(tap)
+                    sums.accumulate(Operands(rows, weights, source.depth, source.step, ahead, originals))
                 done += source.depth
 
     def _finish_rows(self, number: Index, waiting: Buffer, start: Index, stop: Index) -> None:

@@ -20,11 +20,8 @@ def pack(kernel: Gemm, tile: TileShape, weights: Weights) -> tuple[Buffer, list[
     """Returns the panels, and the loops that fill them unless they are constant."""
     source, microkernel = kernel.weights, tile.microkernel
     taps, depth = source.shape[-3:-1]
-    shape = (
-        *kernel.batch,
-        ceil_div(kernel.columns, tile.columns),
-        taps * microkernel.size(microkernel.depth(depth), tile.columns),
-    )
+    size = taps * microkernel.size(microkernel.depth(depth), tile.columns)
+    shape = (*kernel.batch, ceil_div(kernel.columns, tile.columns), size)
     if isinstance(source, Computation) and not isinstance(source, BlockWeights):
         panels = allocate(shape, microkernel.dtype)
         stores = _packing(source, panels, tile)
@@ -36,18 +33,14 @@ def pack(kernel: Gemm, tile: TileShape, weights: Weights) -> tuple[Buffer, list[
             out[..., number, :] = panel.reshape(*out.shape[:-2], out.shape[-1])
 
     given = source if isinstance(source, np.ndarray) else (source.codes.codes, source.codes.scales, source.codes.zeros)
-    return weights.packed(
-        given, (repr(microkernel), tile.columns), [static(size) for size in shape], fill, microkernel.dtype
-    ), []
+    form = repr(microkernel), tile.columns
+    return weights.packed(given, form, list(map(static, shape)), fill, microkernel.dtype), []
 
 
 def pack_originals(kernel: Gemm, tile: TileShape, weights: Weights) -> Buffer:
     """Packs the unchanged weights in panels of the same width and depth as the tile's own."""
-    depth = (
-        tile.microkernel.depth(kernel.weights.shape[-2])
-        if tile.microkernel.needs_originals
-        else kernel.weights.shape[-2]
-    )
+    given = kernel.weights.shape[-2]
+    depth = tile.microkernel.depth(given) if tile.microkernel.needs_originals else given
     return pack(kernel, replace(tile, microkernel=_Padded(padded_depth=static(depth))), weights)[0]
 
 
@@ -75,9 +68,8 @@ def _packing(source: Computation, panels: Buffer, tile: TileShape) -> Iterator[t
             axes = tuple(map(Axis, (*panels.shape[:-2], count, taps, depth // together, width)))
             *batch, panel, tap, step, lane = axes
             column = (first + panel) * width + lane
-            word = functools.reduce(
-                _pair, (source.at((*batch, tap, step * together + i, column)) for i in range(together))
-            )
+            steps = (source.at((*batch, tap, step * together + i, column)) for i in range(together))
+            word = functools.reduce(_pair, steps)
             place = (*batch, first + panel, (tap * step.extent + step) * width + lane)
             yield axes, Store(panels, place, branch(below(lane, present), word, 0))
 

@@ -34,9 +34,8 @@ def emit(schedule: LoopSchedule, target: Target) -> TaskFunction:
 def emit_loops(k: TaskFunction, schedule: LoopSchedule, ranges: Ranges) -> None:
     """The other axes go outermost, then the one `across` a transposition if there is one, then vectors `along`."""
     nest, width = schedule.nest, schedule.width
-    along, across = (
-        None if n is None else (*nest.axes, *nest.over)[n] for n in (schedule.vector_axis, schedule.transposed_axis)
-    )
+    axes = (*nest.axes, *nest.over)
+    along, across = (None if n is None else axes[n] for n in (schedule.vector_axis, schedule.transposed_axis))
     ranges = {axis: (0, axis.extent) for axis in (*nest.axes, *nest.in_order)} | ranges
     stored_along = along if along in nest.axes else None
     # Ordered loops go outside a contiguous vector loop, and inside one that jumps.
@@ -54,12 +53,8 @@ def emit_loops(k: TaskFunction, schedule: LoopSchedule, ranges: Ranges) -> None:
 
 def transposed_loads(nest: LoopNest, across: Axis, along: Axis) -> list[Expr]:
     """Lists the loads that run along `across` while the target runs along `along`."""
-    nodes = loads(nest.store.value)
-    return [
-        node
-        for node in nodes
-        if stride(node.indices[0], across) == 1 and stride(node.indices[0], along) not in (None, 0, 1)
-    ]
+    contiguous = (node for node in loads(nest.store.value) if stride(node.indices[0], across) == 1)
+    return [node for node in contiguous if stride(node.indices[0], along) not in (None, 0, 1)]
 
 
 def _block_range(axis: Axis, block: int, number: Index) -> tuple[Index, Index]:
@@ -158,10 +153,8 @@ def _transpose(k: TaskFunction, nest: LoopNest, position: Position, across: Axis
     for row, column in corners():
         rows = [Elements(k, {**position, across: row + i, along: column}, along, Lanes(side)) for i in range(side)]
         for node in transposed_loads(nest, across, along):
-            columns = [
-                Elements(k, {**position, across: row, along: column + j}, across, Lanes(side))(node)
-                for j in range(side)
-            ]
+            starts = ({**position, across: row, along: column + j} for j in range(side))
+            columns = [Elements(k, start, across, Lanes(side))(node) for start in starts]
             for elements, value in zip(rows, transposed(columns), strict=True):
                 elements.provide(node, value)
         for elements in rows:

@@ -33,13 +33,9 @@ def emit(kernel: RowFusion, schedule: RowFusionSchedule, target: Target) -> Task
                 continue
             assert isinstance(member, Gemm) and isinstance(member.weights, Buffer) and isinstance(part, Gemm)
             corner = dict(zip((tensor_axes(member)[n] for n in kernel.shared), [*place, schedule.first], strict=True))
-            start = k.pointer(
-                member.weights, [*(corner.get(axis, 0) for axis in member.axes[: member.batch_rank]), 0, 0]
-            )
-            part, panels = (
-                replace(part, ignores_denormals=own.ignores_denormals),
-                ceil_div(part.columns, own.tile.columns),
-            )
+            batch = [corner.get(axis, 0) for axis in member.axes[: member.batch_rank]]
+            start, panels = k.pointer(member.weights, [*batch, 0, 0]), ceil_div(part.columns, own.tile.columns)
+            part = replace(part, ignores_denormals=own.ignores_denormals)
             macrokernel = Macrokernel(k, part, own.tile, [0] * part.batch_rank, start)
             macrokernel.multiply((0, ceil_div(product(part.rows), own.tile.rows)), (0, panels), panels)
     return k

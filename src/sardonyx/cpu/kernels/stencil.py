@@ -57,9 +57,8 @@ def _emit(k: TaskFunction, kernel: Stencil, schedule: StencilSchedule) -> None:
     pixels, chunk, waiting = schedule.pixels, schedule.blocks_per_task, None
     if cost(kernel.store.value) > target.costs.unrolled_epilogue:
         waiting = allocate((pixels, channels), kernel.start.dtype, scratch=True)
-    offsets = sorted(
-        {p * window.strides[-1] + t * window.dilations[-1] for p in range(pixels) for t in range(line_taps)}
-    )
+    stride, dilation = window.strides[-1], window.dilations[-1]
+    offsets = sorted({p * stride + t * dilation for p in range(pixels) for t in range(line_taps)})
     width = 4 * target.lanes // kernel.start.dtype.itemsize
     blocks = ceil_div(breadth, pixels)
     count = product(outer) * blocks
@@ -86,15 +85,11 @@ def _emit(k: TaskFunction, kernel: Stencil, schedule: StencilSchedule) -> None:
                     taps = [k.pointer(kernel.weights, tap).load(lanes) for tap in places] if kernel.weights else []
                     for column, offset in enumerate(offsets):
                         pixel = table.pixel(line, column) + c // filters * members
-                        if (
-                            schedule.prefetches
-                            and column < pixels * window.strides[-1]
-                            and _is_new(line, lines, window)
-                        ):
-                            (pixel + pixels * window.strides[-1] * source.strides[-2]).prefetch()
+                        if schedule.prefetches and column < pixels * stride and _is_new(line, lines, window):
+                            (pixel + pixels * stride * source.strides[-2]).prefetch()
                         x = _of_each_group(pixel, lanes, member, members, filters).cast(start.dtype)
                         for p, total in enumerate(totals):
-                            t, between = divmod(offset - p * window.strides[-1], window.dilations[-1])
+                            t, between = divmod(offset - p * stride, dilation)
                             if 0 <= t < line_taps and not between:
                                 total.set(x.fma(taps[t], total.get()) if taps else total.get().apply(kernel.combine, x))
             for p, (position, total) in enumerate(zip(positions, totals, strict=True)):

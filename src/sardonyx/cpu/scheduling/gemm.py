@@ -96,10 +96,8 @@ def choose(request: Request, candidates: Sequence[Microkernel]) -> GemmSchedule:
 
 def _panel_bytes(kernel: Gemm, tile: TileShape) -> int:
     microkernel, depth = tile.microkernel, sum(run.shape[-1] for run in kernel.runs)
-    return (
-        max(kernel.taps * hint(microkernel.size(microkernel.depth(depth), tile.columns)), 1)
-        * microkernel.dtype.itemsize
-    )
+    size = kernel.taps * hint(microkernel.size(microkernel.depth(depth), tile.columns))
+    return max(size, 1) * microkernel.dtype.itemsize
 
 
 def blocked(kernel: Gemm, schedule: GemmSchedule, target: Target) -> GemmSchedule:
@@ -129,9 +127,8 @@ def blocked(kernel: Gemm, schedule: GemmSchedule, target: Target) -> GemmSchedul
         room = min(room, tiles * matrices // costs.enough_tasks)
         if room >= costs.shortest_band and kernel.taps == 1 and weight_bytes <= 2 * costs.shared_cache_bytes:
             return replace(schedule, order="bands", tiles=room, panels=math.ceil(block / 2), prefetches_epilogue=True)
-        row_cycles = (
-            depth // kernel.taps * (microkernel.encoding_cycles * costs.encoding_scale + costs.copy_cycles) + 10
-        )
+        value_cycles = microkernel.encoding_cycles * costs.encoding_scale + costs.copy_cycles
+        row_cycles = depth // kernel.taps * value_cycles + 10
         schedule = replace(schedule, encoded_rows=math.ceil(costs.encoding_task_cycles / row_cycles))
         kernel, encodes = encoding.encoded(kernel, microkernel), False
 

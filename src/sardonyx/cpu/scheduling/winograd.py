@@ -80,19 +80,14 @@ def variants(
 
     if groups == 1 or weight_bytes > target.l2_bytes // 4:
         is_cached = groups * tiles * tile_bytes < 4 * costs.shared_cache_bytes
-        staged = transforming(1) + 2 * tiles * tile_bytes / (
-            costs.shared_cache_speed if is_cached else costs.memory_speed
-        )
+        speed = costs.shared_cache_speed if is_cached else costs.memory_speed
+        staged = transforming(1) + 2 * tiles * tile_bytes / speed
         yield replace(schedule, cycles=groups * (staged + resident + overlapped(multiplying, loading, target)))
         expanding = costs.expanding_cycles * weight_bytes / (4 * target.lanes)
         is_simple = stack == 1 and microkernel.dtype == F32 and microkernel.depth(depth) == depth
         fits = weight_bytes / max(t.n for t in transforms) * tile.columns / filters <= target.l2_bytes * 5 // 8
-        if (
-            is_simple
-            and fits
-            and weight_bytes > costs.shared_cache_bytes
-            and expanding < costs.most_expanding * multiplying
-        ):
+        pays = weight_bytes > costs.shared_cache_bytes and expanding < costs.most_expanding * multiplying
+        if is_simple and fits and pays:
             cycles = staged + multiplying + expanding + loading * window.taps / planes
             yield replace(schedule, cycles=groups * cycles, expands=True)
     most = costs.bundle_channels // max(channels, filters) if stack == 1 and type(microkernel) is Microkernel else 1
@@ -147,9 +142,8 @@ def choose(request: Request, direct: Microkernel) -> WinogradSchedule | None:
         return None
     if min(source.shape[-2:]) < _MIN_CHANNELS or (len(source) > 1 and kernel.runs[0].dtype != F32):
         return None
-    found = (
-        x for pair in candidates(kernel, window, target, request.fast) for x in variants(kernel, window, *pair, target)
-    )
+    pairs = candidates(kernel, window, target, request.fast)
+    found = (schedule for pair in pairs for schedule in variants(kernel, window, *pair, target))
     limit = target.costs.winograd_margin * len(source) * gemm.cycles(kernel, direct, target)
     cheaper = sorted((schedule for schedule in found if schedule.cycles < limit), key=lambda schedule: schedule.cycles)
     return next(filter(None, (completed(request, schedule) for schedule in cheaper)), None)
@@ -171,9 +165,8 @@ def completed(request: Request, schedule: WinogradSchedule) -> WinogradSchedule 
     )
     if kernel.runs[0].dtype == F32:
         found = request.conditioning
-        if not (found and found.suits(hint(kernel.depth))) or (
-            found.has_twins and isinstance(tile.microkernel, FastInnerProduct)
-        ):
+        is_paired = isinstance(tile.microkernel, FastInnerProduct)
+        if not (found and found.suits(hint(kernel.depth))) or (found.has_twins and is_paired):
             return None
         plain, heights = replace(tile, microkernel=Microkernel(skips_zeros=True)), range(1, target.registers)
         direct_tile = best_height(plain, heights, math.prod(t.m for t in transforms), target)
@@ -182,18 +175,14 @@ def completed(request: Request, schedule: WinogradSchedule) -> WinogradSchedule 
         )
         if schedule.expands:
             norms = np.pad(power_of_two(found.norms), [(0, 0), (0, -found.norms.shape[1] % tile.columns)])
-            schedule = replace(
-                schedule, scales=(constant(reciprocal(found.gains)), constant(np.stack([norms, reciprocal(norms)], 1)))
-            )
+            scales = constant(reciprocal(found.gains)), constant(np.stack([norms, reciprocal(norms)], 1))
+            schedule = replace(schedule, scales=scales)
     if schedule.block:
         return schedule
     layer = Layer(kernel, schedule)
     planes = layer.plane_products(*layer.stages(layer.bundles, layer.tiles, scratch=False))
-    own = GemmSchedule(
-        algorithm=schedule.algorithm + " expanding" * schedule.expands, sizes=gemm.describe(planes), tile=tile
-    )
+    algorithm = schedule.algorithm + " expanding" * schedule.expands
+    own = GemmSchedule(algorithm=algorithm, sizes=gemm.describe(planes), tile=tile)
     if schedule.expands:
-        return replace(
-            schedule, products=replace(own, prefetches_rows=gemm.close_rows(planes), prefetches_epilogue=True)
-        )
-    return replace(schedule, products=gemm.blocked(planes, own, target))
+        own = replace(own, prefetches_rows=gemm.close_rows(planes), prefetches_epilogue=True)
+    return replace(schedule, products=own if schedule.expands else gemm.blocked(planes, own, target))

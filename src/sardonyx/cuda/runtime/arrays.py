@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -43,10 +44,6 @@ def address_of(array: np.ndarray | DeviceArray) -> int:
 
 def viewed(address: int, shape: Sequence[int], dtype: np.dtype, owner: object) -> np.ndarray:
     """Returns a view of that memory, which keeps `owner` alive."""
-    return np.asarray(_Exported(address, math.prod(shape) * dtype.itemsize, owner)).view(dtype).reshape(shape)
-
-
-class _Exported:
-    def __init__(self, address: int, size: int, owner: object) -> None:
-        self._owner = owner
-        self.__array_interface__ = {"data": (address, False), "shape": (size,), "typestr": "|u1", "version": 3}
+    size = math.prod(shape) * dtype.itemsize
+    interface = {"data": (address, False), "shape": (size,), "typestr": "|u1", "version": 3}
+    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner)).view(dtype).reshape(shape)

@@ -137,7 +137,7 @@ class Device:
 
     def __init__(self, number: int) -> None:
         self.number = number
-        handle = _call(driver.cuDeviceGet, number)
+        self._handle = handle = _call(driver.cuDeviceGet, number)
 
         def attribute(name: str) -> int:
             which = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
@@ -149,7 +149,6 @@ class Device:
         self.shared_bytes = attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
         if self.capability < _OLDEST:
             raise EPFail(f"the {self.name} has compute capability {self.capability / 10}, and {_OLDEST / 10} is needed")
-        self._handle = handle
 
     @functools.cached_property
     def _context(self) -> Any:
@@ -176,10 +175,8 @@ class Device:
         try:
             return int(_call(driver.cuMemHostAlloc, size, 0) if pinned else _call(driver.cuMemAlloc, size))
         except OutOfMemory:
-            place = "of pinned memory for" if pinned else "on"
-            raise OutOfMemory(
-                f"cannot allocate {size} bytes {place} CUDA device {self.number}: out of memory"
-            ) from None
+            place = f"{'of pinned memory for' if pinned else 'on'} CUDA device {self.number}"
+            raise OutOfMemory(f"cannot allocate {size} bytes {place}: out of memory") from None
 
     def free(self, address: int, pinned: bool) -> None:
         self._release(driver.cuMemFreeHost if pinned else driver.cuMemFree, address)
@@ -196,9 +193,8 @@ class Device:
             _call(driver.cuStreamSynchronize, LEGACY_STREAM)
 
     def holds(self, address: int) -> bool:
-        status, number = driver.cuPointerGetAttribute(
-            driver.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, address
-        )
+        which = driver.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+        status, number = driver.cuPointerGetAttribute(which, address)
         return bool(status == driver.CUresult.CUDA_SUCCESS and number == self.number)
 
     def synchronize(self) -> None:

@@ -5,6 +5,7 @@ device field is changed around it.
 """
 
 import ctypes
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -16,25 +17,14 @@ CPU, CUDA = 1, 2
 LEGACY_STREAM = 1  # as DLPack numbers it
 _DEVICE_OFFSETS = {b"dltensor": 8, b"dltensor_versioned": 40}  # The field follows the data's address.
 
-_is_capsule = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_char_p)(
-    ("PyCapsule_IsValid", ctypes.pythonapi)
-)
-_contents = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.py_object, ctypes.c_char_p)(
-    ("PyCapsule_GetPointer", ctypes.pythonapi)
-)
+_PARAMETERS = ctypes.py_object, ctypes.c_char_p
+_is_capsule = ctypes.PYFUNCTYPE(ctypes.c_int, *_PARAMETERS)(("PyCapsule_IsValid", ctypes.pythonapi))
+_contents = ctypes.PYFUNCTYPE(ctypes.c_size_t, *_PARAMETERS)(("PyCapsule_GetPointer", ctypes.pythonapi))
 
 
-class _Offer:
+def _consumed(capsule: Any) -> np.ndarray:
     """NumPy takes a capsule only from an object that offers it."""
-
-    def __init__(self, capsule: Any) -> None:
-        self._capsule = capsule
-
-    def __dlpack__(self, **_: Any) -> Any:
-        return self._capsule
-
-    def __dlpack_device__(self) -> tuple[int, int]:
-        return CPU, 0
+    return np.from_dlpack(SimpleNamespace(__dlpack__=lambda **_: capsule, __dlpack_device__=lambda: (CPU, 0)))
 
 
 def _device_field(capsule: Any) -> Any:
@@ -74,11 +64,11 @@ def imported(data: Any) -> np.ndarray | DeviceArray:
     field = _device_field(data)
     kind, number = field
     if kind != CUDA:
-        return np.from_dlpack(_Offer(data))
+        return _consumed(data)
     device = open_device(number).device
     field[:] = CPU, 0
     try:
-        view = np.from_dlpack(_Offer(data))
+        view = _consumed(data)
     finally:
         field[:] = kind, number
     array, in_order = DeviceArray(device, view.ctypes.data, view.shape, view.dtype, view.base), view.flags.c_contiguous

@@ -171,10 +171,7 @@ class BlockQuantizedInt8(BlockQuantized):
             peak = abs(x).bitcast(I32).fold("max").bitcast(F32).max(2.0**-110)  # As an integer, NaN is the largest.
             codes = (x * (k.const(127, F32) / peak)).nearest().max(-128).min(127).cast(I8)
             (target + number * lanes.width).store(codes)
-            halves = dots.byte_pairs(k.const(0x01010101, I32, lanes.width // 4), codes.regrouped(I32))
-            while halves.width > 2:
-                middle = halves.width // 2
-                halves = halves.shuffle(range(middle)) + halves.shuffle(range(middle, 2 * middle))
+            halves = dots.byte_pairs(k.const(0x01010101, I32, lanes.width // 4), codes.regrouped(I32)).fold("add", 2)
             sums = -halves if self.sum_type == I16 else -halves.cast(I32).fold("add")
             notes = (target + depth).of(F32) + 2 * number
             notes.store(peak * (1 / 127))
@@ -192,9 +189,8 @@ class BlockQuantizedInt8(BlockQuantized):
                 sums = Tile(k, self._starts(tile, block, notes), shape)
                 shape.microkernel.accumulate(sums, replace(given.part(start, chunk, self, tile), weights=codes))
                 wide = [[dots.widened(x) if x.dtype == I16 else x for x in totals] for totals in sums.totals()]
-                tile.add_scaled(
-                    [[x.cast(F32) for x in row] for row in wide], self._columns(tile.shape, block, 0), notes
-                )
+                floats = [[x.cast(F32) for x in row] for row in wide]
+                tile.add_scaled(floats, self._columns(tile.shape, block, 0), notes)
 
     def _starts(self, tile: Tile, block: Pointer, notes: Sequence[Pointer]) -> list[list[Value]]:
         sums = [(note + 1).of(I32).load().spread(tile.shape.lanes).regrouped(self.sum_type) for note in notes]

@@ -53,9 +53,8 @@ class _TwoSteps(Microkernel):
         pairs = [self.weight_pair(weights, d, shape.columns, v * shape.lanes, shape.lanes) for v in range(tile.vectors)]
         for row, totals in zip(rows, tile.partials[way], strict=True):
             x0, x1 = ((row + i).load().spread(shape.lanes) for i in (0, 1))
-            for v in sorted(
-                range(tile.vectors), key=lambda v: v != plain
-            ):  # The last sums may then overwrite x0 and x1.
+            # The plain vector goes first, so that the last sums may overwrite x0 and x1.
+            for v in sorted(range(tile.vectors), key=lambda v: v != plain):
                 total, (w0, w1) = totals[v], pairs[v]
                 for a, b in [(x0, w0), (x1, w1)] if v == plain or not self.pairing else [(x0 + w1, x1 + w0)]:
                     total.set(dots.add_product(total.get(), a, b))
@@ -165,9 +164,7 @@ class FastInnerProduct(Microkernel):
         gain = ((254 << 23) - exponent).bitcast(F32)
         for i, lanes in k.vector_loop(0, depth, width):
             (target + i).store(((target if gauge else source) + i).load(lanes) * gain)
-        sums = products.get()
-        while sums.width > 4:
-            sums = sums.shuffle(range(sums.width // 2)) + sums.shuffle(range(sums.width // 2, sums.width))
+        sums = products.get().fold("add", 4)
         (target + depth).store(fails.choose(np.nan, sums.shuffle([0, 2]) * -gain * gain))
         (target + depth + 2).store((fails | (square > 0)).choose(exponent.bitcast(F32), 0))
 

@@ -102,20 +102,17 @@ class ScaledInt16(Microkernel):
             start = number * self.chunk
             norm = self._norm(k, source + start)
             gain = k.const(_ROW_NORM, F32) / norm
-            for i, lanes in self._vectors(k, 2):
+            for i, lanes in k.vector_loop(0, self.chunk, 2 * k.target.lanes):
                 codes = ((source + start + i).load(lanes) * gain).nearest()
                 (target + start + i).store(codes.max(-(2**15)).min(2**15 - 1).cast(I16), lanes)
             ((target + depth).of(F32) + number).store(norm * (1 / _ROW_NORM))
-
-    def _vectors(self, k: TaskFunction, count: int) -> Iterator[tuple[Index, Lanes]]:
-        return k.vector_loop(0, self.chunk, count * k.target.lanes)
 
     def _norm(self, k: TaskFunction, source: Pointer) -> Value:
         """Returns a chunk's norm. Where the squares leave float32's range, the largest magnitude gives a bound."""
 
         def total(count: int, add: Callable[[Value, Value], Value]) -> Value:
             result = Variable(k.zeros(F32, count * k.target.lanes))
-            for i, lanes in self._vectors(k, count):
+            for i, lanes in k.vector_loop(0, self.chunk, result.width):
                 result.set(add((source + i).load(lanes).padded(result.width), result.get()))
             return result.get()
 

@@ -36,9 +36,8 @@ def _in_planes(layer: Layer, products: Buffer, row: Index) -> Buffer:
     """Returns a direct tile's sums as (down, across, filters). Each pixel borrows a plane of `products`."""
     plane, pitch, _ = products.strides
     shape = layer.down.m, layer.across.m, layer.padded_filters
-    return replace(
-        products, shape=shape, strides=(layer.across.m * plane, plane, 1), offset=products.offset + row * pitch
-    )
+    strides = layer.across.m * plane, plane, 1
+    return replace(products, shape=shape, strides=strides, offset=products.offset + row * pitch)
 
 
 def sum_directly(

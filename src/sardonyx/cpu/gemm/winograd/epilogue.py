@@ -1,7 +1,6 @@
 """A tile's sums become outputs."""
 
 import math
-from collections.abc import Sequence
 
 import numpy as np
 
@@ -12,7 +11,7 @@ from ....plan.memory import Buffer
 from ....symbolic.dtypes import I32
 from ....symbolic.index import Index
 from .direct import copy_out
-from .layer import Corner, Layer
+from .layer import Layer
 
 
 def finish(
@@ -28,25 +27,18 @@ def finish(
     image, origin = layer.origin(k, tile)
     vectors = 4 if is_direct is None else 2 if cost(layer.kernel.store.value) > 16 else 1
     width = k.target.lanes * (vectors if layer.filters >= vectors * k.target.lanes else 1)
+    axes, pixels, gain = layer.kernel.axes, layer.as_pixels(sums), math.prod(t.gain for t in layer.transforms)
     for place in k.grid([(0, side) for side in layer.sides(origin)]):
-        _store_pixel(k, layer, (bundle, image, *origin), place, layer.as_pixels(sums), width)
-
-
-def _store_pixel(
-    k: TaskFunction, layer: Layer, corner: Corner, place: Sequence[Index], sums: Buffer, width: int
-) -> None:
-    axes, (bundle, image, *origin) = layer.kernel.axes, corner
-    pixel = [start + step * d for start, step, d in zip(origin, place, layer.window.dilations, strict=True)]
-    gain = math.prod(transform.gain for transform in layer.transforms)
-    for f, lanes in k.vector_loop(0, layer.filters, width):
-        position = dict(zip(axes, (bundle, image, *pixel, f), strict=True))
-        value = k.pointer(sums, (*place, f)).load(lanes)
-        if gain > 1:  # An odd factor has an inverse modulo 2**32.
-            even = gain & -gain
-            inverse = np.uint32(pow(gain // even, -1, 2**32)).view(I32)
-            value = (value if gain == even else value * inverse) >> even.bit_length() - 1
-        value += Elements(k, position, axes[-1], lanes)(layer.kernel.start)
-        if layer.schedule.prefetches_outputs:
-            coming = position | {axes[-2]: pixel[-1] + layer.spacing}
-            Elements(k, coming).prefetch(layer.kernel.store, lanes.width)
-        Elements(k, position, axes[-1], lanes, value).store(layer.kernel.store)
+        pixel = [start + step * d for start, step, d in zip(origin, place, layer.window.dilations, strict=True)]
+        for f, lanes in k.vector_loop(0, layer.filters, width):
+            position = dict(zip(axes, (bundle, image, *pixel, f), strict=True))
+            value = k.pointer(pixels, (*place, f)).load(lanes)
+            if gain > 1:  # An odd factor has an inverse modulo 2**32.
+                even = gain & -gain
+                inverse = np.uint32(pow(gain // even, -1, 2**32)).view(I32)
+                value = (value if gain == even else value * inverse) >> even.bit_length() - 1
+            value += Elements(k, position, axes[-1], lanes)(layer.kernel.start)
+            if layer.schedule.prefetches_outputs:
+                coming = position | {axes[-2]: pixel[-1] + layer.spacing}
+                Elements(k, coming).prefetch(layer.kernel.store, lanes.width)
+            Elements(k, position, axes[-1], lanes, value).store(layer.kernel.store)

@@ -1,6 +1,6 @@
 """Weights that are transformed as they are used. With many tiles that costs little, and spares most of their memory."""
 
-import functools
+import itertools
 
 import numpy as np
 
@@ -30,21 +30,14 @@ def expand(k: TaskFunction, layer: Layer, bundle: Index, line: Index, panel: Ind
         gain = k.pointer(gains, [bundle * layer.channels + d]).load()
         factors = [k.pointer(matrix, (line, i)).load(invariant=True) * gain for i in range(down.r)]
         for column in k.loop(0, tile.columns, tile.lanes):
-
-            def weight(i: int, j: int, d: Index = d, column: Index = column) -> Value:
-                assert layer.kernel.originals
+            taps: list[Value] = []
+            for j, i in itertools.product(range(across.r), range(down.r)):  # Each column of taps is summed down.
                 tap = flatten(layer.tap(0, i, j), dense_strides(layer.window.kernel))
                 place = bundle, panel, (tap * layer.channels + d) * tile.columns + column
-                return k.pointer(layer.kernel.originals, place).load(lanes)
-
-            taps = [
-                functools.reduce(
-                    lambda x, i: weight(i, j).fma(factors[i], x), range(1, down.r), weight(0, j) * factors[0]
-                )
-                for j in range(across.r)
-            ]
+                weight = k.pointer(layer.kernel.originals, place).load(lanes)
+                taps.append(weight.fma(factors[i], taps.pop()) if i else weight * factors[0])
             if is_paired:
-                taps = [tap * k.pointer(norms, (bundle, 1, first + column)).load(lanes) for tap in taps]
+                taps = [x * k.pointer(norms, (bundle, 1, first + column)).load(lanes) for x in taps]
             for j, value in enumerate(across.spread(taps, 1 / sizes[1])):
                 k.pointer(planes, (j, d * tile.columns + column)).store(value)
     if isinstance(microkernel, FastInnerProduct):

@@ -61,6 +61,5 @@ def _transformed(kernel: Gemm, schedule: WinogradSchedule, weights: Weights) -> 
 
     size = static(microkernel.size(microkernel.depth(math.prod(counts) * channels), width))
     shape = len(taps) // schedule.members * len(matrix), schedule.members, math.ceil(filters / width), size
-    return weights.packed(
-        taps, (window.kernel, schedule.transforms, repr(microkernel), width), shape, fill, microkernel.dtype
-    )
+    form = window.kernel, schedule.transforms, repr(microkernel), width
+    return weights.packed(taps, form, shape, fill, microkernel.dtype)

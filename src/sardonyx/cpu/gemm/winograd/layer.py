@@ -26,8 +26,6 @@ from ..pixels import padding, pixel_or
 from .toom_cook import Transform
 from .windows import WindowSums
 
-type Corner = tuple[Index, ...]  # It names a tile by its bundle, its image and its first output pixel.
-
 _WORTH_DIVIDING = 1 << 14  # Beside this many weights in a plane, a tile's few divisions cost nothing.
 
 
@@ -130,16 +128,8 @@ class Layer:
         products = by_group(products, self.padded_filters if self.members == 1 else self.filters)
         axes = tuple(Axis(size) for size in products.shape)
         store = Store(products, axes, total(self.sum_type))
-        return Gemm(
-            axes,
-            store,
-            2,
-            (factors,),
-            self.kernel.weights,
-            const(0, self.sum_type),
-            is_encoded=True,
-            ignores_denormals=self.schedule.ignores_denormals,
-        )
+        planes = Gemm(axes, store, 2, (factors,), self.kernel.weights, const(0, self.sum_type), is_encoded=True)
+        return replace(planes, ignores_denormals=self.schedule.ignores_denormals)
 
     def origin(self, k: TaskFunction, tile: Index) -> tuple[Index, list[Index]]:
         """Returns a tile's image and its first output pixel."""
@@ -178,30 +168,25 @@ class Layer:
         floats = _staggered((self.planes, 1, self.depth), F32)
         self._transform_input(k, bundle, tile, floats, 0, verdict)
         for plane in k.loop(0, self.planes):
-            self.microkernel.encode(
-                k, [(k.pointer(floats, (plane, 0, 0)), self.depth)], k.pointer(factors, (plane, row, 0))
-            )
+            run = k.pointer(floats, (plane, 0, 0)), self.depth
+            self.microkernel.encode(k, [run], k.pointer(factors, (plane, row, 0)))
 
     def _transform_input(
         self, k: TaskFunction, bundle: Index, tile: Index, factors: Buffer, row: Index, verdict: Pointer
     ) -> None:
-        down, across = self.down, self.across
+        down, across, runs = self.down, self.across, self.kernel.runs
         image, origin = self.origin(k, tile)
         halfway = _staggered((down.n, across.n, self.channels), self.factor_type)
-        zeros = padding(self.channels, self.kernel.fill, self.kernel.runs[0].dtype)
+        zeros = padding(self.channels, self.kernel.fill, runs[0].dtype)
         windows = WindowSums(k, self.conditioning, down, across, self.members) if self.conditioning else None
         for piece in k.loop(0, math.prod(self.pieces)):
             start = piece * self.channels
             for j in k.loop(0, across.n):
                 places = [self.window.source(origin, self.tap(piece, i, j)) for i in range(down.n)]
-                columns = [
-                    [pixel_or(k, run, [bundle, image], place, zeros) for place in places] for run in self.kernel.runs
-                ]
+                columns = [[pixel_or(k, run, [bundle, image], place, zeros) for place in places] for run in runs]
                 for member in k.loop(0, self.members):
                     gauge, done = windows.gauge() if windows else None, member * (self.channels // self.members)
-                    for run, pixels, is_large in zip(
-                        self.kernel.runs, columns, self.schedule.prefetches_inputs, strict=True
-                    ):
+                    for run, pixels, is_large in zip(runs, columns, self.schedule.prefetches_inputs, strict=True):
                         count = run.shape[-1] // self.members
                         targets = [
                             k.pointer(halfway, (i, j, done))
@@ -216,10 +201,8 @@ class Layer:
                     if windows and gauge:
                         windows.add_column(member, j, gauge)
             if windows:
-                beyond = [
-                    step - size
-                    for step, size in zip(self.tap(piece, down.r - 1, across.r - 1), self.window.kernel, strict=True)
-                ]
+                last = self.tap(piece, down.r - 1, across.r - 1)
+                beyond = [step - size for step, size in zip(last, self.window.kernel, strict=True)]
                 windows.add_piece(*(k.below(excess, 0) for excess in self.transformed_axes(beyond, -1)))
             for line in k.loop(0, down.n if across.n > 1 else 0):
                 sources = [k.pointer(halfway, (line, j, 0)) for j in range(across.n)]
