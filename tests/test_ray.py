@@ -103,7 +103,9 @@ def test_workers_take_their_share_of_threads_and_compile_once(cluster, path):
     model = onnx.load_from_string(digits.model())
     model.graph.node[1].op_type = "Tanh"  # a model that no other test has left in the cache
     onnx.save(model, path)
-    workers = [Worker.options(num_cpus=share).remote(path) for share in (0.5, 1, 2)]
+    options = sardonyx.SessionOptions()
+    options.add_session_config_entry("sardonyx.cache_keep", "1")  # The model lies in the temporary folder.
+    workers = [Worker.options(num_cpus=share).remote(path, options=options) for share in (0.5, 1, 2)]
     assert ray.get([worker.threads.remote() for worker in workers]) == [1, 1, 2]
     before, feed = compilations(), {"image": digits.images(4)}
     for result in ray.get([worker.__call__.remote(feed) for worker in workers]):
